@@ -1,0 +1,43 @@
+# Driven by builder/extension.py, which passes the upper-case variables from build.toml.
+cmake_minimum_required(VERSION 3.26)
+project(attention CXX)
+
+set(root ${CMAKE_CURRENT_SOURCE_DIR}/..)
+set(exported ${CMAKE_CURRENT_BINARY_DIR}/kernels)
+file(MAKE_DIRECTORY ${exported})
+
+foreach(instance IN LISTS INSTANCES)
+  add_custom_command(
+    OUTPUT ${exported}/${instance}.o ${exported}/${instance}.json ${exported}/${instance}.cubin
+    COMMAND ${PYTHON} -m builder.export ${instance} ${exported}
+    DEPENDS export.py
+    DEPFILE ${exported}/${instance}.d
+    WORKING_DIRECTORY ${root}
+    COMMENT "Exporting ${instance}"
+    VERBATIM)
+  list(APPEND objects ${exported}/${instance}.o)
+  list(APPEND rows ${exported}/${instance}.json)
+endforeach()
+
+add_custom_command(
+  OUTPUT ${exported}/kernel_table.cpp
+  COMMAND ${PYTHON} -m builder.table ${exported}/kernel_table.cpp ${rows}
+  DEPENDS table.py ${rows}
+  WORKING_DIRECTORY ${root}
+  COMMENT "Writing the kernel table"
+  VERBATIM)
+
+add_library(extension MODULE ${SOURCES} ${objects} ${exported}/kernel_table.cpp)
+set_target_properties(extension PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON)
+target_include_directories(extension PRIVATE ${INCLUDES})
+target_include_directories(extension SYSTEM PRIVATE ${SYSTEM_INCLUDES})
+target_compile_options(extension PRIVATE ${CXX_FLAGS} -Wall)
+target_compile_definitions(extension PRIVATE USE_CUDA Py_LIMITED_API=0x03090000 TORCH_TARGET_VERSION=${TORCH_ABI})
+# The name changes with every edit, so only the file that needs it gets it.
+set_source_files_properties(${root}/torch-ext/torch_binding.cpp
+  PROPERTIES COMPILE_DEFINITIONS TORCH_EXTENSION_NAME=${EXTENSION_NAME})
+target_link_libraries(extension PRIVATE ${LIBRARIES})
+# Export nothing but the module, so that two builds can share a process. Fail on any undefined symbol but Python's.
+file(GENERATE OUTPUT exports.map CONTENT "{ global: PyInit_*; local: *; };\n")
+target_link_options(extension PRIVATE
+  LINKER:--version-script=exports.map LINKER:-z,defs LINKER:--ignore-unresolved-symbol=PyModule_Create2 LINKER:-s)

@@ -1,0 +1,1 @@
+"""Turns the source tree into `build/<variant>/`. Run it as `python -m builder`."""

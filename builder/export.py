@@ -1,0 +1,59 @@
+"""Compiles one CuTe DSL instance without a GPU: `python -m builder.export NAME DIRECTORY`.
+
+Writes NAME.o, NAME.cubin (for the tests that read machine code), NAME.json (its row of the kernel table) and NAME.d.
+"""
+
+import importlib
+import inspect
+import json
+import os
+import platform
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from cute_kernels.instances import INSTANCES
+
+from .manifest import BuildError
+
+
+def export(name: str, directory: Path) -> None:
+    instance = next(instance for instance in INSTANCES if instance.name == name)
+    arch = "sm_" + instance.arch.replace(".", "")
+    # The DSL reads this as it is imported.
+    os.environ["CUTE_DSL_ARCH"] = arch
+    import cutlass
+    from cutlass.cute.runtime import make_fake_stream
+
+    launch = importlib.import_module(f"cute_kernels.{instance.module}").launch
+    _, *types, _ = (parameter.annotation for parameter in inspect.signature(launch).parameters.values())
+    integers, floats = types.count(cutlass.Int64), types.count(cutlass.Float32)
+    if types != [cutlass.Int64] * integers + [cutlass.Float32] * floats:
+        raise BuildError(
+            f"{instance.module}.launch must take its instance, Int64s, Float32s and a stream, in that order"
+        )
+
+    # By default the host code would use every instruction of the build machine's processor.
+    host = f"llvm -mtriple={platform.machine()}-unknown-linux-gnu -mcpu=generic"
+    with tempfile.TemporaryDirectory() as scratch:
+        options = f"--gpu-arch {arch} --host-target '{host}' --keep-cubin --dump-dir '{scratch}'"
+        # The zeros only give the types: all of them are run-time arguments.
+        compiled = cutlass.cute.compile(
+            launch, instance, *(kind(0) for kind in types), make_fake_stream(), options=options
+        )
+        compiled.export_to_c(scratch, name, name)
+        (symbol,) = set(re.findall(r"_mlir_\w+_mlir_ciface_\w+", Path(scratch, f"{name}.h").read_text()))
+        shutil.copy(next(Path(scratch).glob("*.cubin")), directory / f"{name}.cubin")
+        shutil.copy(Path(scratch, f"{name}.o"), directory)
+
+    row = {"name": name, "symbol": symbol, "integers": integers, "floats": floats}
+    (directory / f"{name}.json").write_text(json.dumps(row))
+    modules = [module for key, module in sys.modules.items() if key.startswith("cute_kernels") or key == "cutlass"]
+    paths = [str(path).replace(" ", r"\ ") for path in (directory / f"{name}.o", *(x.__file__ for x in modules))]
+    (directory / f"{name}.d").write_text(f"{paths[0]}: {' '.join(paths[1:])}\n")
+
+
+if __name__ == "__main__":
+    export(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,43 @@
+"""Compiling the CUDA extension with CMake and Ninja."""
+
+import os
+import subprocess
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+
+from cute_kernels.instances import INSTANCES
+
+from .manifest import CACHE, ROOT, BuildError, Manifest
+from .toolkit import Toolkit
+
+DIRECTORY = CACHE / "cmake"
+
+
+def compile_extension(
+    manifest: Manifest, name: str, archs: tuple[str, ...], toolkit: Toolkit, torch: Path, python: Path
+) -> Path:
+    """Bring the extension up to date, and return its file."""
+    major, minor = manifest.torch_abi
+    variables: dict[str, Iterable[object]] = {
+        "PYTHON": [python],
+        "EXTENSION_NAME": [name],
+        "TORCH_ABI": [f"0x{major:02x}{minor:02x}{0:012x}"],
+        "INSTANCES": [instance.name for instance in INSTANCES if instance.arch in archs],
+        "SOURCES": manifest.sources,
+        "INCLUDES": manifest.includes,
+        "SYSTEM_INCLUDES": [torch / "include", toolkit.root / "include", sysconfig.get_path("include")],
+        "CXX_FLAGS": manifest.cxx_flags,
+        "LIBRARIES": [toolkit.runtime, torch / "lib" / "libtorch_cpu.so", torch / "lib" / "libtorch_cuda.so"],
+    }
+    definitions = [f"-D{key}={';'.join(map(str, values))}" for key, values in variables.items()]
+    _cmake("-S", str(ROOT / "builder"), "-B", str(DIRECTORY), "-G", "Ninja", "--log-level=WARNING", *definitions)
+    _cmake("--build", str(DIRECTORY))
+    return DIRECTORY / "extension.so"
+
+
+def _cmake(*arguments: str) -> None:
+    # The environment's own cmake and ninja come first, whether or not it is activated.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    if subprocess.run(["cmake", *arguments], env={**os.environ, "PATH": path}).returncode != 0:
+        raise BuildError("compiling failed; the cause is above")

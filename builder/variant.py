@@ -1,0 +1,85 @@
+"""Assembling one `build/<variant>/` as `kernels` loads it."""
+
+import base64
+import hashlib
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from .manifest import BUILD, CACHE, ROOT, Manifest
+
+_OPS = """\
+import torch
+{load_extension}
+ops = torch.ops.{id}
+
+
+def add_op_namespace_prefix(op_name: str) -> str:
+    return f"{id}::{{op_name}}"
+"""
+
+_COMPATIBILITY = '''\
+"""For loaders that import `<variant>/{name}` and not the variant itself."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+_ID = "{id}"
+if _ID not in sys.modules:
+    _spec = importlib.util.spec_from_file_location(_ID, Path(__file__).parent.parent / "__init__.py")
+    sys.modules[_ID] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules[_ID])
+
+__all__ = sys.modules[_ID].__all__
+globals().update({{name: getattr(sys.modules[_ID], name) for name in __all__}})
+'''
+
+
+def build_id(manifest: Manifest, backend: str, inputs: Iterable[Path] = (), settings: object = None) -> str:
+    """The module name and op namespace: it changes with the package, `inputs` or `settings`."""
+    digest = hashlib.sha256(repr(settings).encode())
+    for path in sorted(
+        {*manifest.package.rglob("*.py"), *(ROOT / "builder").glob("*.*"), ROOT / "build.toml", *inputs}
+    ):
+        digest.update(f"{path.relative_to(ROOT)}\0".encode() + path.read_bytes())
+    return f"_{manifest.name}_{backend}_{digest.hexdigest()[:12]}"
+
+
+def assemble(
+    manifest: Manifest, variant: str, identifier: str, extension: Path | None = None, archs: tuple[str, ...] = ()
+) -> Path:
+    """Staged aside and moved in whole, so that a failed build leaves the last one usable."""
+    staged = CACHE / "staging" / variant
+    shutil.rmtree(staged, ignore_errors=True)
+    shutil.copytree(manifest.package, staged, ignore=shutil.ignore_patterns("__pycache__", "*.pyi"))
+    load_extension = f"\nfrom . import {identifier}  # noqa: F401\n" if extension else ""
+    (staged / "_ops.py").write_text(_OPS.format(id=identifier, load_extension=load_extension))
+    (staged / manifest.name).mkdir()
+    (staged / manifest.name / "__init__.py").write_text(_COMPATIBILITY.format(id=identifier, name=manifest.name))
+    if extension:
+        shutil.copy(extension, staged / f"{identifier}.abi3.so")
+
+    metadata = {
+        "name": manifest.name,
+        "id": identifier,
+        "version": manifest.version,
+        "license": manifest.license,
+        "python-depends": [],
+        "backend": {"type": "cuda", "archs": list(archs)} if extension else {"type": "cpu"},
+        "digest": {"algorithm": "sha256", "files": _file_digests(staged)},
+    }
+    (staged / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n")
+
+    BUILD.mkdir(exist_ok=True)
+    shutil.rmtree(BUILD / variant, ignore_errors=True)
+    return Path(shutil.move(staged, BUILD / variant))
+
+
+def _file_digests(directory: Path) -> dict[str, str]:
+    return {
+        path.relative_to(directory).as_posix(): base64.b64encode(hashlib.sha256(path.read_bytes()).digest()).decode()
+        for path in sorted(directory.rglob("*"))
+        if path.is_file()
+    }

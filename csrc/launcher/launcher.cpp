@@ -1,0 +1,92 @@
+#include "launcher.h"
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "dsl_runtime.h"
+#include "kernel_table.h"
+
+namespace attention {
+namespace {
+
+constexpr size_t kMaxArguments = 128;
+
+void check(cudaError_t status, const char* action, const Kernel& kernel) {
+  if (status == cudaSuccess) return;
+  // Clear the error, or torch would report it again at its own next launch.
+  cudaGetLastError();
+  throw std::runtime_error(std::string("could not ") + action + " " + kernel.name + ": " + cudaGetErrorString(status));
+}
+
+void ensure_loaded(size_t index, int device) {
+  struct Loaded {
+    cudaLibrary_t library = nullptr;
+    std::vector<int> devices;
+  };
+  static std::mutex mutex;
+  static std::vector<Loaded> states(kernel_table().size());
+
+  const std::lock_guard lock(mutex);
+  Loaded& state = states[index];
+  if (std::ranges::find(state.devices, device) != state.devices.end()) return;
+
+  const Kernel& kernel = kernel_table()[index];
+  cudaLibrary_t* library = &state.library;
+  cudaError_t status = cudaSuccess;
+  if (state.library == nullptr) {
+    void* arguments[] = {&library, &status};
+    kernel.load(arguments);
+    check(status, "load", kernel);
+  }
+  void* arguments[] = {&library, &device, &status};
+  kernel.prepare_device(arguments);
+  check(status, "prepare", kernel);
+  state.devices.push_back(device);
+}
+
+}  // namespace
+
+int64_t find_kernel(std::string_view name) {
+  const auto table = kernel_table();
+  const auto found = std::ranges::find_if(table, [&](const Kernel& kernel) { return name == kernel.name; });
+  return found == table.end() ? -1 : found - table.begin();
+}
+
+void launch_kernel(int64_t index, int device, cudaStream_t stream, std::span<int64_t> integers,
+                   std::span<const double> floats) {
+  if (index < 0 || index >= std::ssize(kernel_table())) throw std::out_of_range("no such kernel");
+  const Kernel& kernel = kernel_table()[index];
+  if (std::ssize(integers) != kernel.integers || std::ssize(floats) != kernel.floats ||
+      integers.size() + floats.size() + 2 > kMaxArguments) {
+    throw std::invalid_argument(std::string("wrong number of arguments for ") + kernel.name);
+  }
+  // Encoding a tensor map needs a current context, which a new thread lacks even when its device number is right.
+  check(cudaSetDevice(device), "select the device for", kernel);
+  ensure_loaded(index, device);
+
+  std::array<float, kMaxArguments> narrowed;
+  std::array<void*, kMaxArguments> arguments;
+  int32_t count = 0;
+  for (int64_t& value : integers) arguments[count++] = &value;
+  for (double value : floats) {
+    narrowed[count] = static_cast<float>(value);
+    arguments[count] = &narrowed[count];
+    ++count;
+  }
+  cudaError_t status = cudaSuccess;
+  arguments[count++] = &stream;
+  arguments[count++] = &status;
+  kernel.launch(arguments.data(), count);
+
+  if (const CUresult error = take_tensor_map_error(); error != CUDA_SUCCESS) {
+    throw std::runtime_error(std::string("could not describe a tensor to ") + kernel.name + ": driver error " +
+                             std::to_string(error));
+  }
+  check(status, "launch", kernel);
+}
+
+}  // namespace attention

@@ -1,0 +1,1 @@
+"""CuTe DSL kernels, compiled ahead of time by `builder`."""

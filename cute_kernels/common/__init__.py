@@ -1,0 +1,1 @@
+"""Parts that do not depend on the kind of tensor core."""

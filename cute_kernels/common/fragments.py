@@ -1,0 +1,56 @@
+"""Accumulators as a thread holds them, for wgmma and mma.sync alike.
+
+In each 16x8 block, lane l has rows l//4 and l//4 + 8, and columns 2*(l%4) and the next.
+"""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+
+Dtype = type[cutlass.Numeric]
+ELEMENT_BYTES = 2
+ROWS = 2
+
+
+def by_rows(accumulator: cute.Tensor) -> cute.Tensor:
+    """View a fragment as (row, column), counting only what this thread holds."""
+    blocks = cute.size(accumulator) // 4
+    return cute.make_tensor(accumulator.iterator, cute.make_layout((ROWS, (2, blocks)), stride=(2, (1, 4))))
+
+
+def make_packed(columns: int) -> cute.Tensor:
+    """Registers for a 16-bit fragment of a `columns`-wide tile, as (row, 8-column block).
+
+    Their order is that of an A operand, so the result of one product can feed the next.
+    """
+    return cute.make_rmem_tensor((ROWS, columns // 8), Int32)
+
+
+def column_offset(index: int) -> int:
+    """The tile column of a thread's `index`-th value in a row, less `first_column()`."""
+    return 8 * (index // 2) + index % 2
+
+
+def first_column() -> Int32:
+    return 2 * (cute.arch.lane_idx() & 3)
+
+
+def first_row() -> Int32:
+    """This thread's upper row among its warp's 16."""
+    return cute.arch.lane_idx() >> 2
+
+
+def pack(low: Float32, high: Float32, dtype: Dtype) -> Int32:
+    """Round two values into one register."""
+    kind = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
+    return cute.arch.inline_ptx(
+        f"cvt.rn.{kind}.f32 {{$w0}}, {{$r0}}, {{$r1}};",
+        write_only_types=[Int32],
+        read_only_args=[high, low],
+        has_side_effects=False,
+    )
+
+
+def select(condition: cutlass.Boolean, if_true: cutlass.Numeric, if_false: cutlass.Numeric) -> cutlass.Numeric:
+    """A conditional expression that keeps its operands' type and never branches."""
+    return type(if_true)(cutlass.select_(condition, if_true, if_false))

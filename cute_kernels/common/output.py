@@ -1,0 +1,60 @@
+"""Results that go from registers straight to global memory."""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+
+from .fragments import ELEMENT_BYTES, ROWS, Dtype, first_row, make_packed, pack, select
+
+
+def normalize(output: cute.Tensor, factors: list[Float32], dtype: Dtype) -> cute.Tensor:
+    """Scale each row of an accumulator and round it."""
+    blocks = cute.size(output, [1]) // 2
+    packed = make_packed(8 * blocks)
+    for row, factor in enumerate(factors):
+        for block in range(blocks):
+            packed[row, block] = pack(output[row, 2 * block] * factor, output[row, 2 * block + 1] * factor, dtype)
+    return packed
+
+
+class Results(NamedTuple):
+    out: Int64  # address of (B, Sq, H, Dv), in 16-byte aligned rows
+    sequence_stride: Int64
+    row_stride: Int64
+    head_stride: Int64
+    columns: Int32  # a multiple of 8
+    lse: Int64  # address of contiguous (B, H, Sq), or 0
+    heads: Int32
+    queries: Int32
+
+    def store_out(self, packed: cute.Tensor, sequence: Int32, head: Int32, warp_row: Int32) -> None:
+        """Neighbouring lanes trade halves of two 8-column blocks, so that each store fills whole 32-byte sectors."""
+        lane = cute.arch.lane_idx()
+        odd = (lane & 1) != 0
+        column = (lane & 1) * 8 + (lane & 2) * 2
+        start = Int64(sequence) * self.sequence_stride + Int64(head) * self.head_stride + Int64(column)
+        for row in range(ROWS):
+            index = warp_row + first_row() + 8 * row
+            address = self.out + (start + Int64(index) * self.row_stride) * ELEMENT_BYTES
+            limit = select(index < self.queries, self.columns - column, Int32(0))
+            for block in range(0, cute.size(packed, [1]), 2):
+                left, right = packed[row, block], packed[row, block + 1]
+                traded = cute.arch.shuffle_sync_bfly(select(odd, left, right), 1)
+                cute.arch.inline_ptx(
+                    f"st.global.v2.b32 [{{$r0}} + {8 * block * ELEMENT_BYTES}], {{{{$r1}}, {{$r2}}}};",
+                    read_only_args=[address, select(odd, traded, left), select(odd, right, traded)],
+                    predicate=limit > 8 * block,
+                )
+
+    @cute.jit
+    def store_lse(self, lses: list[Float32], sequence: Int32, head: Int32, warp_row: Int32) -> None:
+        if self.lse != 0:
+            # The first two lanes of each four store one row each.
+            half = cute.arch.lane_idx() & 3
+            index = warp_row + first_row() + 8 * half
+            if (half < ROWS) & (index < self.queries):
+                offset = Int64(sequence * self.heads + head) * Int64(self.queries) + Int64(index)
+                target = cute.make_ptr(Float32, self.lse + 4 * offset, cutlass.AddressSpace.gmem)
+                cute.make_tensor(target, cute.make_layout(1))[0] = select(half == 0, lses[0], lses[1])

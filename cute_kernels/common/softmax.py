@@ -1,0 +1,141 @@
+"""Online softmax that looks for a row's maximum only when it has to.
+
+Weights are taken relative to a reference, which is one of the row's scores. Any such reference gives the same result
+while no weight overflows, and the row sum, which is needed anyway, shows when one is about to. So most tiles cost a
+multiply-add, an exp2, an add and half a conversion for each score. A tile that fails the check is done again from its
+scores, which are still in registers, with the maximum as the new reference.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32
+
+from .fragments import ROWS, Dtype, pack, select
+
+# float16 weights must stay in range. bfloat16 ones need only leave the float32 output room for large values.
+MAX_TILE_SUM = {cutlass.Float16: 2.0**15, cutlass.BFloat16: 2.0**24}
+# Past this, the rounding of reference*scale would show in the weights, so the subtraction must come first.
+MAX_FUSED_SHIFT = 2.0**10
+CHAINS = 2
+SAMPLED_COLUMNS = 8  # for each of a row's four lanes
+
+
+def _reduce(values: list[Float32], combine: Callable[[Float32, Float32], Float32]) -> Float32:
+    """Fold along a few independent chains, so that no instruction waits for the one before."""
+    chains = values[:CHAINS]
+    for index, value in enumerate(values[CHAINS:]):
+        chains[index % CHAINS] = combine(chains[index % CHAINS], value)
+    total = chains[0]
+    for value in chains[1:]:
+        total = combine(total, value)
+    return total
+
+
+def _across_row(value: Float32, combine: Callable[[Float32, Float32], Float32]) -> Float32:
+    """Combine the four lanes that share a row."""
+    for distance in (1, 2):
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
+    return value
+
+
+def _add(a: Float32, b: Float32) -> Float32:
+    return a + b
+
+
+def _exp2(exponent: Float32) -> Float32:
+    return cute.math.exp2(exponent, fastmath=True)
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """A thread's running state for its two rows. Scores are unscaled, and indexed (row, column)."""
+
+    dtype: Dtype
+    scale_log2: Float32  # scale * log2(e), never zero
+    reference: cute.Tensor  # times the sign of the scale
+    shift: cute.Tensor  # -reference * |scale_log2|, or infinity to fail the next check
+    total: cute.Tensor  # this thread's part of the row sum
+
+    @staticmethod
+    def create(dtype: Dtype, scale_log2: Float32) -> "Softmax":
+        reference, shift, total = (cute.make_rmem_tensor(ROWS, Float32) for _ in range(3))
+        return Softmax(dtype, scale_log2, reference, shift, total)
+
+    def hidden_score(self) -> Float32:
+        """The score that gets weight 0."""
+        return self._sign() * Float32(-math.inf)
+
+    def start(self, scores: cute.Tensor) -> None:
+        """Begin new rows, with a reference from a few of their first scores."""
+        for row in range(ROWS):
+            self._set_reference(row, self._maximum(scores, row, SAMPLED_COLUMNS))
+            self.total[row] = Float32(0.0)
+
+    @cute.jit
+    def weigh(self, scores: cute.Tensor, weights: cute.Tensor, output: cute.Tensor | None) -> None:
+        """Turn a tile of scores into weights, and keep `output` on the same footing as them."""
+        upper, lower = self._weigh_fused(scores, weights, 0), self._weigh_fused(scores, weights, 1)
+        # NaN fails the comparison too.
+        if cute.arch.vote_all_sync(upper + lower <= MAX_TILE_SUM[self.dtype]):
+            self._keep_reference(upper, lower)
+        else:
+            self._move_reference(scores, weights, output)
+
+    def finish(self, scale: Float32) -> tuple[list[Float32], list[Float32]]:
+        """Each row's normalising factor and natural-log lse: 0 and -inf if it saw no key."""
+        factors, lses = [], []
+        for row in range(ROWS):
+            total = _across_row(self.total[row], _add)
+            unseen = total == 0.0
+            factors.append(select(unseen, Float32(0.0), cute.arch.rcp_approx(total)))
+            lse = self.reference[row] * self._sign() * scale + cute.math.log2(total, fastmath=True) * math.log(2)
+            lses.append(select(unseen, Float32(-math.inf), lse))
+        return factors, lses
+
+    def _sign(self) -> Float32:
+        return select(self.scale_log2 < 0.0, Float32(-1.0), Float32(1.0))
+
+    def _maximum(self, scores: cute.Tensor, row: int, columns: int) -> Float32:
+        sign = self._sign()
+        signed = [scores[row, column] * sign for column in range(columns)]
+        return _across_row(_reduce(signed, cute.arch.fmax), cute.arch.fmax)
+
+    def _set_reference(self, row: int, reference: Float32) -> None:
+        shift = -reference * cute.math.abs(self.scale_log2)
+        self.reference[row] = reference
+        self.shift[row] = select(cute.math.abs(shift) <= MAX_FUSED_SHIFT, shift, Float32(math.inf))
+
+    def _weigh_fused(self, scores: cute.Tensor, weights: cute.Tensor, row: int) -> Float32:
+        values = [
+            _exp2(cute.math.fma(scores[row, column], self.scale_log2, self.shift[row]))
+            for column in range(cute.size(scores, [1]))
+        ]
+        return self._round_and_sum(values, weights, row)
+
+    def _round_and_sum(self, values: list[Float32], weights: cute.Tensor, row: int) -> Float32:
+        for block in range(len(values) // 2):
+            weights[row, block] = pack(values[2 * block], values[2 * block + 1], self.dtype)
+        return _reduce(values, _add)
+
+    def _keep_reference(self, *sums: Float32) -> None:
+        for row, tile_sum in enumerate(sums):
+            self.total[row] += tile_sum
+
+    def _move_reference(self, scores: cute.Tensor, weights: cute.Tensor, output: cute.Tensor | None) -> None:
+        columns = cute.size(scores, [1])
+        sign, magnitude = self._sign(), cute.math.abs(self.scale_log2)
+        for row in range(ROWS):
+            previous = self.reference[row]
+            reference = cute.arch.fmax(previous, self._maximum(scores, row, columns))
+            self._set_reference(row, reference)
+            origin = select(reference == -math.inf, Float32(0.0), -reference)
+            values = [_exp2(cute.math.fma(scores[row, column], sign, origin) * magnitude) for column in range(columns)]
+            factor = _exp2((previous + origin) * magnitude)
+            self.total[row] = self.total[row] * factor + self._round_and_sum(values, weights, row)
+            if output is not None:
+                for column in range(cute.size(output, [1])):
+                    output[row, column] *= factor

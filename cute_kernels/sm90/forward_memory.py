@@ -1,0 +1,134 @@
+"""The forward kernel's shared memory."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Uint32
+
+from ..common.fragments import Dtype
+from ..instances import WARPGROUP_ROWS, Sm90Forward
+from .ring import Ring
+from .wgmma import TileLayout
+
+WARP_ROWS = 16
+WARPS_PER_GROUP = WARPGROUP_ROWS // WARP_ROWS
+WORK_STAGES = 2
+WORK_BYTES = 16
+CAPACITY = 227 * 1024
+
+
+class Work(NamedTuple):
+    """One block's tile. A `key_tiles` of 0 ends the kernel."""
+
+    sequence: Int32
+    head: Int32
+    row: Int32
+    key_tiles: Int32
+
+
+def element_type(config: Sm90Forward) -> Dtype:
+    return {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}[config.dtype]
+
+
+class Layouts(NamedTuple):
+    q: TileLayout  # each warpgroup's
+    k: TileLayout
+    v: TileLayout
+    out: TileLayout  # each warp's
+
+    @staticmethod
+    def of(config: Sm90Forward) -> "Layouts":
+        dtype = element_type(config)
+        return Layouts(
+            TileLayout(dtype, WARPGROUP_ROWS, config.head_dim, config.q_stages),
+            TileLayout(dtype, config.tile_keys, config.head_dim, config.k_stages),
+            TileLayout(dtype, config.tile_keys, config.value_dim, config.v_stages),
+            TileLayout(dtype, WARP_ROWS, config.value_dim),
+        )
+
+
+def _region_sizes(config: Sm90Forward) -> list[int]:
+    rings = [Ring.bytes(stages) for stages in (WORK_STAGES, config.k_stages, config.v_stages)]
+    q, k, v, out = (layout.bytes for layout in Layouts.of(config))
+    tiles = [config.warpgroups * q, k, v, config.warpgroups * WARPS_PER_GROUP * out if config.staged_output else 0]
+    return [*tiles, WORK_STAGES * WORK_BYTES, *rings, config.warpgroups * Ring.bytes(config.q_stages)]
+
+
+def shared_bytes(config: Sm90Forward) -> int:
+    size = sum(_region_sizes(config))
+    if size > CAPACITY:
+        raise ValueError(f"{config} needs {size} bytes of shared memory; a block can have {CAPACITY}")
+    return size
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Addresses in shared memory, in their order there."""
+
+    q: Int32
+    k: Int32
+    v: Int32
+    out: Int32
+    work: Int32
+    work_ring: Ring
+    k_ring: Ring
+    v_ring: Ring
+    q_rings: Ring  # the first warpgroup's; the others' follow
+
+    @staticmethod
+    def carve(config: Sm90Forward) -> "Memory":
+        # The shuffle hides where the address comes from, or ptxas would derive it again in every loop round.
+        base = cute.arch.make_warp_uniform(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()))
+        *buffers, work_ring, k_ring, v_ring, q_rings = (
+            base + offset for offset in accumulate([0, *_region_sizes(config)[:-1]])
+        )
+        q, k, v, out, work = buffers
+        return Memory(
+            q,
+            k,
+            v,
+            out,
+            work,
+            Ring(work_ring, WORK_STAGES),
+            Ring(k_ring, config.k_stages),
+            Ring(v_ring, config.v_stages),
+            Ring(q_rings, config.q_stages),
+        )
+
+    def initialize(self, config: Sm90Forward) -> None:
+        for ring in (self.work_ring, self.k_ring, self.v_ring):
+            ring.initialize(config.warpgroups * WARPS_PER_GROUP)
+        for warpgroup in range(config.warpgroups):
+            self.q_ring(warpgroup).initialize(WARPS_PER_GROUP)
+
+    def q_ring(self, warpgroup: Int32 | int) -> Ring:
+        stages = self.q_rings.stages
+        return Ring(self.q_rings.address + warpgroup * Ring.bytes(stages), stages)
+
+    def q_buffer(self, layout: TileLayout, warpgroup: Int32 | int) -> Int32:
+        return self.q + warpgroup * layout.bytes
+
+    def send(self, use: Uint32, work: Work) -> None:
+        self.work_ring.wait_freed(use)
+        cute.arch.inline_ptx(
+            "st.shared.v4.b32 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};", read_only_args=[self._slot(use), *work]
+        )
+        self.work_ring.publish(use)
+
+    def receive(self, use: Uint32) -> Work:
+        self.work_ring.wait_filled(use)
+        fields = cute.arch.inline_ptx(
+            "ld.shared.v4.b32 {{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];",
+            write_only_types=[Int32] * 4,
+            read_only_args=[self._slot(use)],
+        )
+        # Uniform values keep the loop counters and the matrix descriptors in uniform registers.
+        work = Work(*(cute.arch.make_warp_uniform(field) for field in fields))
+        self.work_ring.free(use)
+        return work
+
+    def _slot(self, use: Uint32) -> Int32:
+        return self.work + self.work_ring.stage(use) * WORK_BYTES

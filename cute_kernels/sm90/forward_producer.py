@@ -1,0 +1,98 @@
+"""The forward kernel's producer: one thread that picks the block's tiles and loads their Q, K and V."""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Uint32
+from cutlass.experimental.cuda import TensorMap
+
+from ..common.mask import Visibility
+from ..common.tile_order import TileOrder
+from ..instances import WARPGROUP_ROWS, Sm90Forward
+from . import tma
+from .forward_memory import Layouts, Memory, Work
+from .ring import Ring
+from .wgmma import TileLayout
+
+# Key tiles left when the next tile is picked: late balances best, but its Q needs time to reach L2.
+LOOKAHEAD = 3
+
+
+@dataclass(frozen=True)
+class Producer:
+    config: Sm90Forward
+    memory: Memory
+    q_map: TensorMap
+    k_map: TensorMap
+    v_map: TensorMap
+    visibility: Visibility
+    order: TileOrder
+    group_size: Int32  # query heads for each key head
+
+    @cute.jit
+    def run(self) -> None:
+        worker, workers = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+        done = Uint32(0)
+        use = Uint32(0)
+        sequence, head, row, key_tiles = self._announce(worker, done)
+        while key_tiles > 0:
+            work = Work(sequence, head, row, key_tiles)
+            kv_head = Int32(Uint32(head) // Uint32(self.group_size))
+            # Loads go out in the order in which the consumers free their buffers.
+            self._load_k(work, kv_head, Int32(0), use)
+            self._load_q(work, done)
+            done += 1
+            for tile in cutlass.range(work.key_tiles, unroll=1):
+                if tile < work.key_tiles - 1:
+                    self._load_k(work, kv_head, tile + 1, use + 1)
+                self._load_v(work, kv_head, tile, use)
+                use += 1
+                if tile == cutlass.max(work.key_tiles - LOOKAHEAD, 0):
+                    ticket = self.order.next_ticket(worker, workers, Int32(done))
+                    sequence, head, row, key_tiles = self._announce(ticket, done)
+
+    @cute.jit
+    def _announce(self, ticket: Int32, done: Uint32) -> Work:
+        """Tell the consumers their next tile, or that there is none."""
+        sequence, head, row, key_tiles = Int32(0), Int32(0), Int32(0), Int32(0)
+        if ticket < self.order.count():
+            sequence, head, row, key_tiles = self._locate(ticket)
+            self._prefetch_q(Work(sequence, head, row, key_tiles))
+        work = Work(sequence, head, row, key_tiles)
+        self.memory.send(done, work)
+        return work
+
+    def _locate(self, ticket: Int32) -> Work:
+        sequence, head, row_tile = self.order.locate(ticket)
+        row = row_tile * self.config.tile_rows
+        return Work(
+            sequence, head, row, self.visibility.tiles_touched(row, self.config.tile_rows, self.config.tile_keys)
+        )
+
+    def _q_position(self, work: Work, warpgroup: int) -> tma.Position:
+        return tma.Position(work.row + warpgroup * WARPGROUP_ROWS, work.head, work.sequence)
+
+    def _prefetch_q(self, work: Work) -> None:
+        for warpgroup in range(self.config.warpgroups):
+            tma.prefetch(self.q_map, Layouts.of(self.config).q, self._q_position(work, warpgroup))
+
+    def _load_q(self, work: Work, use: Uint32) -> None:
+        layout = Layouts.of(self.config).q
+        for warpgroup in range(self.config.warpgroups):
+            buffer = self.memory.q_buffer(layout, warpgroup)
+            _fill(self.q_map, layout, self._q_position(work, warpgroup), buffer, self.memory.q_ring(warpgroup), use)
+
+    def _load_k(self, work: Work, head: Int32, tile: Int32, use: Uint32) -> None:
+        at = tma.Position(tile * self.config.tile_keys, head, work.sequence)
+        _fill(self.k_map, Layouts.of(self.config).k, at, self.memory.k, self.memory.k_ring, use)
+
+    def _load_v(self, work: Work, head: Int32, tile: Int32, use: Uint32) -> None:
+        at = tma.Position(tile * self.config.tile_keys, head, work.sequence)
+        _fill(self.v_map, Layouts.of(self.config).v, at, self.memory.v, self.memory.v_ring, use)
+
+
+def _fill(source: TensorMap, layout: TileLayout, at: tma.Position, buffer: Int32, ring: Ring, use: Uint32) -> None:
+    ring.wait_freed(use)
+    ring.expect(use, layout.stage_bytes)
+    tma.load(source, layout, at, buffer + ring.stage(use) * layout.stage_bytes, ring.filled(use))

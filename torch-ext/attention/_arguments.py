@@ -1,0 +1,45 @@
+"""Checks of an argument's Python type, made before an op's schema can reject it less clearly."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
+    if value.is_nested or value.layout != torch.strided:
+        kind = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{name} is a {kind} tensor; it must be an ordinary strided one")
+
+
+def require_flag(name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, torch.SymBool) or (isinstance(value, numbers.Integral) and value in (0, 1)):
+        return bool(value)
+    raise TypeError(f"{name} is {value!r}; it must be True or False")
+
+
+def optional_number(name: str, value: Any) -> float | None:
+    if value is None or isinstance(value, (float, torch.SymFloat)):
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymInt)):
+        raise TypeError(f"{name} is {value!r}; it must be a Python number or None")
+    return float(value)
+
+
+def integer_pair(name: str, value: Any, meaning: str) -> tuple[int, int]:
+    if isinstance(value, (tuple, list)) and len(value) == 2:
+        first, second = value
+        if _is_integer(first) and _is_integer(second):
+            return first, second
+    raise TypeError(f"{name} is {value!r}; it must be two integers, {meaning}")
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, (numbers.Integral, torch.SymInt)) and not isinstance(value, bool)

@@ -1,0 +1,1 @@
+"""Exact attention: api -> ops -> problem -> plan -> a kernel, or the PyTorch reference."""

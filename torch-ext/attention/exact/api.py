@@ -1,0 +1,180 @@
+"""The public functions of exact attention."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._arguments import integer_pair, optional_number, require_flag, require_tensor
+from .._gpu import HOPPER, Capability, Gpu, gpu_of
+from .._library import may_skip_dispatcher, refuse_tangents
+from .ops import attention_into_op, attention_op, compute, overlaps_input
+from .plan import Plan, make_plan
+from .problem import DTYPES, UNBOUNDED, Call
+
+
+def attention(
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    scale: float | None = None,
+    *,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    strategy: str = "auto",
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Exact attention, softmax(scale * Q·Kᵀ)·V. A row that sees no key gives 0.
+
+    Args:
+        Q: (B, Sq, Hq, D) in float16, bfloat16 or float32, with any strides. Q, K and V may all be 2-D instead.
+        K: (B, Sk, Hkv, D), where Hkv divides Hq.
+        V: (B, Sk, Hkv, Dv). D and Dv are each 1 to 256.
+        scale: any finite number; 1/sqrt(D) by default.
+        causal: query i sees keys up to i + Sk - Sq.
+        mask: broadcasts to (B, Hq, Sq, Sk); bool (True attends), or floating and added to the scores.
+        window: (left, right) keys around i + Sk - Sq, inclusive; -1 for no bound.
+        softcap: c turns a score into c*tanh(score/c), before masking.
+        sinks: (Hq,); one more logit for each head, in the denominator only.
+        return_lse: also return the natural log of each row's denominator, (B, Hq, Sq) in float32.
+        out: is written and returned, without gradients.
+        strategy: "auto", "sm90", "sm80" or "reference". On a GPU, "auto" runs one of our kernels or raises.
+
+    Returns:
+        The output (B, Sq, Hq, Dv), or (output, lse).
+    """
+    call, target = _gather(Q, K, V, scale, causal, mask, window, softcap, sinks, return_lse, out, strategy)
+    refuse_tangents("attention", Q, K, V, mask, sinks)
+    if target is not None:
+        result, lse = target, _write_into(target, call)
+    elif mask is None and sinks is None and Q.is_cuda and may_skip_dispatcher(call.q, call.k, call.v):
+        result, lse = compute(call)
+    else:
+        result, lse = attention_op(*call)
+
+    if out is not None:
+        result = out
+    elif Q.dim() == 2:
+        result = result[0, :, 0]
+    if not call.return_lse:
+        return result
+    assert lse is not None
+    return result, lse[0, 0] if Q.dim() == 2 else lse
+
+
+def explain(
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    scale: float | None = None,
+    *,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    strategy: str = "auto",
+    capability: tuple[int, int] = HOPPER,
+) -> Plan:
+    """The printable plan of the same call to `attention`, or its error. Runs no kernel.
+
+    Tensors are planned for their own device, and meta tensors for an H100. Passing `capability` plans any tensors for
+    a GPU of that compute capability, with an H100's SM count and L2.
+    """
+    call, target = _gather(Q, K, V, scale, causal, mask, window, softcap, sinks, return_lse, out, strategy)
+    if capability is HOPPER and not Q.is_meta:
+        gpu = gpu_of(Q.device)
+    else:
+        gpu = Gpu(Capability(*integer_pair("capability", capability, "(major, minor)")))
+    if target is not None and _needs_conversion(target, call):
+        target = torch.empty_like(target, dtype=call.q.dtype)
+    plan = make_plan(call.problem(target), gpu)
+    call.resolved_scale()
+    if target is not None and overlaps_input(call, target):
+        return Plan(plan.problem, gpu, make_plan(call.problem(None), gpu).method, "out overlaps an input, so is copied")
+    return plan
+
+
+def _gather(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    causal: bool,
+    mask: Tensor | None,
+    window: tuple[int, int] | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    return_lse: bool,
+    out: Tensor | None,
+    strategy: str,
+) -> tuple[Call, Tensor | None]:
+    """The ops' arguments and `out`: of the right Python types, 4-D, and cast as autocast asks."""
+    require_tensor("Q", q)
+    require_tensor("K", k)
+    require_tensor("V", v)
+    for name, optional in (("mask", mask), ("sinks", sinks), ("out", out)):
+        if optional is not None:
+            require_tensor(name, optional)
+    if not isinstance(strategy, str):
+        raise TypeError(f"strategy is {strategy!r}; it must be a string such as 'auto'")
+    left, right = (UNBOUNDED, UNBOUNDED) if window is None else integer_pair("window", window, "(left, right)")
+
+    if q.dim() == 2:
+        q, k, v = _as_one_head("Q", q), _as_one_head("K", k), _as_one_head("V", v)
+        out = None if out is None else _as_one_head("out", out)
+    elif q.dim() != 4:
+        raise ValueError(f"Q has shape {tuple(q.shape)}; it must be (B, S, H, D), or (S, D)")
+    dtype = _autocast_dtype(q)
+    if dtype is not None:
+        q, k, v = (x.to(dtype) if x.dtype in DTYPES else x for x in (q, k, v))
+    call = Call(
+        q,
+        k,
+        v,
+        optional_number("scale", scale),
+        require_flag("causal", causal),
+        mask,
+        left,
+        right,
+        optional_number("softcap", softcap),
+        sinks,
+        require_flag("return_lse", return_lse),
+        strategy,
+    )
+    return call, out
+
+
+def _as_one_head(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dim() != 2:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be 2-D, like Q")
+    return tensor[None, :, None]
+
+
+def _autocast_dtype(q: Tensor) -> torch.dtype | None:
+    device_type = "cuda" if q.is_cuda else "cpu" if q.is_cpu else None
+    if device_type is not None and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def _needs_conversion(out: Tensor, call: Call) -> bool:
+    """Under autocast the caller's `out` keeps its own dtype, and receives the result converted."""
+    return out.dtype != call.q.dtype and out.dtype in DTYPES and _autocast_dtype(call.q) is not None
+
+
+def _write_into(out: Tensor, call: Call) -> Tensor | None:
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ValueError("out requires gradients, but gets none; pass a tensor that does not, or leave out unset")
+    with torch.no_grad():
+        target = torch.empty_like(out, dtype=call.q.dtype) if _needs_conversion(out, call) else out
+        lse: Tensor = attention_into_op(target, *call)
+        if target is not out:
+            out.copy_(target)
+    return lse

@@ -1,0 +1,77 @@
+"""Which implementation serves a problem."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .._gpu import HOPPER, Gpu
+from .problem import Call, Problem
+from .reference import Reference
+from .sm90 import plan_sm90
+
+
+class Method(Protocol):
+    def run(self, call: Call, scale: float, out: Tensor, lse: Tensor | None) -> None:
+        """Write every element of `out` and `lse`. `out` overlaps no input."""
+
+    def steps(self) -> dict[str, str]:
+        """What `run` does, as labelled lines."""
+
+
+class NoScores:
+    """A kernel's stand-in when there is no query or no key."""
+
+    def run(self, call: Call, scale: float, out: Tensor, lse: Tensor | None) -> None:
+        out.zero_()
+        if lse is not None:
+            lse.fill_(-math.inf)
+
+    def steps(self) -> dict[str, str]:
+        return {"kernel": "none: there are no scores, so the output is zero"}
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    problem: Problem
+    gpu: Gpu | None
+    method: Method
+    note: str = ""
+
+    def __repr__(self) -> str:
+        gpu = self.gpu
+        device = f"capability {gpu.capability}, {gpu.multiprocessors} SMs" if gpu else str(self.problem.q.device)
+        lines = {"problem": str(self.problem), "device": device, **self.method.steps()}
+        if self.note:
+            lines["note"] = self.note
+        return "\n".join(f"{label:8} {text}" for label, text in lines.items())
+
+
+@lru_cache(maxsize=4096)
+def make_plan(problem: Problem, gpu: Gpu | None) -> Plan:
+    problem.check()
+    return Plan(problem, gpu, _choose(problem, gpu))
+
+
+def _choose(problem: Problem, gpu: Gpu | None) -> Method:
+    strategy, device = problem.strategy, problem.q.device
+    if strategy == "reference" or (strategy == "auto" and gpu is None and device.type == "cpu"):
+        return Reference()
+    fallback = 'strategy="reference" runs it in PyTorch'
+    if gpu is None:
+        raise ValueError(f"strategy {strategy!r} needs CUDA tensors, but Q is on {device}; {fallback}")
+    if strategy == "sm80":
+        raise NotImplementedError('strategy "sm80" has no kernel yet; use "auto" or "sm90" on compute capability 9.0')
+    if gpu.capability != HOPPER:
+        raise RuntimeError(f"the kernels need compute capability {HOPPER}, not {gpu.capability}; {fallback}")
+    missing = problem.options() + ["float32"] * (problem.q.dtype == torch.float32)
+    if missing:
+        raise NotImplementedError(f"there is no GPU kernel for {' or '.join(missing)} yet; {fallback}")
+    if 0 in problem.q.shape or 0 in problem.k.shape:
+        return NoScores()
+    return plan_sm90(problem, gpu)

@@ -1,0 +1,162 @@
+"""An exact attention call, without its data, and all that can be wrong with one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._operand import Operand, describe, dtype_name
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+STRATEGIES = ("auto", "sm90", "sm80", "reference")
+MAX_HEAD_DIM = 256
+UNBOUNDED = -1
+FLOAT32 = torch.finfo(torch.float32)
+
+
+class Call(NamedTuple):
+    """The ops' arguments, in their order and with their defaults."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float | None = None
+    causal: bool = False
+    mask: Tensor | None = None
+    window_left: int = UNBOUNDED
+    window_right: int = UNBOUNDED
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    return_lse: bool = False
+    strategy: str = "auto"
+
+    def resolved_scale(self) -> float:
+        if self.scale is None:
+            return 1 / math.sqrt(self.q.shape[-1])
+        if not math.isfinite(self.scale):
+            raise ValueError(f"scale is {self.scale}; it must be finite")
+        return max(-FLOAT32.max, min(self.scale, FLOAT32.max))
+
+    def problem(self, out: Tensor | None, operand: Callable[[Tensor], Operand] = describe) -> Problem:
+        return Problem(
+            operand(self.q),
+            operand(self.k),
+            operand(self.v),
+            None if out is None else operand(out),
+            None if self.mask is None else operand(self.mask),
+            None if self.sinks is None else operand(self.sinks),
+            self.causal,
+            (self.window_left, self.window_right),
+            self.softcap,
+            self.strategy,
+        )
+
+
+class Problem(NamedTuple):
+    """Q is (B, Sq, Hq, D), K is (B, Sk, Hkv, D), and V is (B, Sk, Hkv, Dv)."""
+
+    q: Operand
+    k: Operand
+    v: Operand
+    out: Operand | None
+    mask: Operand | None
+    sinks: Operand | None
+    causal: bool
+    window: tuple[int, int]
+    softcap: float | None
+    strategy: str
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (*self.q.shape[:3], self.v.shape[3])
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        sequences, queries, heads, _ = self.q.shape
+        return sequences, heads, queries
+
+    def options(self) -> list[str]:
+        """The names of the options in use, `causal` apart."""
+        used = {
+            "mask": self.mask is not None,
+            "window": self.window != (UNBOUNDED, UNBOUNDED),
+            "softcap": self.softcap is not None,
+            "sinks": self.sinks is not None,
+        }
+        return [name for name, is_used in used.items() if is_used]
+
+    def check(self) -> None:
+        """Raise on bad input. Sizes may be symbolic, so lengths are compared only with one another."""
+        self._check_types()
+        self._check_shapes()
+        self._check_options()
+        self._check_out()
+
+    def __str__(self) -> str:
+        options = ["causal"] * self.causal + self.options()
+        return ", ".join([f"Q {self.q}", f"K {self.k}", f"V {self.v}", *options])
+
+    def _check_types(self) -> None:
+        q = self.q
+        if q.dtype not in DTYPES:
+            raise TypeError(f"Q is {dtype_name(q.dtype)}; it must be float16, bfloat16 or float32")
+        for name, other in (("K", self.k), ("V", self.v), ("out", self.out)):
+            if other is not None and other.dtype != q.dtype:
+                raise TypeError(f"{name} is {dtype_name(other.dtype)}; it must be {dtype_name(q.dtype)}, like Q")
+        others = (("K", self.k), ("V", self.v), ("out", self.out), ("mask", self.mask), ("sinks", self.sinks))
+        for name, other in others:
+            if other is not None and other.device != q.device:
+                raise ValueError(f"{name} is on {other.device}; it must be on {q.device}, like Q")
+
+    def _check_shapes(self) -> None:
+        for name, operand in (("Q", self.q), ("K", self.k), ("V", self.v)):
+            if len(operand.shape) != 4:
+                raise ValueError(f"{name} has shape {tuple(operand.shape)}; it must be (B, S, H, D)")
+        sequences, _, heads, head_dim = self.q.shape
+        _, keys, kv_heads, _ = self.k.shape
+        for name, size in (("Q", head_dim), ("V", self.v.shape[3])):
+            if not 1 <= size <= MAX_HEAD_DIM:
+                raise ValueError(f"{name} has head size {size}; it must be 1 to {MAX_HEAD_DIM}")
+        for name, what, size, wanted, source in (
+            ("K", "batch size", self.k.shape[0], sequences, "Q"),
+            ("K", "head size", self.k.shape[3], head_dim, "Q"),
+            ("V", "batch size", self.v.shape[0], sequences, "Q"),
+            ("V", "length", self.v.shape[1], keys, "K"),
+            ("V", "head count", self.v.shape[2], kv_heads, "K"),
+        ):
+            if size != wanted:
+                raise ValueError(f"{name} has {what} {size}; it must be {wanted}, like {source}'s")
+        if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
+            raise ValueError(f"K and V have {kv_heads} heads; that must divide Q's {heads} heads")
+
+    def _check_options(self) -> None:
+        if self.strategy not in STRATEGIES:
+            raise ValueError(f"strategy is {self.strategy!r}; it must be one of {', '.join(map(repr, STRATEGIES))}")
+        if self.window[0] < UNBOUNDED or self.window[1] < UNBOUNDED:
+            raise ValueError(f"window is {self.window}; each side must be 0 or more, or -1 for no bound")
+        if self.softcap is not None and not FLOAT32.tiny <= self.softcap <= FLOAT32.max:
+            raise ValueError(f"softcap is {self.softcap}; it must be positive and finite in float32, or None")
+        if self.mask is not None:
+            if self.mask.dtype != torch.bool and not self.mask.dtype.is_floating_point:
+                raise TypeError(f"mask is {dtype_name(self.mask.dtype)}; it must be bool or floating")
+            shape, scores = self.mask.shape, (*self.lse_shape, self.k.shape[1])
+            if len(shape) > 4 or any(size != 1 and size != full for size, full in zip(shape[::-1], scores[::-1])):
+                raise ValueError(f"mask has shape {tuple(shape)}; it must broadcast to (B, Hq, Sq, Sk) = {scores}")
+        if self.sinks is not None:
+            if not self.sinks.dtype.is_floating_point:
+                raise TypeError(f"sinks is {dtype_name(self.sinks.dtype)}; it must be floating")
+            if tuple(self.sinks.shape) != (self.q.shape[2],):
+                raise ValueError(f"sinks has shape {tuple(self.sinks.shape)}; it must be (Hq,) = ({self.q.shape[2]},)")
+
+    def _check_out(self) -> None:
+        if self.out is None:
+            return
+        shape, strides = tuple(self.out.shape), self.out.strides
+        if shape != self.out_shape:
+            raise ValueError(f"out has shape {shape}; it must be (B, Sq, Hq, Dv) = {self.out_shape}")
+        if 0 not in shape and any(stride == 0 and size > 1 for size, stride in zip(shape, strides)):
+            raise ValueError(f"out has strides {strides}; each of its elements must have its own place in memory")
