@@ -1,0 +1,1 @@
+"""Checks the build, then times it beside its peers. Run it as `python -m benchmarks`."""

@@ -19,14 +19,14 @@ class TileOrder(NamedTuple):
     section: Int32  # slices in a full section
     counter: cute.Pointer  # zeroed before the launch, or null to deal the tiles out in a fixed order
 
-    def count(self) -> Int32:
+    def tiles(self) -> Int32:
         return self.slices * self.row_tiles
 
     def locate(self, ticket: Int32) -> tuple[Int32, Int32, Int32]:
         """The sequence, head and row tile of the `ticket`-th tile."""
         section, heads = Uint32(self.section), Uint32(self.heads)
         # Counting from the end puts the one short section first, where uneven work does no harm.
-        left = Uint32(self.count() - 1 - ticket)
+        left = Uint32(self.tiles() - 1 - ticket)
         sections_left = left // (section * Uint32(self.row_tiles))
         left -= sections_left * section * Uint32(self.row_tiles)
         end = Uint32(self.slices) - sections_left * section

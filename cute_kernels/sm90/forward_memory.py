@@ -30,7 +30,8 @@ class Work(NamedTuple):
 
 
 def element_type(config: Sm90Forward) -> Dtype:
-    return {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}[config.dtype]
+    types: dict[str, Dtype] = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
+    return types[config.dtype]
 
 
 class Layouts(NamedTuple):

@@ -56,7 +56,7 @@ class Producer:
     def _announce(self, ticket: Int32, done: Uint32) -> Work:
         """Tell the consumers their next tile, or that there is none."""
         sequence, head, row, key_tiles = Int32(0), Int32(0), Int32(0), Int32(0)
-        if ticket < self.order.count():
+        if ticket < self.order.tiles():
             sequence, head, row, key_tiles = self._locate(ticket)
             self._prefetch_q(Work(sequence, head, row, key_tiles))
         work = Work(sequence, head, row, key_tiles)

@@ -1,6 +1,7 @@
 """Warpgroup matrix products, and the shared-memory layouts that they read."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import cutlass
 import cutlass.cute as cute
@@ -86,7 +87,7 @@ class Shared:
 
 
 # A register operand is a `fragments.make_packed` tensor.
-Operand = Shared | cute.Tensor
+Operand: TypeAlias = Shared | cute.Tensor
 
 
 def make_accumulator(columns: int) -> cute.Tensor:
@@ -114,6 +115,8 @@ def product(
         a, b, a_stage, b_stage = b, a, b_stage, a_stage
     if not isinstance(b, Shared):
         raise TypeError("the operand that gives the accumulator's columns must be in shared memory")
+    if isinstance(a, Shared) and a.extent != M:
+        raise ValueError(f"the other operand must give the accumulator's {M} rows, not {a.extent}")
     dtype = b.layout.dtype
     source = warpgroup.OperandSource.SMEM if isinstance(a, Shared) else warpgroup.OperandSource.RMEM
     a_major = a.major if isinstance(a, Shared) else OperandMajorMode.K

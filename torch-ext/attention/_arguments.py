@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from typing import Any
 
 import torch
@@ -22,14 +23,16 @@ def require_flag(name: str, value: Any) -> bool:
         return value
     if isinstance(value, torch.SymBool) or (isinstance(value, numbers.Integral) and value in (0, 1)):
         return bool(value)
-    raise TypeError(f"{name} is {value!r}; it must be True or False")
+    raise TypeError(f"{name} is {_shown(value)}; it must be True or False")
 
 
 def optional_number(name: str, value: Any) -> float | None:
     if value is None or isinstance(value, (float, torch.SymFloat)):
         return value  # type: ignore[return-value]
     if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymInt)):
-        raise TypeError(f"{name} is {value!r}; it must be a Python number or None")
+        raise TypeError(f"{name} is {_shown(value)}; it must be a Python number or None")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} is too large; it must fit a float")
     return float(value)
 
 
@@ -37,8 +40,15 @@ def integer_pair(name: str, value: Any, meaning: str) -> tuple[int, int]:
     if isinstance(value, (tuple, list)) and len(value) == 2:
         first, second = value
         if _is_integer(first) and _is_integer(second):
+            if isinstance(first, int) and isinstance(second, int) and max(abs(first), abs(second)) >= 2**63:
+                raise ValueError(f"{name} is {value!r}; both must fit 64 bits")
             return first, second
-    raise TypeError(f"{name} is {value!r}; it must be two integers, {meaning}")
+    raise TypeError(f"{name} is {_shown(value)}; it must be two integers, {meaning}")
+
+
+def _shown(value: object) -> str:
+    """Printing a tensor would wait for the GPU."""
+    return "a Tensor" if isinstance(value, Tensor) else repr(value)
 
 
 def _is_integer(value: object) -> bool:

@@ -31,17 +31,40 @@ def describe_fake(tensor: Tensor) -> Operand:
     return Operand(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, True)
 
 
+def describe_any(tensor: Tensor) -> Operand:
+    """For a real, meta or fake tensor of known sizes."""
+    return describe_fake(tensor)._replace(aligned=_address(tensor) % ALIGNMENT == 0)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def may_overlap(first: Tensor, second: Tensor) -> bool:
     """Whether the address ranges of two tensors meet."""
-    if first.is_meta or second.is_meta:
-        return first.untyped_storage() is second.untyped_storage()
-    return first.data_ptr() < _end(second) and second.data_ptr() < _end(first)
+    if not (_has_memory(first) and _has_memory(second)) and first.untyped_storage() is not second.untyped_storage():
+        return False
+    return _address(first) < _end(second) and _address(second) < _end(first)
+
+
+def may_overlap_itself(operand: Operand) -> bool:
+    """Whether, with the dimensions in order of stride, some step fails to clear all the smaller ones."""
+    reach = 0
+    for stride, size in sorted(zip(operand.strides, operand.shape)):
+        if size > 1 and stride <= reach:
+            return 0 not in operand.shape
+        reach += (size - 1) * stride
+    return False
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().device.type != "meta"
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.data_ptr() if _has_memory(tensor) else int(tensor.storage_offset()) * tensor.element_size()
 
 
 def _end(tensor: Tensor) -> int:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+    return _address(tensor) + (last + 1) * tensor.element_size()

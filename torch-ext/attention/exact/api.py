@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
 from .._arguments import integer_pair, optional_number, require_flag, require_tensor
 from .._gpu import HOPPER, Capability, Gpu, gpu_of
 from .._library import may_skip_dispatcher, refuse_tangents
+from .._operand import describe_any, dtype_name
 from .ops import attention_into_op, attention_op, compute, overlaps_input
 from .plan import Plan, make_plan
 from .problem import DTYPES, UNBOUNDED, Call
@@ -92,13 +95,16 @@ def explain(
         gpu = gpu_of(Q.device)
     else:
         gpu = Gpu(Capability(*integer_pair("capability", capability, "(major, minor)")))
+    note = ""
     if target is not None and _needs_conversion(target, call):
+        note = f"the result is converted to {dtype_name(target.dtype)} and copied into out"
         target = torch.empty_like(target, dtype=call.q.dtype)
-    plan = make_plan(call.problem(target), gpu)
+    plan = make_plan(call.problem(target, describe_any), gpu)
     call.resolved_scale()
     if target is not None and overlaps_input(call, target):
-        return Plan(plan.problem, gpu, make_plan(call.problem(None), gpu).method, "out overlaps an input, so is copied")
-    return plan
+        note = "out overlaps an input, so the result is copied into it"
+        plan = make_plan(call.problem(None, describe_any), gpu)
+    return dataclasses.replace(plan, note=note)
 
 
 def _gather(
@@ -122,6 +128,8 @@ def _gather(
     for name, optional in (("mask", mask), ("sinks", sinks), ("out", out)):
         if optional is not None:
             require_tensor(name, optional)
+    if out is not None and out.requires_grad and torch.is_grad_enabled():
+        raise ValueError("out requires gradients, but gets none; pass a tensor that does not, or leave out unset")
     if not isinstance(strategy, str):
         raise TypeError(f"strategy is {strategy!r}; it must be a string such as 'auto'")
     left, right = (UNBOUNDED, UNBOUNDED) if window is None else integer_pair("window", window, "(left, right)")
@@ -170,8 +178,6 @@ def _needs_conversion(out: Tensor, call: Call) -> bool:
 
 
 def _write_into(out: Tensor, call: Call) -> Tensor | None:
-    if out.requires_grad and torch.is_grad_enabled():
-        raise ValueError("out requires gradients, but gets none; pass a tensor that does not, or leave out unset")
     with torch.no_grad():
         target = torch.empty_like(out, dtype=call.q.dtype) if _needs_conversion(out, call) else out
         lse: Tensor = attention_into_op(target, *call)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._gpu import HOPPER, Gpu
+from .._operand import may_overlap_itself
 from .problem import Call, Problem
 from .reference import Reference
 from .sm90 import plan_sm90
@@ -55,6 +56,10 @@ class Plan:
 @lru_cache(maxsize=4096)
 def make_plan(problem: Problem, gpu: Gpu | None) -> Plan:
     problem.check()
+    if problem.out is not None and may_overlap_itself(problem.out):
+        raise ValueError(
+            f"out has strides {problem.out.strides}, so its elements may overlap; pass a contiguous tensor"
+        )
     return Plan(problem, gpu, _choose(problem, gpu))
 
 

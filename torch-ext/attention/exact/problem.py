@@ -155,8 +155,5 @@ class Problem(NamedTuple):
     def _check_out(self) -> None:
         if self.out is None:
             return
-        shape, strides = tuple(self.out.shape), self.out.strides
-        if shape != self.out_shape:
-            raise ValueError(f"out has shape {shape}; it must be (B, Sq, Hq, Dv) = {self.out_shape}")
-        if 0 not in shape and any(stride == 0 and size > 1 for size, stride in zip(shape, strides)):
-            raise ValueError(f"out has strides {strides}; each of its elements must have its own place in memory")
+        if tuple(self.out.shape) != self.out_shape:
+            raise ValueError(f"out has shape {tuple(self.out.shape)}; it must be (B, Sq, Hq, Dv) = {self.out_shape}")

@@ -41,8 +41,9 @@ def _attend(call: Call, scale: float, start: int, stop: int) -> tuple[Tensor, Te
     rows = (sequences, heads, stop - start)
     # A group's query heads become more rows of their key head, so K and V are never repeated.
     grouped = (sequences, kv_heads, heads // kv_heads * (stop - start), -1)
-    # Shrink before the product and grow after it, so that nothing overflows on the way to a finite score.
-    before, after = (scale, 1.0) if abs(scale) < 1 else (1.0, scale)
+    # A power of two goes into Q, where it rounds nothing and keeps the product of a finite score from overflowing.
+    before = min(math.ldexp(0.5, math.frexp(scale)[1]), 1.0)
+    after = scale / before
     q = (_heads_first(call.q, start, stop) * before).reshape(grouped)
 
     maximum = q.new_full(rows, -math.inf) if call.sinks is None else call.sinks.float()[:, None].expand(rows)

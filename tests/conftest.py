@@ -1,0 +1,44 @@
+import importlib
+
+import pytest
+import torch
+
+from builder.local import load_build
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        reason = "no GPU here"
+    elif torch.cuda.get_device_capability() != (9, 0):
+        reason = "this GPU is not of compute capability 9.0"
+    else:
+        return
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason=f"GPU test not run: {reason}"))
+
+
+@pytest.fixture(scope="session")
+def lib():
+    return load_build()
+
+
+@pytest.fixture(scope="session")
+def internal(lib):
+    """Imports one of the loaded build's private modules."""
+    return lambda name: importlib.import_module(f"{lib.__name__}.{name}")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)

@@ -1,0 +1,118 @@
+"""The built variants, as `kernels` and a new process meet them."""
+
+import ast
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from oracle import check, make_qkv
+
+from builder.local import load_build
+from builder.manifest import ROOT, BuildError, read_manifest
+from builder.toolkit import inspect_toolkit
+
+
+def run_python(*arguments):
+    result = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_public_names(lib):
+    assert lib.__all__ == ["attention", "explain"]
+
+
+def test_importing_the_compatibility_package_keeps_the_function(lib):
+    function = lib.attention
+    assert importlib.import_module(f"{lib.__name__}.attention").attention is function
+    assert lib.attention is function
+
+
+def test_the_compatibility_package_loads_alone(lib):
+    code = "import sys; sys.path.insert(0, sys.argv[1]); from attention import attention; print(attention.__name__)"
+    assert run_python("-c", code, str(Path(lib.__file__).parent)).strip() == "attention"
+
+
+def test_the_cpu_variant_loads_beside_the_other(lib):
+    cpu = load_build(backend="cpu")
+    assert Path(cpu.__file__).parent.name == "torch-cpu"
+    inputs = make_qkv("cpu")
+    assert torch.equal(check(cpu, *inputs)[0], lib.attention(*inputs))
+    assert "sm90" in str(cpu.explain(*make_qkv("meta")))
+
+
+def test_metadata_and_build_toml_satisfy_kernels(lib):
+    rust = pytest.importorskip("kernels._rust", reason="needs kernels 0.19")
+    rust.Build.open(ROOT)
+    for path in Path(lib.__file__).parent.parent.glob("*/metadata.json"):
+        digest = rust.Metadata.read_from_file(path).digest
+        digest.validate(rust.Digest.hash_variant(digest.algorithm, path.parent))
+        assert json.loads(path.read_text())["version"] == 1
+
+
+def test_shipped_python_is_3_9_and_needs_only_torch(lib):
+    for path in Path(lib.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            names += [node.module] if isinstance(node, ast.ImportFrom) and node.level == 0 else []
+            assert {name.partition(".")[0] for name in names} <= {"torch", *sys.stdlib_module_names}, path
+
+
+FIRST_CALL = """
+import sys, torch
+from builder.local import load_build
+lib = load_build()
+x = torch.randn(2, 130, 4, 64, device=sys.argv[1], dtype=torch.bfloat16)
+"""
+
+
+def test_an_eager_call_imports_no_compiler(device):
+    code = FIRST_CALL + "lib.attention(x.requires_grad_(), x, x); print('torch._dynamo' in sys.modules)"
+    assert run_python("-c", code, device).strip() == "False"
+
+
+def test_compiles_as_a_process_s_first_call(device):
+    code = FIRST_CALL + (
+        "out = torch.compile(lib.attention, fullgraph=True, dynamic=True)(x, x, x, causal=True)\n"
+        "print(torch.equal(out, lib.attention(x, x, x, causal=True)))"
+    )
+    assert run_python("-c", code, device).strip() == "True"
+
+
+@pytest.mark.gpu
+def test_is_captured_as_a_process_s_first_call():
+    code = FIRST_CALL + (
+        "graph = torch.cuda.CUDAGraph()\n"
+        "with torch.cuda.graph(graph): out = lib.attention(x, x, x)\n"
+        "graph.replay()\n"
+        "print(torch.equal(out, lib.attention(x, x, x)))"
+    )
+    assert run_python("-c", code, "cuda").strip() == "True"
+
+
+def test_the_demo_runs():
+    report = dict(line.split(maxsplit=1) for line in run_python("examples/demo.py").splitlines())
+    assert float(report["error"].split()[0]) < torch.finfo(torch.bfloat16).eps / 2
+    assert {"kernel", "time"} <= report.keys()
+
+
+def test_archs_are_chosen_from_build_toml():
+    manifest = read_manifest()
+    assert manifest.select_archs("") == manifest.archs
+    assert manifest.select_archs("9.0a") == ("9.0a",)
+    with pytest.raises(BuildError, match=r"architecture 7\.5; choose from .*9\.0a"):
+        manifest.select_archs("9.0a,7.5")
+
+
+def test_a_toolkit_must_be_whole_and_of_torch_s_major_version(tmp_path):
+    files = {"include/cuda_runtime_api.h": "#define CUDART_VERSION  13020", "lib/libcudart.so.13": "", "bin/nvcc": ""}
+    for name, text in files.items():
+        assert inspect_toolkit(tmp_path, 13) is None
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    assert inspect_toolkit(tmp_path, 13).version == (13, 2)
+    assert inspect_toolkit(tmp_path, 12) is None
