@@ -64,21 +64,23 @@ OFF_GRID = [
 
 def measure(lib: ModuleType, shape: Shape) -> dict[str, Any]:
     """One row: each contender's TFLOP/s, and the names of those that were carried over and not timed."""
-    contenders: dict[str, Contender] = {"ours": lambda q, k, v, causal: lib.attention(q, k, v, causal=causal)}
+    contenders = {"ours": Contender(lambda q, k, v, causal: lib.attention(q, k, v, causal=causal))}
     contenders |= available_peers()
     if shape.head_dim != shape.value_dim:
         del contenders["FA2"]
     q, k, v = shape.inputs()
-    calls = {name: partial(contender, q, k, v, shape.causal) for name, contender in contenders.items()}
+    calls = {name: partial(contender.attend, q, k, v, shape.causal) for name, contender in contenders.items()}
     for name, call in calls.items():
-        _check(name, call(), q, k, v, shape.causal)
+        with contenders[name].setting():
+            _check(name, call(), q, k, v, shape.causal)
 
     names = list(calls)
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(ROUNDS):
         # The card throttles on power, so whoever runs first has an edge: rotate.
         for name in names[turn:] + names[:turn]:
-            times[name].append(do_bench(calls[name], return_mode="median"))
+            with contenders[name].setting():
+                times[name].append(do_bench(calls[name], return_mode="median"))
     tflops = {name: shape.operations / statistics.median(times[name]) / 1e9 for name in names}
 
     comparable = shape in GRID and "H100" in torch.cuda.get_device_name()

@@ -3,28 +3,34 @@
 import importlib
 import json
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-# (B, S, H, D) tensors Q, K and V, and whether the call is causal.
-Contender = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
+
+class Contender(NamedTuple):
+    attend: Callable[[Tensor, Tensor, Tensor, bool], Tensor]  # (B, S, H, D) tensors Q, K and V, and `causal`
+    # Entered outside the timed calls, which must not pay for it.
+    setting: Callable[[], AbstractContextManager[object]] = nullcontext
+
 
 BASELINE = "cuDNN"
 _OPTIONAL_MODULES = {"FA3": "flash_attn_interface", "FA4": "flash_attn.cute"}
 
 
 def available_peers() -> dict[str, Contender]:
-    peers: dict[str, Contender] = {
-        BASELINE: partial(_through_torch, SDPBackend.CUDNN_ATTENTION),
-        "FA2": partial(_through_torch, SDPBackend.FLASH_ATTENTION),
+    peers = {
+        BASELINE: Contender(_through_torch, partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION)),
+        "FA2": Contender(_through_torch, partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)),
     }
     for name, module in _OPTIONAL_MODULES.items():
         try:
-            peers[name] = partial(_flash, importlib.import_module(module).flash_attn_func)
+            peers[name] = Contender(partial(_flash, importlib.import_module(module).flash_attn_func))
         except ImportError:
             continue
     return peers
@@ -39,10 +45,9 @@ def recorded_ratios(head_dim: int, causal: bool, length: int) -> dict[str, float
     return {}
 
 
-def _through_torch(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    with sdpa_kernel(backend):
-        heads_first = (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        out = scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=q.shape[2] != k.shape[2])
+def _through_torch(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    heads_first = (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+    out = scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=q.shape[2] != k.shape[2])
     return out.transpose(1, 2)
 
 

@@ -37,7 +37,6 @@ target_compile_definitions(extension PRIVATE USE_CUDA Py_LIMITED_API=0x03090000 
 set_source_files_properties(${root}/torch-ext/torch_binding.cpp
   PROPERTIES COMPILE_DEFINITIONS TORCH_EXTENSION_NAME=${EXTENSION_NAME})
 target_link_libraries(extension PRIVATE ${LIBRARIES})
-# Export nothing but the module, so that two builds can share a process. Fail on any undefined symbol but Python's.
+# Export nothing but the module, so that two builds can share a process.
 file(GENERATE OUTPUT exports.map CONTENT "{ global: PyInit_*; local: *; };\n")
-target_link_options(extension PRIVATE
-  LINKER:--version-script=exports.map LINKER:-z,defs LINKER:--ignore-unresolved-symbol=PyModule_Create2 LINKER:-s)
+target_link_options(extension PRIVATE LINKER:--version-script=exports.map LINKER:-s)

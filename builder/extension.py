@@ -1,6 +1,7 @@
 """Compiling the CUDA extension with CMake and Ninja."""
 
 import os
+import re
 import subprocess
 import sysconfig
 from collections.abc import Iterable
@@ -33,7 +34,18 @@ def compile_extension(
     definitions = [f"-D{key}={';'.join(map(str, values))}" for key, values in variables.items()]
     _cmake("-S", str(ROOT / "builder"), "-B", str(DIRECTORY), "-G", "Ninja", "--log-level=WARNING", *definitions)
     _cmake("--build", str(DIRECTORY))
-    return DIRECTORY / "extension.so"
+    extension = DIRECTORY / "extension.so"
+    require_resolved(extension)
+    return extension
+
+
+def require_resolved(extension: Path) -> None:
+    """The linker must let Python's symbols stay undefined, and so would miss a call that nothing forwards."""
+    listing = subprocess.run(["nm", "-Du", extension], capture_output=True, text=True, check=True).stdout
+    # A symbol of the C, C++ or CUDA runtime has a version after an @.
+    missing = re.findall(r" U (?!_?Py|aoti_torch_|torch_)([^@\s]+)$", listing, re.MULTILINE)
+    if missing:
+        raise BuildError(f"undefined symbols {', '.join(missing)}; see csrc/launcher/dsl_runtime.cpp")
 
 
 def _cmake(*arguments: str) -> None:

@@ -11,6 +11,7 @@ import pytest
 import torch
 from oracle import check, make_qkv
 
+from builder.extension import require_resolved
 from builder.local import load_build
 from builder.manifest import ROOT, BuildError, read_manifest
 from builder.toolkit import inspect_toolkit
@@ -64,6 +65,7 @@ def test_shipped_python_is_3_9_and_needs_only_torch(lib):
 
 FIRST_CALL = """
 import sys, torch
+from builder.extension import require_resolved
 from builder.local import load_build
 lib = load_build()
 x = torch.randn(2, 130, 4, 64, device=sys.argv[1], dtype=torch.bfloat16)
@@ -106,6 +108,16 @@ def test_archs_are_chosen_from_build_toml():
     assert manifest.select_archs("9.0a") == ("9.0a",)
     with pytest.raises(BuildError, match=r"architecture 7\.5; choose from .*9\.0a"):
         manifest.select_archs("9.0a,7.5")
+
+
+def test_a_call_that_nothing_forwards_fails_the_build(tmp_path):
+    library = tmp_path / "stray.so"
+    source = (
+        "int _cudaStray(), PyErr_Occurred(), getpid(); int f() { return _cudaStray() + PyErr_Occurred() + getpid(); }"
+    )
+    subprocess.run(["cc", "-w", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
+    with pytest.raises(BuildError, match="undefined symbols _cudaStray;"):
+        require_resolved(library)
 
 
 def test_a_toolkit_must_be_whole_and_of_torch_s_major_version(tmp_path):

@@ -1,5 +1,5 @@
 // What an exported CuTe DSL object calls, forwarded to CUDA's public interface. NVIDIA's own runtime library for the
-// DSL may not be redistributed. The names are private to the DSL: its version is pinned, and a new one fails the link.
+// DSL may not be redistributed. The names are private to the DSL: its version is pinned, and a new one fails the build.
 #include "dsl_runtime.h"
 
 #include <cuda_runtime.h>

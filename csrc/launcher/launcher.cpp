@@ -50,14 +50,13 @@ void ensure_loaded(size_t index, int device) {
 
 }  // namespace
 
-int64_t find_kernel(std::string_view name) {
+int find_kernel(std::string_view name) {
   const auto table = kernel_table();
   const auto found = std::ranges::find_if(table, [&](const Kernel& kernel) { return name == kernel.name; });
   return found == table.end() ? -1 : found - table.begin();
 }
 
-void launch_kernel(int64_t index, int device, cudaStream_t stream, std::span<int64_t> integers,
-                   std::span<const double> floats) {
+void launch_kernel(int index, int device, cudaStream_t stream, std::span<int64_t> integers, std::span<float> floats) {
   if (index < 0 || index >= std::ssize(kernel_table())) throw std::out_of_range("no such kernel");
   const Kernel& kernel = kernel_table()[index];
   if (std::ssize(integers) != kernel.integers || std::ssize(floats) != kernel.floats ||
@@ -68,15 +67,10 @@ void launch_kernel(int64_t index, int device, cudaStream_t stream, std::span<int
   check(cudaSetDevice(device), "select the device for", kernel);
   ensure_loaded(index, device);
 
-  std::array<float, kMaxArguments> narrowed;
   std::array<void*, kMaxArguments> arguments;
   int32_t count = 0;
   for (int64_t& value : integers) arguments[count++] = &value;
-  for (double value : floats) {
-    narrowed[count] = static_cast<float>(value);
-    arguments[count] = &narrowed[count];
-    ++count;
-  }
+  for (float& value : floats) arguments[count++] = &value;
   cudaError_t status = cudaSuccess;
   arguments[count++] = &stream;
   arguments[count++] = &status;

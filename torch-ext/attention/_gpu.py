@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from ._ops import ops
+from . import _ops
+
+NAMESPACE = _ops.add_op_namespace_prefix("").rstrip(":")
+# The extension is named like the op namespace. The CPU variant has none.
+_EXTENSION: Any = getattr(_ops, NAMESPACE, None)
 
 
 class Capability(NamedTuple):
@@ -40,13 +43,12 @@ def gpu_of(device: torch.device) -> Gpu | None:
 
 @cache
 def find_kernel(name: str, arch: str) -> int:
-    # The CPU variant has no launcher at all.
-    index: int = ops._find_kernel(name) if hasattr(ops, "_find_kernel") else -1
+    index: int = _EXTENSION.find_kernel(name) if _EXTENSION else -1
     if index < 0:
         raise RuntimeError(f"this build has no kernels for compute capability {arch}; load one that was built for it")
     return index
 
 
-def launch(kernel: int, device: int, integers: Sequence[int], floats: Sequence[float]) -> None:
+def launch(kernel: int, device: int, integers: tuple[int, ...], floats: tuple[float, ...]) -> None:
     """Launch on the device's current stream. Tensors go as addresses, among the integers."""
-    ops._launch.default(kernel, device, integers, floats)
+    _EXTENSION.launch(kernel, device, integers, floats)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ._gpu import NAMESPACE
 from ._ops import add_op_namespace_prefix, ops
 
 # `torch.library.custom_op` would cost three times as much a call, and import the compiler at its first use.
-_LIBRARY = torch.library.Library(add_op_namespace_prefix("").rstrip(":"), "FRAGMENT")
+_LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
 def define_op(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -24,7 +25,7 @@ def define_op(schema: str, implementation: Callable[..., Any], fake: Callable[..
 
 
 def may_skip_dispatcher(*tensors: Tensor) -> bool:
-    """Whether nothing would see an op's call: no tracer, mode, transform, subclass or autograd."""
+    """Whether nothing would see an op's call: no tracer, profiler, mode, transform, subclass or autograd."""
     if torch.compiler.is_compiling():
         return False
     recording = torch.is_grad_enabled()
@@ -36,6 +37,7 @@ def may_skip_dispatcher(*tensors: Tensor) -> bool:
         or torch._C._len_torch_function_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
     )
 
 

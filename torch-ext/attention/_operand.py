@@ -23,7 +23,9 @@ class Operand(NamedTuple):
 
 
 def describe(tensor: Tensor) -> Operand:
-    return Operand(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT == 0)
+    fields = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT == 0)
+    # Twice as quick as the generated constructor, and every call pays this for each tensor.
+    return tuple.__new__(Operand, fields)
 
 
 def describe_fake(tensor: Tensor) -> Operand:
@@ -34,6 +36,13 @@ def describe_fake(tensor: Tensor) -> Operand:
 def describe_any(tensor: Tensor) -> Operand:
     """For a real, meta or fake tensor of known sizes."""
     return describe_fake(tensor)._replace(aligned=_address(tensor) % ALIGNMENT == 0)
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * max(size, 1))
+    return tuple(strides)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

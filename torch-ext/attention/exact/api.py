@@ -166,6 +166,8 @@ def _as_one_head(name: str, tensor: Tensor) -> Tensor:
 
 
 def _autocast_dtype(q: Tensor) -> torch.dtype | None:
+    if not torch._C._is_any_autocast_enabled():
+        return None
     device_type = "cuda" if q.is_cuda else "cpu" if q.is_cpu else None
     if device_type is not None and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)

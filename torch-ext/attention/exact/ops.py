@@ -24,7 +24,7 @@ def compute(call: Call) -> tuple[Tensor, Tensor | None]:
     problem = call.problem(None)
     plan = make_plan(problem, gpu_of(problem.q.device))
     scale = call.resolved_scale()
-    out, lse = call.q.new_empty(problem.out_shape), _new_lse(call, problem)
+    out, lse = call.q.new_empty_strided(*plan.out_layout), _new_lse(call, problem)
     plan.method.run(call, scale, out, lse)
     return out, lse
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from .._gpu import HOPPER, Gpu
-from .._operand import may_overlap_itself
+from .._operand import contiguous_strides, may_overlap_itself
 from .problem import Call, Problem
 from .reference import Reference
 from .sm90 import plan_sm90
@@ -43,6 +43,11 @@ class Plan:
     gpu: Gpu | None
     method: Method
     note: str = ""
+
+    @cached_property
+    def out_layout(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """For `new_empty_strided`, the quickest of torch's ways to allocate."""
+        return self.problem.out_shape, contiguous_strides(self.problem.out_shape)
 
     def __repr__(self) -> str:
         gpu = self.gpu

@@ -27,7 +27,7 @@ class Reference:
 
     def steps(self) -> dict[str, str]:
         return {
-            "kernel": "reference: PyTorch ops in float32",
+            "kernel": "reference: PyTorch ops",
             "tiles": f"{BLOCK_QUERIES} queries, in steps of {BLOCK_KEYS} keys",
             "splits": "1",
             "copies": "one block at a time",
@@ -46,7 +46,7 @@ def _attend(call: Call, scale: float, start: int, stop: int) -> tuple[Tensor, Te
     after = scale / before
     q = (_heads_first(call.q, start, stop) * before).reshape(grouped)
 
-    maximum = q.new_full(rows, -math.inf) if call.sinks is None else call.sinks.float()[:, None].expand(rows)
+    maximum = q.new_full(rows, -math.inf) if call.sinks is None else call.sinks.to(q.dtype)[:, None].expand(rows)
     total = (maximum - _finite(maximum)).exp()
     out = q.new_zeros((*rows, value_dim))
 
@@ -79,7 +79,12 @@ def _attend(call: Call, scale: float, start: int, stop: int) -> tuple[Tensor, Te
 
 def _heads_first(tensor: Tensor, start: int, stop: int) -> Tensor:
     """Contiguous, so that the products round alike whatever the input's strides."""
-    return tensor[:, start:stop].transpose(1, 2).contiguous().float()
+    return tensor[:, start:stop].transpose(1, 2).contiguous().to(_working_dtype(tensor))
+
+
+def _working_dtype(tensor: Tensor) -> torch.dtype:
+    """Wider than the input, so that neither the order of a sum nor torch's TF32 setting shows in the result."""
+    return torch.float64 if tensor.dtype == torch.float32 and (tensor.is_cpu or tensor.is_cuda) else torch.float32
 
 
 def _finite(maximum: Tensor) -> Tensor:
@@ -94,4 +99,4 @@ def _apply_mask(scores: Tensor, mask: Tensor, first_query: int, first_key: int) 
     if mask.dtype == torch.bool:
         scores.masked_fill_(~mask, -math.inf)
     else:
-        scores += mask.float()
+        scores += mask.to(scores.dtype)

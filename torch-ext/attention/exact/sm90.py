@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._gpu import Gpu, find_kernel, launch
 from .._instances import SM90_FORWARD, Sm90Forward
-from .._operand import ALIGNMENT, Operand, dtype_name
+from .._operand import ALIGNMENT, Operand, contiguous_strides, dtype_name
 from .problem import FLOAT32, Call, Problem
 
 ELEMENT_BYTES = 2
@@ -171,10 +171,8 @@ def _aligned_like(tensor: Tensor) -> Tensor:
     return tensor.new_empty((*outer, _round_up(columns, VECTOR)))[..., :columns]
 
 
-def _aligned_strides(shape: tuple[int, ...]) -> list[int]:
-    _, rows, heads, columns = shape
-    width = _round_up(columns, VECTOR)
-    return [rows * heads * width, heads * width, width]
+def _aligned_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return contiguous_strides((*shape[:3], _round_up(shape[3], VECTOR)))[:3]
 
 
 def _ceil_div(value: int, step: int) -> int:
