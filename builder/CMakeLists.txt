@@ -27,6 +27,23 @@ add_custom_command(
   COMMENT "Writing the kernel table"
   VERBATIM)
 
+# CMake's own CUDA support does not take NVIDIA's wheels, whose runtime library has no unversioned name.
+list(TRANSFORM INCLUDES PREPEND -I OUTPUT_VARIABLE include_flags)
+foreach(source flags IN ZIP_LISTS CUDA_SOURCES CUDA_FLAGS)
+  file(RELATIVE_PATH name ${root}/csrc ${source})
+  string(REPLACE / _ object ${name}.o)
+  separate_arguments(flags)
+  add_custom_command(
+    OUTPUT ${exported}/${object}
+    COMMAND ${NVCC} ${flags} ${include_flags} -Xcompiler=-fPIC,-fvisibility=hidden
+      -MMD -MF ${exported}/${object}.d -c ${source} -o ${exported}/${object}
+    DEPENDS ${source}
+    DEPFILE ${exported}/${object}.d
+    COMMENT "Compiling ${name}"
+    VERBATIM)
+  list(APPEND objects ${exported}/${object})
+endforeach()
+
 add_library(extension MODULE ${SOURCES} ${objects} ${exported}/kernel_table.cpp)
 set_target_properties(extension PROPERTIES PREFIX "" SKIP_BUILD_RPATH ON)
 target_include_directories(extension PRIVATE ${INCLUDES})

@@ -20,12 +20,16 @@ def compile_extension(
 ) -> Path:
     """Bring the extension up to date, and return its file."""
     major, minor = manifest.torch_abi
+    nvcc_flags = {source.path: flags for source in manifest.cuda_sources if (flags := source.nvcc_flags(archs))}
     variables: dict[str, Iterable[object]] = {
         "PYTHON": [python],
         "EXTENSION_NAME": [name],
         "TORCH_ABI": [f"0x{major:02x}{minor:02x}{0:012x}"],
         "INSTANCES": [instance.name for instance in INSTANCES if instance.arch in archs],
-        "SOURCES": manifest.sources,
+        "SOURCES": [path for path in manifest.sources if path.suffix == ".cpp"],
+        "NVCC": [toolkit.root / "bin" / "nvcc"],
+        "CUDA_SOURCES": nvcc_flags,
+        "CUDA_FLAGS": [" ".join(flags) for flags in nvcc_flags.values()],
         "INCLUDES": manifest.includes,
         "SYSTEM_INCLUDES": [torch / "include", toolkit.root / "include", sysconfig.get_path("include")],
         "CXX_FLAGS": manifest.cxx_flags,

@@ -9,17 +9,19 @@ void _mlir_{name}_cuda_init(void**);
 void _mlir_{name}_cuda_load_to_device(void**);
 void {symbol}(void**, int32_t);
 """
-_ROW = '    {{"{name}", _mlir_{name}_cuda_init, _mlir_{name}_cuda_load_to_device, {symbol}, {integers}, {floats}}},\n'
+_ROW = """\
+  attention::add_kernel(
+      {{"{name}", _mlir_{name}_cuda_init, _mlir_{name}_cuda_load_to_device, {symbol}, {integers}, {floats}}});
+"""
 _SOURCE = """\
 #include "launcher/kernel_table.h"
 
 extern "C" {{
 {declarations}}}
 
-static constexpr attention::Kernel kKernels[] = {{
-{rows}}};
-
-std::span<const attention::Kernel> attention::kernel_table() {{ return kKernels; }}
+[[maybe_unused]] static const bool added = [] {{
+{rows}  return true;
+}}();
 """
 
 

@@ -91,8 +91,8 @@ def test_a_gpu_without_a_kernel(lib, capability):
 
 
 def test_a_kernel_missing_from_the_build(internal):
-    with pytest.raises(RuntimeError, match=r"no kernels for compute capability 9\.0a"):
-        internal("_gpu").find_kernel("absent", "9.0a")
+    with pytest.raises(RuntimeError, match=r"no absent for compute capability 9\.0"):
+        internal("_gpu").find_kernel("absent", internal("_gpu").HOPPER)
 
 
 @pytest.mark.parametrize(

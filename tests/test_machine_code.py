@@ -18,7 +18,7 @@ each_instance = pytest.mark.parametrize("instance", SM90_FORWARD, ids=lambda ins
 
 @each_instance
 def test_the_build_holds_the_instance(internal, instance):
-    assert internal("_gpu").find_kernel(instance.name, instance.arch) >= 0
+    assert internal("_gpu").find_kernel(instance.name, internal("_gpu").HOPPER) >= 0
 
 
 @each_instance

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from oracle import check, make_qkv
+from sage_oracle import FP8_MMA, FP16, SM90
 
 from builder.extension import require_resolved
 from builder.local import load_build
@@ -24,7 +25,10 @@ def run_python(*arguments):
 
 
 def test_public_names(lib):
-    assert lib.__all__ == ["attention", "explain"]
+    sage = ["sageattn", "sageattn_varlen", FP16, FP8_MMA, SM90]
+    helpers = ["per_block_int8", "per_warp_int8", "per_thread_int8", "sub_mean", "per_channel_fp8"]
+    assert set(lib.__all__) == {"attention", "explain", "ops", *sage, *helpers}
+    assert all(callable(getattr(lib, name)) for name in lib.__all__ if name != "ops")
 
 
 def test_importing_the_compatibility_package_keeps_the_function(lib):

@@ -6,17 +6,11 @@
 
 #include <utility>
 
+#include "driver.h"
+
 namespace {
 
 thread_local CUresult tensor_map_error = CUDA_SUCCESS;
-
-// Looked up at run time, so that the library loads on a machine without a driver.
-template <typename Function>
-Function* find_in_driver(const char* name) {
-  void* entry = nullptr;
-  cudaGetDriverEntryPointByVersion(name, &entry, 12000, cudaEnableDefault, nullptr);
-  return reinterpret_cast<Function*>(entry);
-}
 
 }  // namespace
 
@@ -53,7 +47,7 @@ cudaError_t _cudaLibraryLoadData(cudaLibrary_t* library, const void* code, cudaJ
 }
 
 CUresult _cuKernelGetAttribute(int* value, CUfunction_attribute attribute, CUkernel kernel, CUdevice device) {
-  static auto* const call = find_in_driver<decltype(cuKernelGetAttribute)>("cuKernelGetAttribute");
+  static auto* const call = attention::find_in_driver<decltype(cuKernelGetAttribute)>("cuKernelGetAttribute");
   return call ? call(value, attribute, kernel, device) : CUDA_ERROR_NOT_FOUND;
 }
 
@@ -61,9 +55,8 @@ CUresult _cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuu
                                  const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                                  const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                  CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
-  static auto* const call = find_in_driver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  return call ? call(map, type, rank, address, sizes, strides, box, steps, interleave, swizzle, promotion, fill)
-              : CUDA_ERROR_NOT_FOUND;
+  return attention::encode_tensor_map(map, type, rank, address, sizes, strides, box, steps, interleave, swizzle,
+                                      promotion, fill);
 }
 
 // Gets the result of each tensor map's encoding. The generated code goes on regardless, and cannot be unwound.

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 
 namespace attention {
 
-// One kernel exported by the CuTe DSL. Each function takes an array of pointers to its arguments, then to its status.
+// Each function takes an array of pointers to its arguments, then to its status, as the CuTe DSL exports them.
+// A CUDA C++ kernel has only `launch`.
 struct Kernel {
   const char* name;
   void (*load)(void**);             // (cudaLibrary_t*)
@@ -15,7 +15,7 @@ struct Kernel {
   int floats;
 };
 
-// Written by the builder.
-std::span<const Kernel> kernel_table();
+// To be called while the library loads.
+void add_kernel(const Kernel& kernel);
 
 }  // namespace attention

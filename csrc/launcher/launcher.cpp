@@ -15,10 +15,27 @@ namespace {
 
 constexpr size_t kMaxArguments = 128;
 
+std::vector<Kernel>& kernel_table() {
+  static std::vector<Kernel> table;
+  return table;
+}
+
+std::string current_capability() {
+  int device = 0, major = 0, minor = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+  return std::to_string(major) + "." + std::to_string(minor);
+}
+
 void check(cudaError_t status, const char* action, const Kernel& kernel) {
   if (status == cudaSuccess) return;
   // Clear the error, or torch would report it again at its own next launch.
   cudaGetLastError();
+  if (status == cudaErrorNoKernelImageForDevice) {
+    throw std::runtime_error(std::string("this build has no ") + kernel.name + " for compute capability " +
+                             current_capability() + "; load one that was built for it");
+  }
   throw std::runtime_error(std::string("could not ") + action + " " + kernel.name + ": " + cudaGetErrorString(status));
 }
 
@@ -50,8 +67,10 @@ void ensure_loaded(size_t index, int device) {
 
 }  // namespace
 
+void add_kernel(const Kernel& kernel) { kernel_table().push_back(kernel); }
+
 int find_kernel(std::string_view name) {
-  const auto table = kernel_table();
+  const auto& table = kernel_table();
   const auto found = std::ranges::find_if(table, [&](const Kernel& kernel) { return name == kernel.name; });
   return found == table.end() ? -1 : found - table.begin();
 }
@@ -65,7 +84,7 @@ void launch_kernel(int index, int device, cudaStream_t stream, std::span<int64_t
   }
   // Encoding a tensor map needs a current context, which a new thread lacks even when its device number is right.
   check(cudaSetDevice(device), "select the device for", kernel);
-  ensure_loaded(index, device);
+  if (kernel.load) ensure_loaded(index, device);
 
   std::array<void*, kMaxArguments> arguments;
   int32_t count = 0;

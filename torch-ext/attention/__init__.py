@@ -2,9 +2,33 @@
 
 import sys
 
+from ._ops import ops
 from .exact.api import attention, explain
+from .sage import attention_ops, quantize_ops  # noqa: F401
+from .sage.api import (
+    sageattn,
+    sageattn_qk_int8_pv_fp8_cuda,
+    sageattn_qk_int8_pv_fp8_cuda_sm90,
+    sageattn_qk_int8_pv_fp16_cuda,
+    sageattn_varlen,
+)
+from .sage.helpers import per_block_int8, per_channel_fp8, per_thread_int8, per_warp_int8, sub_mean
 
-__all__ = ["attention", "explain"]
+__all__ = [
+    "attention",
+    "explain",
+    "ops",
+    "per_block_int8",
+    "per_channel_fp8",
+    "per_thread_int8",
+    "per_warp_int8",
+    "sageattn",
+    "sageattn_qk_int8_pv_fp8_cuda",
+    "sageattn_qk_int8_pv_fp8_cuda_sm90",
+    "sageattn_qk_int8_pv_fp16_cuda",
+    "sageattn_varlen",
+    "sub_mean",
+]
 
 # A build has a compatibility subpackage named `attention`. Importing it would bind it here, over the function.
 sys.modules[f"{__name__}.attention"] = sys.modules[__name__]

@@ -36,6 +36,22 @@ def optional_number(name: str, value: Any) -> float | None:
     return float(value)
 
 
+def require_integer(name: str, value: Any) -> int:
+    if not _is_integer(value):
+        raise TypeError(f"{name} is {_shown(value)}; it must be an integer")
+    return value  # type: ignore[no-any-return]
+
+
+def require_string(name: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} is {_shown(value)}; it must be a string")
+
+
+def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if isinstance(value, Tensor) or value not in choices:
+        raise ValueError(f"{name} is {_shown(value)}; it must be {' or '.join(map(repr, choices))}")
+
+
 def integer_pair(name: str, value: Any, meaning: str) -> tuple[int, int]:
     if isinstance(value, (tuple, list)) and len(value) == 2:
         first, second = value

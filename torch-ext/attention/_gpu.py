@@ -42,10 +42,12 @@ def gpu_of(device: torch.device) -> Gpu | None:
 
 
 @cache
-def find_kernel(name: str, arch: str) -> int:
+def find_kernel(name: str, capability: Capability) -> int:
     index: int = _EXTENSION.find_kernel(name) if _EXTENSION else -1
     if index < 0:
-        raise RuntimeError(f"this build has no kernels for compute capability {arch}; load one that was built for it")
+        raise RuntimeError(
+            f"this build has no {name} for compute capability {capability}; load one that was built for it"
+        )
     return index
 
 

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ._gpu import NAMESPACE
 from ._ops import add_op_namespace_prefix, ops
 
 # `torch.library.custom_op` would cost three times as much a call, and import the compiler at its first use.
-_LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
 def define_op(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = schema.partition("(")[0]
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
-    torch.library.register_fake(add_op_namespace_prefix(name), fake, lib=_LIBRARY)
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+    torch.library.register_fake(add_op_namespace_prefix(name), fake, lib=LIBRARY)
     return getattr(ops, name).default
 
 
@@ -41,39 +40,29 @@ def may_skip_dispatcher(*tensors: Tensor) -> bool:
     )
 
 
-def refuse_tangents(name: str, *tensors: Tensor | None) -> None:
-    """An op without a forward-mode rule would drop them silently."""
-    if forward_ad._current_level >= 0:
-        for tensor in tensors:
-            if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
-                raise NotImplementedError(f"{name} has no forward-mode gradients")
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    device_type = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None
+    if device_type is not None and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
 
 
-def _no_backward(gradients: list[Tensor], size: Sequence[int], dtype: torch.dtype, name: str) -> Tensor:
-    raise NotImplementedError(f"{name} has no backward pass, so gradients cannot flow through it; detach its inputs")
+def autocast_inputs(*tensors: Tensor) -> tuple[Tensor, ...]:
+    dtype = autocast_dtype(tensors[0])
+    if dtype is None:
+        return tensors
+    return tuple(x.to(dtype) if x.dtype in (torch.float16, torch.bfloat16, torch.float32) else x for x in tensors)
 
 
-def _no_backward_fake(gradients: list[Tensor], size: Sequence[int], dtype: torch.dtype, name: str) -> Tensor:
-    return gradients[0].new_empty(size, dtype=dtype)
+def cast_first_under_autocast(op: Any) -> None:
+    """For an op that users call directly. Its other tensors are written to, or already quantized."""
 
+    def cast(first: Tensor, *others: Any) -> Any:
+        (first,) = autocast_inputs(first) if first.dtype == torch.float32 else (first,)
+        with torch._C._DisableAutocast():
+            return op(first, *others)
 
-_NO_BACKWARD = define_op(
-    "_no_backward(Tensor[] gradients, SymInt[] size, ScalarType dtype, str name) -> Tensor",
-    _no_backward,
-    _no_backward_fake,
-)
-
-
-def refuse_backward(name: str) -> None:
-    """Make an op's backward raise when it runs. The refusal is an op, so that tracing the backward succeeds."""
-
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.inputs = [(value.shape, value.dtype) if isinstance(value, Tensor) else None for value in inputs]
-
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(
-            _NO_BACKWARD(list(gradients), *described, name) if needed else None
-            for needed, described in zip(ctx.needs_input_grad, ctx.inputs)
-        )
-
-    torch.library.register_autograd(add_op_namespace_prefix(name), backward, setup_context=remember, lib=_LIBRARY)
+    for key in ("AutocastCPU", "AutocastCUDA"):
+        LIBRARY.impl(op, cast, key)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 # TMA and vector accesses move 16 bytes at a time.
 ALIGNMENT = 16
+MAX_STRIDE_BYTES = 2**40  # TMA's limit
 
 
 class Operand(NamedTuple):
@@ -36,6 +37,17 @@ def describe_fake(tensor: Tensor) -> Operand:
 def describe_any(tensor: Tensor) -> Operand:
     """For a real, meta or fake tensor of known sizes."""
     return describe_fake(tensor)._replace(aligned=_address(tensor) % ALIGNMENT == 0)
+
+
+def in_reach(operand: Operand) -> bool:
+    """Whether TMA and vector accesses can address the tensor where it lies."""
+    *outer, (columns, column_stride) = zip(operand.shape, operand.strides)
+    steps = [stride * operand.dtype.itemsize for size, stride in outer if size != 1]
+    return (
+        operand.aligned
+        and (columns == 1 or column_stride == 1)
+        and all(step % ALIGNMENT == 0 and step < MAX_STRIDE_BYTES for step in steps)
+    )
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

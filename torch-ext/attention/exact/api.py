@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .._arguments import integer_pair, optional_number, require_flag, require_tensor
 from .._gpu import HOPPER, Capability, Gpu, gpu_of
-from .._library import may_skip_dispatcher, refuse_tangents
+from .._library import autocast_dtype, autocast_inputs, may_skip_dispatcher
+from .._no_gradients import refuse_tangents
 from .._operand import describe_any, dtype_name
 from .ops import attention_into_op, attention_op, compute, overlaps_input
 from .plan import Plan, make_plan
@@ -139,9 +140,7 @@ def _gather(
         out = None if out is None else _as_one_head("out", out)
     elif q.dim() != 4:
         raise ValueError(f"Q has shape {tuple(q.shape)}; it must be (B, S, H, D), or (S, D)")
-    dtype = _autocast_dtype(q)
-    if dtype is not None:
-        q, k, v = (x.to(dtype) if x.dtype in DTYPES else x for x in (q, k, v))
+    q, k, v = autocast_inputs(q, k, v)
     call = Call(
         q,
         k,
@@ -165,18 +164,9 @@ def _as_one_head(name: str, tensor: Tensor) -> Tensor:
     return tensor[None, :, None]
 
 
-def _autocast_dtype(q: Tensor) -> torch.dtype | None:
-    if not torch._C._is_any_autocast_enabled():
-        return None
-    device_type = "cuda" if q.is_cuda else "cpu" if q.is_cpu else None
-    if device_type is not None and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
-    return None
-
-
 def _needs_conversion(out: Tensor, call: Call) -> bool:
     """Under autocast the caller's `out` keeps its own dtype, and receives the result converted."""
-    return out.dtype != call.q.dtype and out.dtype in DTYPES and _autocast_dtype(call.q) is not None
+    return out.dtype != call.q.dtype and out.dtype in DTYPES and autocast_dtype(call.q) is not None
 
 
 def _write_into(out: Tensor, call: Call) -> Tensor | None:

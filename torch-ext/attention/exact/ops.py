@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from .._gpu import gpu_of
-from .._library import define_op, refuse_backward
+from .._library import define_op
+from .._no_gradients import refuse_backward
 from .._operand import describe_fake, may_overlap
 from .plan import make_plan
 from .problem import Call, Problem
 
 _OPTIONS = (
     "float? scale=None, bool causal=False, Tensor? mask=None, SymInt window_left=-1, SymInt window_right=-1, "
-    "float? softcap=None, Tensor? sinks=None, bool return_lse=False, str strategy='auto'"
+    "float? softcap=None, Tensor? sinks=None, bool return_lse=False, str strategy='auto', bool top_left=False"
 )
 
 
@@ -27,6 +28,11 @@ def compute(call: Call) -> tuple[Tensor, Tensor | None]:
     out, lse = call.q.new_empty_strided(*plan.out_layout), _new_lse(call, problem)
     plan.method.run(call, scale, out, lse)
     return out, lse
+
+
+def compute_into(call: Call, out: Tensor, lse: Tensor | None) -> None:
+    """`out` overlaps no input."""
+    make_plan(call.problem(out), gpu_of(call.q.device)).method.run(call, call.resolved_scale(), out, lse)
 
 
 def overlaps_input(call: Call, out: Tensor) -> bool:

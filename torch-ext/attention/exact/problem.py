@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._checks import FLOAT32, check_shapes, resolve_scale
 from .._operand import Operand, describe, dtype_name
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 STRATEGIES = ("auto", "sm90", "sm80", "reference")
 MAX_HEAD_DIM = 256
 UNBOUNDED = -1
-FLOAT32 = torch.finfo(torch.float32)
 
 
 class Call(NamedTuple):
@@ -33,13 +32,10 @@ class Call(NamedTuple):
     sinks: Tensor | None = None
     return_lse: bool = False
     strategy: str = "auto"
+    top_left: bool = False  # align the causal mask and the window to the first key, not the last
 
     def resolved_scale(self) -> float:
-        if self.scale is None:
-            return 1 / math.sqrt(self.q.shape[-1])
-        if not math.isfinite(self.scale):
-            raise ValueError(f"scale is {self.scale}; it must be finite")
-        return max(-FLOAT32.max, min(self.scale, FLOAT32.max))
+        return resolve_scale("scale", self.scale, self.q.shape[-1])
 
     def problem(self, out: Tensor | None, operand: Callable[[Tensor], Operand] = describe) -> Problem:
         return Problem(
@@ -53,6 +49,7 @@ class Call(NamedTuple):
             (self.window_left, self.window_right),
             self.softcap,
             self.strategy,
+            self.top_left,
         )
 
 
@@ -69,6 +66,7 @@ class Problem(NamedTuple):
     window: tuple[int, int]
     softcap: float | None
     strategy: str
+    top_left: bool
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -92,7 +90,7 @@ class Problem(NamedTuple):
     def check(self) -> None:
         """Raise on bad input. Sizes may be symbolic, so lengths are compared only with one another."""
         self._check_types()
-        self._check_shapes()
+        check_shapes(self.q, self.k, self.v, MAX_HEAD_DIM, "QKV")
         self._check_options()
         self._check_out()
 
@@ -111,27 +109,6 @@ class Problem(NamedTuple):
         for name, other in others:
             if other is not None and other.device != q.device:
                 raise ValueError(f"{name} is on {other.device}; it must be on {q.device}, like Q")
-
-    def _check_shapes(self) -> None:
-        for name, operand in (("Q", self.q), ("K", self.k), ("V", self.v)):
-            if len(operand.shape) != 4:
-                raise ValueError(f"{name} has shape {tuple(operand.shape)}; it must be (B, S, H, D)")
-        sequences, _, heads, head_dim = self.q.shape
-        _, keys, kv_heads, _ = self.k.shape
-        for name, size in (("Q", head_dim), ("V", self.v.shape[3])):
-            if not 1 <= size <= MAX_HEAD_DIM:
-                raise ValueError(f"{name} has head size {size}; it must be 1 to {MAX_HEAD_DIM}")
-        for name, what, size, wanted, source in (
-            ("K", "batch size", self.k.shape[0], sequences, "Q"),
-            ("K", "head size", self.k.shape[3], head_dim, "Q"),
-            ("V", "batch size", self.v.shape[0], sequences, "Q"),
-            ("V", "length", self.v.shape[1], keys, "K"),
-            ("V", "head count", self.v.shape[2], kv_heads, "K"),
-        ):
-            if size != wanted:
-                raise ValueError(f"{name} has {what} {size}; it must be {wanted}, like {source}'s")
-        if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
-            raise ValueError(f"K and V have {kv_heads} heads; that must divide Q's {heads} heads")
 
     def _check_options(self) -> None:
         if self.strategy not in STRATEGIES:

@@ -51,9 +51,10 @@ def _attend(call: Call, scale: float, start: int, stop: int) -> tuple[Tensor, Te
     out = q.new_zeros((*rows, value_dim))
 
     # Query i sees keys i + lowest to i + highest.
-    lowest = keys - queries - (keys if call.window_left == UNBOUNDED else min(call.window_left, keys))
+    diagonal, far = 0 if call.top_left else keys - queries, queries + keys
+    lowest = diagonal - (far if call.window_left == UNBOUNDED else min(call.window_left, far))
     right = 0 if call.causal else call.window_right
-    highest = keys - queries + (queries if right == UNBOUNDED else min(right, queries))
+    highest = diagonal + (far if right == UNBOUNDED else min(right, far))
     end = min(stop + highest, keys)
     for first in range(max(start + lowest, 0), end, BLOCK_KEYS):
         last = min(first + BLOCK_KEYS, end)

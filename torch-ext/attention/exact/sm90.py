@@ -9,35 +9,17 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._gpu import Gpu, find_kernel, launch
+from .._checks import FLOAT32
+from .._gpu import HOPPER, Gpu, find_kernel, launch
 from .._instances import SM90_FORWARD, Sm90Forward
-from .._operand import ALIGNMENT, Operand, contiguous_strides, dtype_name
-from .problem import FLOAT32, Call, Problem
+from .._operand import ALIGNMENT, contiguous_strides, dtype_name, in_reach
+from .._tiling import MAX_COUNT, Schedule, Workload, round_up
+from .problem import Call, Problem
 
 ELEMENT_BYTES = 2
 VECTOR = ALIGNMENT // ELEMENT_BYTES
-MAX_STRIDE = 2**40 // ELEMENT_BYTES  # TMA's limit
-# The kernel adds two such numbers in 32 bits.
-MAX_COUNT = 2**30 - 2**10
-# Starting and storing a tile takes about as long as this many keys.
-TILE_OVERHEAD_KEYS = 128
-# Up to this many tiles a block, a fixed order balances well enough and saves zeroing a counter.
-MAX_FIXED_ROUNDS = 3
-# Each half of L2 keeps its own copy of K and V, and Q and the output pass through as well.
-L2_SHARES = 3
 SMALLEST_FLOAT32 = 2.0**-149
 LOG2_E = math.log2(math.e)
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """The parameters of the kernel's tile order."""
-
-    row_tiles: int
-    tiles: int
-    blocks: int
-    section: int  # heads whose tiles are taken together, longest first
-    dynamic: bool  # whether blocks draw tiles from a counter
 
 
 @dataclass(frozen=True)
@@ -84,7 +66,7 @@ class Sm90:
 
     @cached_property
     def _kernel(self) -> int:
-        return find_kernel(self.instance.name, self.instance.arch)
+        return find_kernel(self.instance.name, HOPPER)
 
     @cached_property
     def _integers(self) -> tuple[int, ...]:
@@ -92,14 +74,14 @@ class Sm90:
         problem, schedule = self.problem, self.schedule
         sequences, queries, heads, head_dim = problem.q.shape
         _, keys, kv_heads, value_dim = problem.v.shape
-        integers = [sequences, queries, keys, heads, kv_heads, head_dim, value_dim, _round_up(value_dim, VECTOR)]
+        integers = [sequences, queries, keys, heads, kv_heads, head_dim, value_dim, round_up(value_dim, VECTOR)]
         for operand, copy in zip((problem.q, problem.k, problem.v, problem.out), self.copied):
             if operand is None or copy:
                 integers += _aligned_strides(problem.out_shape if operand is None else operand.shape)
             else:
                 # The stride of a dimension of size 1 can be anything, but TMA checks it.
                 integers += [stride if size > 1 else VECTOR for size, stride in zip(operand.shape[:3], operand.strides)]
-        diagonal = keys - queries if problem.causal else keys
+        diagonal = keys if not problem.causal else 0 if problem.top_left else keys - queries
         return (*integers, diagonal, schedule.row_tiles, schedule.section, schedule.blocks)
 
 
@@ -107,12 +89,15 @@ def plan_sm90(problem: Problem, gpu: Gpu) -> Sm90:
     for name, operand in (("Q", problem.q), ("K", problem.k)):
         if operand.shape[1] > MAX_COUNT:
             raise ValueError(f"{name} has length {operand.shape[1]}; the kernel takes at most {MAX_COUNT}")
-    instance = min(_candidates(problem), key=lambda candidate: _estimated_time(problem, gpu, candidate))
-    schedule = _schedule(problem, gpu, instance)
+    sequences, queries, heads, head_dim = problem.q.shape
+    _, keys, kv_heads, value_dim = problem.v.shape
+    work = Workload(sequences * heads, heads // kv_heads, queries, keys, problem.causal)
+    instance = min(_candidates(problem), key=lambda x: work.busiest_scores(gpu, x.tile_rows, x.tile_keys) / x.speed)
+    schedule = work.schedule(gpu, instance.tile_rows, (head_dim + value_dim) * ELEMENT_BYTES)
     if schedule.tiles > MAX_COUNT:
         raise ValueError(f"Q {problem.q} makes {schedule.tiles} tiles; the kernel takes at most {MAX_COUNT}")
-    writes_in_place = problem.out_shape[3] % VECTOR == 0 and (problem.out is None or _in_reach(problem.out))
-    copied = (*(not _in_reach(operand) for operand in (problem.q, problem.k, problem.v)), not writes_in_place)
+    writes_in_place = problem.out_shape[3] % VECTOR == 0 and (problem.out is None or in_reach(problem.out))
+    copied = (*(not in_reach(operand) for operand in (problem.q, problem.k, problem.v)), not writes_in_place)
     return Sm90(problem, instance, schedule, copied)
 
 
@@ -124,60 +109,11 @@ def _candidates(problem: Problem) -> list[Sm90Forward]:
     return [x for x in fitting if x.head_dim + x.value_dim == smallest]
 
 
-def _estimated_time(problem: Problem, gpu: Gpu, instance: Sm90Forward) -> float:
-    """How many scores the busiest SM computes, padding included, over the tiling's speed."""
-    sequences, queries, heads, _ = problem.q.shape
-    keys = problem.k.shape[1]
-    rounds = sequences * heads * _ceil_div(queries, instance.tile_rows) / gpu.multiprocessors
-    longest = _round_up(keys, instance.tile_keys) + TILE_OVERHEAD_KEYS
-    if problem.causal:
-        mean = longest - max(min(queries, keys) - instance.tile_rows, 0) / 2
-        busiest = max(longest, rounds * mean)
-    else:
-        busiest = math.ceil(rounds) * longest
-    return busiest * instance.tile_rows / instance.speed
-
-
-def _schedule(problem: Problem, gpu: Gpu, instance: Sm90Forward) -> Schedule:
-    sequences, queries, heads, head_dim = problem.q.shape
-    _, keys, kv_heads, value_dim = problem.v.shape
-    row_tiles = _ceil_div(queries, instance.tile_rows)
-    tiles = sequences * heads * row_tiles
-    uneven = row_tiles > 1 and (problem.causal or queries % instance.tile_rows != 0)
-    dynamic = uneven and tiles > MAX_FIXED_ROUNDS * gpu.multiprocessors
-    if not (problem.causal and uneven):
-        section = 1
-    elif dynamic:
-        cached_kv_heads = gpu.l2_bytes // L2_SHARES // (keys * (head_dim + value_dim) * ELEMENT_BYTES)
-        section = min(max(cached_kv_heads, 1) * (heads // kv_heads), sequences * heads)
-    else:
-        section = sequences * heads
-    return Schedule(row_tiles, tiles, min(tiles, gpu.multiprocessors), section, dynamic)
-
-
-def _in_reach(operand: Operand) -> bool:
-    """Whether TMA can address the tensor where it lies."""
-    *outer, (columns, column_stride) = zip(operand.shape, operand.strides)
-    return (
-        operand.aligned
-        and (columns == 1 or column_stride == 1)
-        and all(size == 1 or (stride % VECTOR == 0 and stride < MAX_STRIDE) for size, stride in outer)
-    )
-
-
 def _aligned_like(tensor: Tensor) -> Tensor:
     """A buffer whose rows start on 16 bytes. The kernel never reads the gaps between them."""
     *outer, columns = tensor.shape
-    return tensor.new_empty((*outer, _round_up(columns, VECTOR)))[..., :columns]
+    return tensor.new_empty((*outer, round_up(columns, VECTOR)))[..., :columns]
 
 
 def _aligned_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return contiguous_strides((*shape[:3], _round_up(shape[3], VECTOR)))[:3]
-
-
-def _ceil_div(value: int, step: int) -> int:
-    return -(-value // step)
-
-
-def _round_up(value: int, step: int) -> int:
-    return _ceil_div(value, step) * step
+    return contiguous_strides((*shape[:3], round_up(shape[3], VECTOR)))[:3]

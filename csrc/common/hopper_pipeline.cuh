@@ -1,0 +1,91 @@
+// TMA loads, and the barriers with which a producer hands buffers to consumer warps.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "launcher/driver.h"
+#include "tensors.cuh"
+
+namespace attention {
+
+// A `filled` and a `freed` barrier for each stage. Each side counts its uses from 0; use n takes stage n % kStages.
+template <int kStages>
+struct Ring {
+  static constexpr int kBytes = 16 * kStages;
+  uint32_t address;
+
+  __device__ void initialize(int reading_warps) const {
+    for (int stage = 0; stage < kStages; ++stage) {
+      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(filled(stage)));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(freed(stage)), "r"(reading_warps));
+    }
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  __device__ uint32_t filled(uint32_t use) const { return address + use % kStages * 8; }
+  __device__ uint32_t freed(uint32_t use) const { return filled(use) + kStages * 8; }
+
+  // A new barrier counts as having passed a phase of parity 1, so the first round does not wait.
+  __device__ void wait_freed(uint32_t use) const { wait(freed(use), (use / kStages & 1) ^ 1); }
+  __device__ void wait_filled(uint32_t use) const { wait(filled(use), use / kStages & 1); }
+
+  // The stage counts as filled once TMA has brought this many bytes.
+  __device__ void expect(uint32_t use, int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled(use)), "r"(bytes) : "memory");
+  }
+
+  // The stage was filled by this thread's own stores.
+  __device__ void publish(uint32_t use) const {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(filled(use)) : "memory");
+  }
+
+  // Called by a whole warp.
+  __device__ void free(uint32_t use) const {
+    asm volatile(
+        "{.reg .pred leader; elect.sync _|leader, -1; @leader mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(freed(use))
+        : "memory");
+  }
+
+ private:
+  __device__ static void wait(uint32_t barrier, uint32_t parity) {
+    asm volatile(
+        "{.reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1, 10000000;\n"
+        "@!done bra.uni again;}" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+__device__ inline bool elected() {
+  uint32_t leader;
+  asm volatile("{.reg .pred leader; elect.sync _|leader, -1; selp.b32 %0, 1, 0, leader;}" : "=r"(leader));
+  return leader;
+}
+
+// Maps rows of bytes, in boxes as wide as their swizzle: 64 or 128 bytes.
+inline CUresult map_bytes(CUtensorMap* map, const View& view, int64_t sequences, int64_t rows, int64_t heads,
+                          int64_t columns, int box_rows, int box_columns) {
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows), cuuint64_t(heads), cuuint64_t(sequences)};
+  const cuuint64_t strides[] = {cuuint64_t(view.row_stride), cuuint64_t(view.head_stride),
+                                cuuint64_t(view.sequence_stride)};
+  const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
+  return encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, view.data, sizes, strides, box, steps,
+                           CU_TENSOR_MAP_INTERLEAVE_NONE,
+                           box_columns == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+// Fills in zeros past the tensor's end.
+__device__ inline void load_box(uint32_t target, const CUtensorMap& map, int sequence, int row, int head, int column,
+                                uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      :
+      : "r"(target), "l"(&map), "r"(column), "r"(row), "r"(head), "r"(sequence), "r"(barrier)
+      : "memory");
+}
+
+}  // namespace attention

@@ -1,0 +1,27 @@
+// The order in which a persistent grid takes its tiles: that of cute_kernels/common/tile_order.py, which explains it.
+#pragma once
+
+#include <cstdint>
+
+namespace attention {
+
+struct TileOrder {
+  int32_t* counter;  // zeroed before the launch, or null to deal the tiles out in a fixed order
+  int64_t row_tiles, tiles, section, blocks;
+
+  // The slice (sequence * heads + head) and the row tile.
+  __device__ int2 locate(int ticket) const {
+    const uint32_t slices = uint32_t(tiles) / uint32_t(row_tiles), section_tiles = section * row_tiles;
+    const uint32_t left = tiles - 1 - ticket, end = slices - left / section_tiles * uint32_t(section);
+    const uint32_t width = min(end, uint32_t(section)), place = left % section_tiles;
+    return make_int2(end - 1 - place % width, place / width);
+  }
+
+  // For a block that has `done` tiles behind it. Its first ticket is its own number.
+  __device__ int next_ticket(int done) const {
+    if (counter) return gridDim.x + atomicAdd(counter, 1);
+    return done * gridDim.x + (done % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+  }
+};
+
+}  // namespace attention

@@ -1,0 +1,300 @@
+// Quantized attention on Hopper, on a persistent grid of one block an SM.
+//
+// Warps
+//   Warp 0 is the producer: it picks tiles, brings their Q into L2, and loads K and V by TMA.
+//   Warpgroups 1 and up are consumers of 64 query rows each, with Q in registers. Step j issues S = Q·K[j]ᵀ and
+//   O += P[j-1]·V[j-1] together, then turns S into P[j]. Consumers run freely, so the exp2 unit, which is the limit,
+//   serves one while the others wait for their products.
+// Shared memory
+//   stages of K then V | with e4m3 V, each consumer thread's float32 output | the bias tile | work slots | barriers
+// Barriers: a Ring for the work slots, freed once read, and one for the stages, freed after P·V or unread.
+#pragma once
+
+#include "common/hopper_pipeline.cuh"
+#include "common/warp_matrix.cuh"
+#include "common/wgmma.cuh"
+#include "epilogue.cuh"
+#include "launcher/native_kernel.h"
+#include "query.cuh"
+
+namespace attention::sage {
+
+template <int kHeadDim_, int kConsumers_, int kKeys_, int kStages, bool kFp8_, bool kBiasMma = true>
+struct WgmmaAttention {
+  static constexpr int kHeadDim = kHeadDim_, kConsumers = kConsumers_, kKeys = kKeys_;
+  static constexpr bool kFp8 = kFp8_;
+  static constexpr int kThreads = 128 * (kConsumers + 1), kRows = 64 * kConsumers;
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112;
+  static constexpr int kScaleBlock = 128;
+  // Steps left when the next tile is picked: late balances best, but its Q needs time to reach L2.
+  static constexpr int kLookahead = 2;
+
+  static constexpr int kTileBytes = kKeys * kHeadDim, kStageBytes = (kFp8 ? 2 : 3) * kTileBytes;
+  static constexpr int kPanelBytes = kKeys * 128;  // 64 channels of float16 V
+  static constexpr int kFlushedAt = kStages * kStageBytes, kBiasAt = kFlushedAt + (kFp8 ? kRows * kHeadDim * 4 : 0);
+  static constexpr int kWorkAt = kBiasAt + 128, kWorkRingAt = kWorkAt + 2 * 16;
+  static constexpr int kRingAt = kWorkRingAt + Ring<2>::kBytes, kSharedBytes = kRingAt + Ring<kStages>::kBytes;
+  static_assert(kSharedBytes <= 227 * 1024);
+
+  using Factors = typename Softmax<kFp8>::Factors;
+
+  // No steps ends the kernel.
+  struct alignas(16) Work {
+    int sequence, head, row, steps;
+  };
+
+  const AttentionParams& p;
+  char* memory;
+  uint32_t base;
+
+  __device__ Ring<2> work_ring() const { return {base + kWorkRingAt}; }
+  __device__ Ring<kStages> ring() const { return {base + kRingAt}; }
+  __device__ uint32_t stage(uint32_t use) const { return base + use % kStages * kStageBytes; }
+  __device__ Work& slot(uint32_t done) const { return reinterpret_cast<Work*>(memory + kWorkAt)[done % 2]; }
+  __device__ int kv_head(int head) const { return uint32_t(head) / (uint32_t(p.heads) / uint32_t(p.kv_heads)); }
+
+  // For `rows` rows from `row` on; at least 1.
+  __device__ int steps(int row, int rows) const {
+    const int queries = p.queries.length;
+    return row < queries ? ceil_div<uint32_t>(key_limit(p, min(row + rows, queries) - 1, p.keys.length), kKeys) : 1;
+  }
+
+  __device__ void initialize() const {
+    if (threadIdx.x == 0) {
+      work_ring().initialize(4 * kConsumers);
+      ring().initialize(4 * kConsumers);
+    }
+    // 640 in e5m2. The tensor cores square this tile to start each accumulator at kScoreBias, which spares the other
+    // units an instruction for each score.
+    if (threadIdx.x < 32) reinterpret_cast<uint32_t*>(memory + kBiasAt)[threadIdx.x] = 0x61616161;
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncthreads();
+  }
+
+  __device__ Work announce(int ticket, uint32_t done) const {
+    Work work{};
+    if (ticket < p.order.tiles) {
+      const int2 place = p.order.locate(ticket);
+      const uint32_t heads = p.heads;
+      work = {int(place.x / heads), int(place.x % heads), place.y * kRows, steps(place.y * kRows, kRows)};
+      const int bytes = p.q_columns * (p.q_dtype == Dtype::kInt8 ? 1 : 2);
+#pragma unroll 1
+      for (int row = work.row + threadIdx.x; row < min(work.row + kRows, int(p.queries.length)); row += 32) {
+        const char* q = p.q.at(work.sequence, row, work.head);
+        asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(q), "l"(q + bytes - 1));
+      }
+      __syncwarp();
+    }
+    work_ring().wait_freed(done);
+    if (elected()) {
+      slot(done) = work;
+      work_ring().publish(done);
+    }
+    return work;
+  }
+
+  __device__ void produce(const CUtensorMap& k_map, const CUtensorMap& v_map) const {
+    uint32_t done = 0, use = 0;
+    for (Work next = announce(blockIdx.x, 0); next.steps > 0;) {
+      const int sequence = next.sequence, head = kv_head(next.head), steps = next.steps;
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, ++use) {
+        ring().wait_freed(use);
+        if (elected()) {
+          ring().expect(use, kStageBytes);
+          load_box(stage(use), k_map, sequence, step * kKeys, head, 0, ring().filled(use));
+          const uint32_t v = stage(use) + kTileBytes;
+          if (kFp8) load_box(v, v_map, sequence, 0, head, step * kKeys, ring().filled(use));
+#pragma unroll
+          for (int panel = 0; !kFp8 && panel < kHeadDim / 64; ++panel) {
+            load_box(v + panel * kPanelBytes, v_map, sequence, step * kKeys, head, 128 * panel, ring().filled(use));
+          }
+        }
+        if (step == max(steps - kLookahead, 0)) {
+          ++done;
+          next = announce(uniform(threadIdx.x == 0 ? p.order.next_ticket(done) : 0), done);
+        }
+      }
+    }
+  }
+
+  __device__ void score(uint32_t (&scores)[kKeys / 2], const Query<kHeadDim>& q, uint32_t use) const {
+    const uint64_t k = wgmma::describe(stage(use), kHeadDim);
+    if (kBiasMma) wgmma::square_e5m2(scores, wgmma::describe_repeated(base + kBiasAt));
+#pragma unroll
+    for (int i = 0; i < kHeadDim / 32; ++i) wgmma::int8(scores, q.words + 4 * i, k + 2 * i, kBiasMma || i > 0);
+    wgmma::commit();
+  }
+
+  // The FP8 accumulator cuts each product to 14 bits of the sum, so every few steps it moves to float32 and starts
+  // again.
+  __device__ bool starts_sum(int step) const { return (kFp8 ? step * kKeys & (int(p.flush_keys) - 1) : step) == 0; }
+
+  __device__ void gather(float (&output)[kHeadDim / 2], const uint32_t* weights, uint32_t use, int step) const {
+    const uint32_t v = stage(use) + kTileBytes;
+#pragma unroll
+    for (int i = 0; i < kKeys / (kFp8 ? 32 : 16); ++i) {
+      const bool accumulate = i > 0 || !starts_sum(step);
+      if constexpr (kFp8) {
+        wgmma::e4m3(output, weights + 4 * i, wgmma::describe(v, kKeys) + 2 * i, accumulate);
+      } else {
+        wgmma::float16_transposed(output, weights + 4 * i, wgmma::describe_panels(v, kPanelBytes) + 128 * i,
+                                  accumulate);
+      }
+    }
+    wgmma::commit();
+  }
+
+  // A thread's float32 output in shared memory, as of the shift at which it was stored.
+  struct Flushed {
+    float4* values;
+    float shift[2];
+
+    __device__ void add_to(float (&output)[kHeadDim / 2], const float (&now)[2]) const {
+      const float upper = fast_exp2(now[0] - shift[0]), lower = fast_exp2(now[1] - shift[1]);
+#pragma unroll
+      for (int i = 0; i < kHeadDim / 2; i += 4) {
+        const float4 four = values[i / 4 * 32];
+        output[i] += four.x * upper;
+        output[i + 1] += four.y * upper;
+        output[i + 2] += four.z * lower;
+        output[i + 3] += four.w * lower;
+      }
+    }
+
+    __device__ void store(const float (&output)[kHeadDim / 2], const float (&now)[2]) {
+#pragma unroll
+      for (int i = 0; i < kHeadDim / 2; i += 4)
+        values[i / 4 * 32] = {output[i], output[i + 1], output[i + 2], output[i + 3]};
+      shift[0] = now[0];
+      shift[1] = now[1];
+    }
+  };
+
+  __device__ void attend(const Work& work, int warp, uint32_t use) const {
+    const Rows rows{{work.sequence, 0, int(p.queries.length)}, work.head, kv_head(work.head), work.row + 16 * warp};
+    const int keys = p.keys.length, own_steps = steps(work.row + warp / 4 * 64, 64);
+    const int unmasked_steps = uint32_t(key_limit(p, rows.first, keys)) / kKeys;
+    const KeyScales<kScaleBlock> k_scales(p, {work.sequence, 0, keys}, rows.kv_head);
+    float k_scale = k_scales.at(0);
+    Query<kHeadDim> q;
+    q.load(p, rows);
+
+    Softmax<kFp8> softmax;
+    Flushed flushed{reinterpret_cast<float4*>(memory + kFlushedAt) + warp * (4 * kHeadDim) + threadIdx.x % 32};
+    uint32_t bits[kKeys / 2], weights[kKeys / (kFp8 ? 8 : 4)];
+    float scores[kKeys / 2], output[kHeadDim / 2];
+    const auto factors = [&](int step) {
+      const Factors result(p, q.scale, k_scale, step >= unmasked_steps);
+      k_scale = k_scales.at(min(step + 1, own_steps - 1) * kKeys);
+      return result;
+    };
+    const auto weigh = [&](int step, const Factors& factors) {
+      wgmma::pin(bits);
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i)
+        scores[i] = __uint_as_float(bits[i] + (kBiasMma ? 0 : __float_as_uint(kScoreBias)));
+      softmax.weigh(scores, factors, [&](int half) { return key_limit(p, rows.row(half), keys) - step * kKeys; });
+    };
+
+    ring().wait_filled(use);
+    wgmma::pin(q.words);
+    wgmma::fence();
+    score(bits, q, use);
+    const auto first = factors(0);
+    wgmma::wait<0>();
+    weigh(0, first);
+    softmax.round(scores, weights);
+
+#pragma unroll 1
+    for (int step = 1; step < own_steps; ++step) {
+      ring().wait_filled(use + step);
+      wgmma::pin(weights);
+      wgmma::pin(output);
+      wgmma::fence();
+      score(bits, q, use + step);
+      gather(output, weights, use + step - 1, step - 1);
+      const auto current = factors(step);
+      const float before[] = {softmax.shift[0], softmax.shift[1]};
+      wgmma::wait<1>();
+      weigh(step, current);
+      wgmma::wait<0>();
+      wgmma::pin(output);
+      ring().free(use + step - 1);
+      softmax.round(scores, weights);
+      if (kFp8 && starts_sum(step)) {
+        if (step * kKeys > int(p.flush_keys)) flushed.add_to(output, before);
+        flushed.store(output, before);
+      } else {
+        softmax.rescale(output);
+      }
+    }
+
+    wgmma::pin(weights);
+    wgmma::pin(output);
+    wgmma::fence();
+    gather(output, weights, use + own_steps - 1, own_steps - 1);
+    wgmma::wait<0>();
+    wgmma::pin(output);
+    // The last stage, and those that only later rows see.
+#pragma unroll 1
+    for (int step = own_steps - 1; step < work.steps; ++step) {
+      ring().wait_filled(use + step);
+      ring().free(use + step);
+    }
+    if (kFp8 && own_steps * kKeys > int(p.flush_keys)) flushed.add_to(output, softmax.shift);
+    finish(p, rows, softmax, output);
+  }
+
+  __device__ void consume(int warp) const {
+    for (uint32_t done = 0, use = 0;; ++done) {
+      work_ring().wait_filled(done);
+      const Work read = slot(done);
+      const Work work{uniform(read.sequence), uniform(read.head), uniform(read.row), uniform(read.steps)};
+      work_ring().free(done);
+      if (work.steps == 0) return;
+      attend(work, warp, use);
+      use += work.steps;
+    }
+  }
+};
+
+struct WgmmaParams {
+  CUtensorMap k_map, v_map;
+  AttentionParams attention;
+};
+
+template <typename Kernel>
+__global__ __launch_bounds__(Kernel::kThreads, 1) void sage_attention_wgmma(const __grid_constant__ WgmmaParams p) {
+  extern __shared__ __align__(1024) char aligned_memory[];
+  const Kernel kernel{p.attention, aligned_memory, uint32_t(uniform(shared_address(aligned_memory)))};
+  kernel.initialize();
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Kernel::kProducerRegisters));
+    if (warp == 0) kernel.produce(p.k_map, p.v_map);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Kernel::kConsumerRegisters));
+    kernel.consume(warp - 4);
+  }
+}
+
+template <typename Kernel>
+cudaError_t launch_wgmma(const AttentionParams& p, cudaStream_t stream) {
+  constexpr int kHeadDim = Kernel::kHeadDim, kKeys = Kernel::kKeys;
+  WgmmaParams params{.attention = p};
+  const int64_t sequences = p.keys.count, keys = p.keys.length;
+  if (map_bytes(&params.k_map, p.k, sequences, keys, p.kv_heads, kHeadDim, kKeys, kHeadDim) ||
+      (Kernel::kFp8
+           ? map_bytes(&params.v_map, p.v, sequences, kHeadDim, p.kv_heads, ceil_div(keys, 16) * 16, kHeadDim, kKeys)
+           : map_bytes(&params.v_map, p.v, sequences, keys, p.kv_heads, 2 * kHeadDim, kKeys, 128))) {
+    return cudaErrorInvalidValue;
+  }
+  return start(sage_attention_wgmma<Kernel>, p.order.blocks, Kernel::kThreads, Kernel::kSharedBytes, stream, params);
+}
+
+template <typename Kernel>
+using WgmmaInstance = NativeKernel<AttentionParams, launch_wgmma<Kernel>>;
+
+}  // namespace attention::sage

@@ -1,0 +1,115 @@
+// V into what P·V reads: float16 rows, or the transposed and permuted layout, in e4m3 or unchanged.
+#include "common/warp_matrix.cuh"
+#include "rows.cuh"
+
+namespace attention::sage {
+namespace {
+
+struct Params {
+  Source input;
+  View output;
+  const float *mean, *scale;  // contiguous (sequences, heads, head size), or null; stores (value - mean) / scale
+  Extent extent;
+  int64_t padded_tokens;  // the length of a transposed row, a multiple of 64
+
+  static constexpr int kFloats = 0;
+};
+
+template <int kHeadDim>
+__global__ __launch_bounds__(kQuantizeThreads, 4) void to_float16(const __grid_constant__ Params p) {
+  using Block = RowBlock<kHeadDim>;
+  const Block block(p.extent, kQuantizedRows);
+  const int first = block.tile * kQuantizedRows;
+  if (first >= block.sequence.length) return;
+  uint4 raw[Block::kPasses];
+  float mean[8], inverse[8];
+  block.load(p.input, first, raw);
+  block.read_channels(p.extent, p.mean, 0.0f, mean);
+  block.read_channels(p.extent, p.scale, 1.0f, inverse);
+#pragma unroll
+  for (int i = 0; i < 8 && p.scale; ++i) inverse[i] = channel_inverse(inverse[i]);
+
+#pragma unroll
+  for (int pass = 0; pass < Block::kPasses; ++pass) {
+    const int token = block.token(first, pass);
+    if (token >= block.sequence.length) break;
+    float values[8];
+    unpack(raw[pass], p.input.dtype, values);
+    const auto pair = [&](int i) {
+      return pack((values[i] - mean[i]) * inverse[i], (values[i + 1] - mean[i + 1]) * inverse[i + 1], Dtype::kFloat16);
+    };
+    p.output.at<uint4>(block.sequence.index, block.sequence.first + token, block.head)[block.column / 8] = {
+        pair(0), pair(2), pair(4), pair(6)};
+  }
+}
+
+// Rows go to shared memory, and come back through a transposing ldmatrix whose row addresses are chosen so that each
+// lane receives the 16 output bytes that it stores.
+template <int kHeadDim, bool kFp8>
+__global__ __launch_bounds__(kQuantizeThreads, 4) void transpose(const __grid_constant__ Params p) {
+  using Block = RowBlock<kHeadDim>;
+  constexpr int kPerLane = kFp8 ? 16 : 8;
+  __shared__ uint4 tile[kQuantizedRows][Block::kLanes];
+  // The eight rows of one matrix are two neighbours for each of four lanes.
+  const auto cell = [&](int position, int chunk) {
+    return &tile[position][chunk ^ (position / kPerLane % 4 * 2 + position % 2)];
+  };
+
+  // The padding gets blocks too.
+  Extent padded = p.extent;
+  padded.tokens.length = p.padded_tokens;
+  Block block(padded, kQuantizedRows);
+  block.sequence.length = p.extent.tokens.length;
+  const int first = block.tile * kQuantizedRows, lane = threadIdx.x % 32;
+
+  uint4 raw[Block::kPasses];
+  block.load(p.input, first, raw);
+#pragma unroll
+  for (int pass = 0; pass < Block::kPasses; ++pass)
+    *cell(position_of(block.token(0, pass)), block.column / 8) = raw[pass];
+  __syncthreads();
+
+#pragma unroll
+  for (int chunk = threadIdx.x / 32; chunk < Block::kLanes; chunk += kQuantizeThreads / 32) {
+    const int channel = 8 * chunk + lane / 4;
+    const float mean = kFp8 && p.mean ? p.mean[block.channels(p.extent) + channel] : 0.0f;
+    const float inverse = kFp8 ? channel_inverse(p.scale[block.channels(p.extent) + channel]) : 1.0f;
+    uint4* target = p.output.at<uint4>(block.sequence.index, channel, block.head);
+#pragma unroll
+    for (int begin = 0; begin < kQuantizedRows; begin += 4 * kPerLane) {
+      if (first + begin >= p.padded_tokens) break;
+      uint32_t pairs[kPerLane / 2];
+#pragma unroll
+      for (int i = 0; i < kPerLane / 2; i += 4) {
+        const int position = begin + lane % 8 / 2 * kPerLane + 2 * (i + lane / 8) + lane % 2;
+        load_matrices<true>(pairs + i, shared_address(cell(position, chunk)));
+      }
+      const int position = first + begin + lane % 4 * kPerLane;
+      if constexpr (kFp8) {
+        target[position / 16] =
+            quantize_positions(pairs, p.input.dtype, mean, inverse, block.sequence.length - position);
+      } else {
+        target[position / 8] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      }
+    }
+  }
+}
+
+cudaError_t launch_float16(const Params& p, cudaStream_t stream) {
+  const auto kernel = p.extent.head_dim == 64 ? to_float16<64> : to_float16<128>;
+  return start(kernel, p.extent.blocks(kQuantizedRows), kQuantizeThreads, 0, stream, p);
+}
+
+template <bool kFp8>
+cudaError_t launch_transpose(const Params& p, cudaStream_t stream) {
+  const int blocks = ceil_div(p.padded_tokens, kQuantizedRows) * p.extent.tokens.count * p.extent.heads;
+  return start(p.extent.head_dim == 64 ? transpose<64, kFp8> : transpose<128, kFp8>, blocks, kQuantizeThreads, 0,
+               stream, p);
+}
+
+const NativeKernel<Params, launch_float16> float16("sage_to_float16");
+const NativeKernel<Params, launch_transpose<false>> unchanged("sage_transpose");
+const NativeKernel<Params, launch_transpose<true>> fp8("sage_transpose_to_fp8");
+
+}  // namespace
+}  // namespace attention::sage

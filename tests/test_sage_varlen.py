@@ -1,0 +1,135 @@
+"""`sageattn_varlen`."""
+
+import itertools
+import math
+import random
+
+import pytest
+import sage_oracle as oracle
+import torch
+from oracle import poisoned_memory, randn
+
+
+def packed(device, query_offsets, key_offsets, dim=64, dtype=torch.bfloat16):
+    q = randn(device, query_offsets[-1], 4, dim, dtype=dtype)
+    k, v = (randn(device, key_offsets[-1], 2, dim, dtype=dtype) for _ in range(2))
+    offsets = (torch.tensor(x, dtype=torch.int32, device=device) for x in (query_offsets, key_offsets))
+    return q, k, v, *offsets, query_offsets[-1], key_offsets[-1]
+
+
+def check(lib, arguments, causal=False, scale=None, smooth_k=True):
+    q, k, v, query_offsets, key_offsets = arguments[:5]
+    with poisoned_memory():
+        out = lib.sageattn_varlen(*arguments, causal, scale, smooth_k)
+    expected, exact = torch.zeros_like(q, dtype=torch.float64), torch.zeros_like(q, dtype=torch.float64)
+    for rows, keys in zip(
+        *(itertools.starmap(slice, itertools.pairwise(x.tolist())) for x in (query_offsets, key_offsets))
+    ):
+        inputs = [x.transpose(0, 1)[None] for x in (q[rows], k[keys], v[keys])]
+        if all(x.numel() for x in inputs):
+            result, _ = oracle.recipe(*inputs, False, 64, 64, causal=causal, scale=scale, smooth_k=smooth_k)
+            expected[rows] = result[0].transpose(0, 1)
+            exact[rows] = oracle.exact_attention(*inputs, scale, causal)[0][0].transpose(0, 1)
+    oracle.assert_follows_recipe(out, expected, fp8=False)
+    assert oracle.relative_l1(out, exact) <= 0.012
+    assert (out[expected.abs().sum((1, 2)) == 0] == 0).all()
+
+
+@pytest.mark.edge
+@pytest.mark.parametrize("seed", range(12))
+def test_random_problems(lib, device, seed):
+    choose = random.Random(seed).choice
+    lengths, count = [0, 1, 5, 64, 127, 128, 129, 300, 512, 513, 1100], choose([1, 3, 7])
+    offsets = ([*itertools.accumulate([0, 200] + [choose(lengths) for _ in range(count)])] for _ in range(2))
+    arguments = packed(device, *offsets, choose([20, 64, 96, 128]), choose([torch.float16, torch.bfloat16]))
+    check(lib, arguments, choose([False, True]), choose([None, 0.07]), choose([False, True]))
+
+
+@pytest.mark.edge
+def test_empty_sequences(lib, device):
+    check(lib, packed(device, [0, 0, 3, 5], [0, 4, 4, 9]))
+    for offsets in (([0], [0]), ([0, 0], [0, 4]), ([0, 4], [0, 0])):
+        out = lib.sageattn_varlen(*packed(device, *offsets))
+        assert torch.equal(out, out.new_zeros(offsets[0][-1], 4, 64))
+
+
+@pytest.mark.edge
+def test_nothing_outside_a_sequence_reaches_it(lib, device):
+    q, k, v, offsets, _, *lengths = packed(device, [0, 70, 700, 760, 800], [0, 70, 700, 760, 800])
+    offsets = offsets[1:-1].long()
+    clean = lib.sageattn_varlen(q, k, v, offsets, offsets, *lengths)
+    for tensor in (q, k, v):
+        tensor[:70] = tensor[700:] = math.nan
+    out = lib.sageattn_varlen(q, k, v, offsets, offsets, *map(torch.tensor, lengths))
+    assert torch.equal(out[:700], clean[:700])
+    assert not torch.cat([out[:70], out[760:]]).any()
+
+
+@pytest.mark.gpu
+def test_70000_sequences(lib):
+    offsets = list(range(0, 140001, 2))
+    q, k, v, *rest = packed("cuda", offsets, offsets)
+    exact, _ = oracle.exact_attention(*(x.unflatten(0, (-1, 2)).transpose(1, 2) for x in (q, k, v)))
+    out = lib.sageattn_varlen(q, k, v, *rest).unflatten(0, (-1, 2)).transpose(1, 2)
+    assert max(oracle.relative_l1(out, exact), oracle.relative_l1(out[-1], exact[-1])) <= 0.012
+
+
+BAD_OFFSETS = [[0, 900, 300], [-5, 10, 600], [0, 2**31 - 1, 600], [600, 0, 600], [0, -(2**31), 601]]
+
+
+@pytest.mark.parametrize("offsets", BAD_OFFSETS)
+def test_checked_offsets_name_the_entry(lib, monkeypatch, device, offsets):
+    if device == "cuda":
+        monkeypatch.setenv("ATTENTION_CHECK", "1")
+    q, k, v, good, _, *lengths = packed(device, [0, 300, 600], [0, 300, 600])
+    with pytest.raises(ValueError, match=r"cu_seqlens_k\[[01]\] is -?\d+; it must be from \d+ to 600"):
+        lib.sageattn_varlen(q, k, v, good, good.new_tensor(offsets), *lengths)
+
+
+@pytest.mark.gpu
+@pytest.mark.edge
+def test_unchecked_offsets_stay_in_bounds(lib):
+    arguments = packed("cuda", [0, 300, 600], [0, 300, 600])
+    for offsets in itertools.product(BAD_OFFSETS, repeat=2):
+        lib.sageattn_varlen(*arguments[:3], *map(arguments[3].new_tensor, offsets), 600, 600)
+    check(lib, arguments)
+
+
+@pytest.mark.parametrize(
+    ("index", "change", "error", "message"),
+    [
+        (0, lambda x: x[None], ValueError, r"q has shape .* \(total, H, D\)"),
+        (3, lambda x: x.float(), TypeError, "cu_seqlens_q is float32; it must be int32 or int64"),
+        (3, lambda x: x.tolist(), TypeError, "cu_seqlens_q is a list"),
+        (4, lambda x: x[1:], ValueError, r"cu_seqlens_k has shape \(2,\); it must be \(3,\)"),
+        (5, lambda x: None, TypeError, "max_seqlen_q is None; it must be an integer"),
+    ],
+)
+def test_bad_input(lib, device, index, change, error, message):
+    arguments = list(packed(device, [0, 3, 6], [0, 3, 6]))
+    arguments[index] = change(arguments[index])
+    with pytest.raises(error, match=message):
+        lib.sageattn_varlen(*arguments)
+
+
+def test_opcheck_compile_and_gradients(lib, device):
+    torch.compiler.reset()
+    compiled = torch.compile(lib.sageattn_varlen, fullgraph=True, dynamic=True, backend="aot_eager")
+    for offsets in ([0, 30, 130], [0, 7, 100, 333]):
+        q, *others = packed(device, offsets, offsets)
+        torch.library.opcheck(lib.ops.sageattn_varlen, (q, *others[:4], True, None, True))
+        out = compiled(q.requires_grad_(), *others)
+        assert torch.equal(out, lib.sageattn_varlen(q, *others))
+        with pytest.raises(NotImplementedError, match="sageattn_varlen has no backward"):
+            out.sum().backward()
+
+
+@pytest.mark.gpu
+def test_graph_replays_on_new_offsets(lib, monkeypatch):
+    monkeypatch.setenv("ATTENTION_CHECK", "1")
+    arguments, graph = packed("cuda", [0, 30, 900], [0, 700, 900]), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = lib.sageattn_varlen(*arguments)
+    arguments[3][1], arguments[4][1] = 600, 100
+    graph.replay()
+    assert torch.equal(out, lib.sageattn_varlen(*arguments))

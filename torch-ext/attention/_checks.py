@@ -1,0 +1,61 @@
+"""Checks of shapes and values that the kernel families share. Sizes may be symbolic."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ._operand import Operand
+
+FLOAT32 = torch.finfo(torch.float32)
+
+
+def check_shapes(q: Operand, k: Operand, v: Operand, max_head_dim: int, names: Sequence[str]) -> None:
+    """Q is (B, Sq, Hq, D), K is (B, Sk, Hkv, D), and V is (B, Sk, Hkv, Dv)."""
+    q_name, k_name, v_name = names
+    for name, operand in zip(names, (q, k, v)):
+        if len(operand.shape) != 4:
+            raise ValueError(f"{name} has shape {tuple(operand.shape)}; it must be (B, S, H, D)")
+    sequences, _, heads, head_dim = q.shape
+    _, keys, kv_heads, _ = k.shape
+    for name, size in ((q_name, head_dim), (v_name, v.shape[3])):
+        if not 1 <= size <= max_head_dim:
+            raise ValueError(f"{name} has head size {size}; it must be 1 to {max_head_dim}")
+    for name, what, size, wanted, source in (
+        (k_name, "batch size", k.shape[0], sequences, q_name),
+        (k_name, "head size", k.shape[3], head_dim, q_name),
+        (v_name, "batch size", v.shape[0], sequences, q_name),
+        (v_name, "length", v.shape[1], keys, k_name),
+        (v_name, "head count", v.shape[2], kv_heads, k_name),
+    ):
+        if size != wanted:
+            raise ValueError(f"{name} has {what} {size}; it must be {wanted}, like {source}'s")
+    if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
+        raise ValueError(f"{k_name} and {v_name} have {kv_heads} heads; that must divide {q_name}'s {heads} heads")
+
+
+def resolve_scale(name: str, scale: float | None, head_dim: int) -> float:
+    if scale is None:
+        return 1 / math.sqrt(head_dim)
+    if not math.isfinite(scale):
+        raise ValueError(f"{name} is {scale}; it must be finite")
+    return max(-FLOAT32.max, min(scale, FLOAT32.max))
+
+
+def reads_indices(indices: Tensor) -> bool:
+    """Whether to check an index tensor's values, which on a GPU means waiting for it."""
+    if indices.is_cpu:
+        return True
+    return os.environ.get("ATTENTION_CHECK") == "1" and not torch.cuda.is_current_stream_capturing()
+
+
+def check_offsets(name: str, offsets: Tensor, total: int) -> None:
+    previous = 0
+    for index, offset in enumerate(offsets.tolist()):
+        if not previous <= offset <= total:
+            raise ValueError(f"{name}[{index}] is {offset}; it must be from {previous} to {total}, the number of rows")
+        previous = offset

@@ -1,0 +1,67 @@
+"""How a persistent kernel's tiles are dealt out to the SMs, and how long that takes."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ._gpu import Gpu
+
+# Of rows, keys or tiles: kernels add two such numbers in 32 bits.
+MAX_COUNT = 2**30 - 2**10
+# Starting and storing a tile takes about as long as this many keys.
+TILE_OVERHEAD_KEYS = 128
+# Up to this many tiles a block, a fixed order balances well enough and saves zeroing a counter.
+MAX_FIXED_ROUNDS = 3
+# Each half of L2 keeps its own copy of K and V, and Q and the output pass through as well.
+L2_SHARES = 3
+
+
+class Schedule(NamedTuple):
+    """The parameters of a kernel's tile order."""
+
+    row_tiles: int
+    tiles: int
+    section: int  # heads whose tiles are taken together, longest first
+    blocks: int
+    dynamic: bool  # whether blocks draw tiles from a counter
+
+
+class Workload(NamedTuple):
+    slices: int  # sequences times query heads
+    group: int  # query heads for each head of K
+    queries: int
+    keys: int
+    causal: bool
+
+    def busiest_scores(self, gpu: Gpu, tile_rows: int, tile_keys: int) -> float:
+        """How many scores the busiest SM computes, padding included."""
+        rounds = self.slices * ceil_div(self.queries, tile_rows) / gpu.multiprocessors
+        longest = round_up(self.keys, tile_keys) + TILE_OVERHEAD_KEYS
+        if not self.causal:
+            return math.ceil(rounds) * longest * tile_rows
+        mean = longest - max(min(self.queries, self.keys) - tile_rows, 0) / 2
+        return max(longest, rounds * mean) * tile_rows
+
+    def schedule(self, gpu: Gpu, tile_rows: int, key_bytes: int) -> Schedule:
+        """`key_bytes` is the size of a row of K and one of V."""
+        row_tiles = ceil_div(self.queries, tile_rows)
+        tiles = self.slices * row_tiles
+        uneven = row_tiles > 1 and (self.causal or self.queries % tile_rows != 0)
+        dynamic = uneven and tiles > MAX_FIXED_ROUNDS * gpu.multiprocessors
+        if not (self.causal and uneven):
+            section = 1
+        elif dynamic:
+            cached_kv_heads = gpu.l2_bytes // L2_SHARES // (self.keys * key_bytes)
+            section = min(max(cached_kv_heads, 1) * self.group, self.slices)
+        else:
+            section = self.slices
+        return Schedule(row_tiles, tiles, section, min(tiles, gpu.multiprocessors), dynamic)
+
+
+def ceil_div(value: int, step: int) -> int:
+    return (value + step - 1) // step
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step

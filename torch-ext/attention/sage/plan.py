@@ -1,0 +1,120 @@
+"""What the quantized functions run: which arithmetic, or for `sageattn` perhaps the exact kernel."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from .._arguments import require_choice
+from .._checks import check_shapes
+from .._gpu import HOPPER, Capability, Gpu
+from .._instances import SM90_FORWARD
+from .._operand import Operand, dtype_name
+from .._tiling import Workload
+from ..exact.problem import MAX_HEAD_DIM
+from .formats import HALVES, HEAD_DIMS, Arithmetic
+from .pipeline import Recipe
+from .tensors import OLDEST, check_device, check_size
+from .tilings import choose_tiling
+
+AUTOMATIC = "sageattn"
+FP16_FUNCTION = "sageattn_qk_int8_pv_fp16_cuda"
+FP8_FUNCTION = "sageattn_qk_int8_pv_fp8_cuda"
+SM90_FUNCTION = "sageattn_qk_int8_pv_fp8_cuda_sm90"
+VARLEN_FUNCTION = "sageattn_varlen"
+
+_FP8_SUMS = {"fp32": "fp32", "fp32+fp32": "fp32_flushed", "fp32+fp16": "fp16_flushed"}
+# V's type, the capability needed, and how each `pv_accum_dtype` sums.
+_FUNCTIONS = {
+    FP16_FUNCTION: ("fp16", OLDEST, {"fp32": "fp32", "fp16": "fp16", "fp16+fp32": "fp16_flushed"}),
+    FP8_FUNCTION: ("fp8", Capability(8, 9), _FP8_SUMS),
+    SM90_FUNCTION: ("fp8", HOPPER, _FP8_SUMS),
+}
+_WGMMA = (Arithmetic("fp16", "fp32"), Arithmetic("fp8", "fp32_flushed"))
+
+# An H100's speeds, for choosing between the exact and the quantized call.
+EXACT_SCORES_PER_US = {64: 15500.0, 96: 12000.0, 128: 10500.0}  # of one SM, with a tiling of speed 1
+BYTES_PER_US = 2.7e6
+QUANTIZING_US = 20.0  # whatever the size
+
+
+class Problem(NamedTuple):
+    q: Operand
+    k: Operand
+    v: Operand
+    function: str
+    causal: bool
+    granularity: str = "per_thread"
+    accumulator: str = ""
+    smooth_k: bool = True
+    smooth_v: bool = False
+
+    def check(self) -> None:
+        """Raise on bad input. Sizes may be symbolic."""
+        q = self.q
+        if q.dtype not in HALVES:
+            raise TypeError(f"q is {dtype_name(q.dtype)}; it must be float16 or bfloat16")
+        for name, other in (("k", self.k), ("v", self.v)):
+            if other.dtype != q.dtype:
+                raise TypeError(f"{name} is {dtype_name(other.dtype)}; it must be {dtype_name(q.dtype)}, like q")
+            if other.device != q.device:
+                raise ValueError(f"{name} is on {other.device}; it must be on {q.device}, like q")
+        check_shapes(q, self.k, self.v, MAX_HEAD_DIM if self.function == AUTOMATIC else HEAD_DIMS[-1], "qkv")
+        require_choice("qk_quant_gran", self.granularity, ("per_thread", "per_warp"))
+        require_choice("function", self.function, (AUTOMATIC, VARLEN_FUNCTION, *_FUNCTIONS))
+        if self.function in _FUNCTIONS:
+            require_choice("pv_accum_dtype", self.accumulator, tuple(_FUNCTIONS[self.function][2]))
+
+
+@lru_cache(maxsize=4096)
+def make_plan(problem: Problem, gpu: Gpu | None) -> Recipe | None:
+    """None stands for exact attention. CPU tensors get the arithmetic that a Hopper GPU would use."""
+    problem.check()
+    function, capability = problem.function, gpu.capability if gpu else HOPPER
+    check_device(function, problem.q.device, gpu, _FUNCTIONS[function][1] if function in _FUNCTIONS else OLDEST)
+    check_size("q", problem.q.shape)
+    check_size("k", problem.k.shape)
+    widest = max(problem.q.shape[3], problem.v.shape[3])
+    if widest > HEAD_DIMS[-1]:
+        return None
+    head_dim = min(size for size in HEAD_DIMS if size >= widest)
+
+    if function == AUTOMATIC:
+        if gpu is not None and capability == HOPPER and not _quantizing_pays(problem, gpu, head_dim):
+            return None
+        arithmetic = _fastest_arithmetic(capability)
+    elif function == VARLEN_FUNCTION:
+        arithmetic = Arithmetic("fp16", "fp32")
+    else:
+        values, _, sums = _FUNCTIONS[function]
+        arithmetic = Arithmetic(values, sums[problem.accumulator])
+    if capability == HOPPER and arithmetic in _WGMMA and function != VARLEN_FUNCTION:
+        arithmetic = arithmetic._replace(wgmma=True)
+    # These two have no `smooth_v`. It costs nothing there, and lets the FP8 accumulator run longer between flushes.
+    smooth_v = problem.smooth_v or (arithmetic.fp8 and function in (AUTOMATIC, SM90_FUNCTION))
+    return Recipe(arithmetic, head_dim, problem.granularity == "per_thread", problem.smooth_k, smooth_v, problem.causal)
+
+
+def _fastest_arithmetic(capability: Capability) -> Arithmetic:
+    if capability == HOPPER:
+        return Arithmetic("fp8", "fp32_flushed")
+    # Only these have FP8 instructions for mma.sync, and their GeForce cards sum in float16 twice as fast.
+    if capability == (8, 9) or capability.major == 12:
+        return Arithmetic("fp8", "fp16_flushed")
+    return Arithmetic("fp16", "fp32")
+
+
+def _quantizing_pays(problem: Problem, gpu: Gpu, head_dim: int) -> bool:
+    if 0 in problem.q.shape or 0 in problem.k.shape:
+        return False
+    sequences, queries, heads, q_columns = problem.q.shape
+    _, keys, kv_heads, v_columns = problem.v.shape
+    work = Workload(sequences * heads, heads // kv_heads, queries, keys, problem.causal)
+    exact_dim = min(size for size in EXACT_SCORES_PER_US if size >= max(q_columns, v_columns))
+    exact_scores = min(
+        work.busiest_scores(gpu, x.tile_rows, x.tile_keys) / x.speed for x in SM90_FORWARD if x.head_dim == exact_dim
+    )
+    # K and V are read twice, and written once.
+    moved = sequences * keys * kv_heads * (4 * (q_columns + v_columns) + 2 * head_dim)
+    attending = choose_tiling("fp8", head_dim, work, gpu)[0].microseconds(work, gpu)
+    return QUANTIZING_US + moved / BYTES_PER_US + attending < exact_scores / EXACT_SCORES_PER_US[exact_dim]

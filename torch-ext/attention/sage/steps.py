@@ -1,0 +1,51 @@
+"""The steps of quantized attention, which `kernels` runs on a GPU and `recipe` on the CPU.
+
+Each writes all of its outputs. Rows are contiguous and 16-byte aligned. A source may have fewer columns than its
+output, in multiples of 8; the others count as zeros. Means and channel scales are contiguous float32 (B, H, D).
+"""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from torch import Tensor
+
+from . import kernels, recipe
+from .formats import Groups, Operands, Statistics
+
+
+class Steps(Protocol):
+    def summarize(self, jobs: list[Statistics], limit: float, offsets: Tensor | None = None) -> None:
+        """Find the channels' means and scales of one or two tensors of the same length, at least 1."""
+
+    def to_int8(
+        self,
+        source: Tensor,
+        out: Tensor,
+        scale: Tensor,
+        groups: Groups,
+        mean: Tensor | None = None,
+        factor: float = 1.0,
+        offsets: Tensor | None = None,
+    ) -> None:
+        """Quantize (source - mean) * factor, and write the scales."""
+
+    def to_float16(
+        self, source: Tensor, out: Tensor, mean: Tensor | None, scale: Tensor | None, offsets: Tensor | None = None
+    ) -> None:
+        """Store (source - mean) / scale."""
+
+    def transpose(self, source: Tensor, out: Tensor, mean: Tensor | None = None, scale: Tensor | None = None) -> None:
+        """Make transposed V: unchanged, or with a scale as (source - mean) / scale in e4m3."""
+
+    def transposed_to_fp8(
+        self, source: Tensor, out: Tensor, mean: Tensor | None, scale: Tensor, tokens: int, limit: float
+    ) -> None:
+        """Quantize transposed V, and write its means and scales."""
+
+    def attend(self, operands: Operands) -> None:
+        """There is at least one query and one key."""
+
+
+def steps_for(tensor: Tensor) -> Steps:
+    return kernels if tensor.is_cuda else recipe

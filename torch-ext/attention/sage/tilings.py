@@ -1,0 +1,41 @@
+"""The instances of the wgmma kernel, and the choice among them."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from .._gpu import Gpu
+from .._tiling import Schedule, Workload
+
+
+class Tiling(NamedTuple):
+    values: str
+    head_dim: int
+    rows: int
+    keys: int
+    scores_per_us: float  # of one SM of an H100, on long sequences
+    suffix: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"sage_wgmma_{self.values}_d{self.head_dim}_{self.rows}x{self.keys}{self.suffix}"
+
+    def microseconds(self, work: Workload, gpu: Gpu) -> float:
+        return work.busiest_scores(gpu, self.rows, self.keys) / self.scores_per_us
+
+
+# As csrc/sage/attention_wgmma.cu lists them.
+TILINGS = (
+    Tiling("fp8", 64, 192, 128, 20000),
+    Tiling("fp8", 128, 128, 128, 15000),
+    Tiling("fp16", 64, 192, 64, 18000),
+    Tiling("fp16", 128, 128, 128, 12000),
+)
+
+
+@lru_cache(maxsize=4096)
+def choose_tiling(values: str, head_dim: int, work: Workload, gpu: Gpu) -> tuple[Tiling, Schedule]:
+    fitting = (tiling for tiling in TILINGS if (tiling.values, tiling.head_dim) == (values, head_dim))
+    tiling = min(fitting, key=lambda tiling: tiling.microseconds(work, gpu))
+    return tiling, work.schedule(gpu, tiling.rows, head_dim * (2 if values == "fp8" else 3))
