@@ -8,14 +8,17 @@ import torch
 
 from builder.local import load_build
 
-from . import report
+from . import plot, report
+from .shapes import GRID, MODELS, OFF_GRID
+
+SUITES = ("exact", "quantized")
 
 
-def measure() -> dict[str, Any]:
+def measure(suites: list[str]) -> dict[str, Any]:
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a GPU, and torch sees none.")
     # Imported late: they need Triton's timer, which a CPU build of torch lacks.
-    from . import forward, overheads
+    from . import forward, overheads, quantized
 
     lib = load_build()
     torch.manual_seed(0)
@@ -25,25 +28,40 @@ def measure() -> dict[str, Any]:
         "torch": torch.__version__,
         "cudnn": f"{cudnn // 10000}.{cudnn // 100 % 100}",
     }
-    results: dict[str, Any] = {"machine": machine, "overheads": overheads.measure(lib)}
-    for suite, shapes in (("grid", forward.GRID), ("off_grid", forward.OFF_GRID)):
-        print(f"Timing {len(shapes)} shapes ({suite})", file=sys.stderr, flush=True)
-        results[suite] = [forward.measure(lib, shape) for shape in shapes]
+    results: dict[str, Any] = {"machine": machine}
+    if "exact" in suites:
+        print("Timing exact attention", file=sys.stderr, flush=True)
+        results["exact"] = {
+            "overheads": overheads.measure(lib),
+            "grid": [forward.measure(lib, shape) for shape in GRID],
+            "off_grid": [forward.measure(lib, shape) for shape in OFF_GRID],
+        }
+    if "quantized" in suites:
+        print("Timing quantized attention", file=sys.stderr, flush=True)
+        results["quantized"] = {
+            "grid": [quantized.measure(lib, shape) for shape in GRID if shape.head_dim <= 128],
+            "models": [{"model": name, **quantized.measure(lib, shape)} for name, shape in MODELS.items()],
+            "bandwidths": quantized.bandwidths(lib),
+            "scratch": quantized.scratch(lib),
+        }
     return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time the build beside its peers.")
-    parser.add_argument("--output", type=Path, default=Path("results"), help="where speed.json, .md and .png go")
+    parser.add_argument("--output", type=Path, default=Path("results"), help="where the figures and plots go")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES, help="by default, all")
     parser.add_argument("--redraw", type=Path, metavar="JSON", help="report an earlier run; needs no GPU")
     arguments = parser.parse_args()
 
-    results = json.loads(arguments.redraw.read_text()) if arguments.redraw else measure()
+    results = json.loads(arguments.redraw.read_text()) if arguments.redraw else measure(arguments.suites)
     arguments.output.mkdir(parents=True, exist_ok=True)
     (arguments.output / "speed.json").write_text(json.dumps(results, indent=1) + "\n")
     text = report.tables(results)
     (arguments.output / "speed.md").write_text(text, encoding="utf-8")
-    report.plot(results, arguments.output / "speed.png")
+    for suite in results.keys() & SUITES:
+        title = f"{suite.capitalize()} attention, bfloat16, {results['machine']['gpu']}"
+        plot.draw(results[suite]["grid"], title, arguments.output / f"{suite}.png")
     print(text)
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from builder.manifest import ROOT
 
-from .forward import Shape
+from .shapes import Shape
 
 _FIRST_CALL = """
 import time, torch

@@ -6,20 +6,25 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+
+from .shapes import GRID, Shape
 
 
 class Contender(NamedTuple):
     attend: Callable[[Tensor, Tensor, Tensor, bool], Tensor]  # (B, S, H, D) tensors Q, K and V, and `causal`
     # Entered outside the timed calls, which must not pay for it.
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
+    row_error: float = torch.finfo(torch.bfloat16).eps  # the most that a row may have, relative to its norm
 
 
 BASELINE = "cuDNN"
+SAGE, SAGE_FP16 = "Sage2", "Sage2 fp16"
 _OPTIONAL_MODULES = {"FA3": "flash_attn_interface", "FA4": "flash_attn.cute"}
 
 
@@ -36,13 +41,37 @@ def available_peers() -> dict[str, Contender]:
     return peers
 
 
-def recorded_ratios(head_dim: int, causal: bool, length: int) -> dict[str, float]:
-    """Each optional peer's speed over cuDNN's, from an earlier run on an H100."""
-    recorded = json.loads((Path(__file__).parent / "data" / "peers_h100.json").read_text())
-    for row in recorded["forward"]:
-        if (row["head_dim"], row["causal"], row["length"]) == (head_dim, causal, length):
-            return {name: row[name] / row[BASELINE] for name in _OPTIONAL_MODULES}
-    return {}
+def recorded_ratios(shape: Shape) -> dict[str, float]:
+    """Each optional peer's speed over cuDNN's, for a shape of the grid."""
+    rows = [row for row in _recorded(shape) if row["length"] == shape.length]
+    return {name: row[name] / row[BASELINE] for row in rows for name in _OPTIONAL_MODULES}
+
+
+def sage_ratios(shape: Shape) -> dict[str, float]:
+    """SageAttention 2's speed over cuDNN's: as recorded on the grid, and estimated elsewhere.
+
+    Its time over cuDNN's is taken as linear in 1/length, between the two nearest recorded lengths. That term is mostly
+    quantization, so grouped heads count as a longer sequence: of 17 bytes moved for an element, 14 are K's and V's.
+    """
+    rows = _recorded(shape)
+    if not rows:
+        return {}
+    length = shape.length * 17 / (3 + 14 * shape.kv_heads / shape.heads)
+    low, high = rows[:2] if length < rows[1]["length"] else rows[1:]
+    weight = (1 / length - 1 / high["length"]) / (1 / low["length"] - 1 / high["length"])
+    time = weight / low["Sage2 / cuDNN"] + (1 - weight) / high["Sage2 / cuDNN"]
+    ratios = {SAGE: 1 / time}
+    if shape in GRID and shape.length == rows[1]["length"]:
+        ratios[SAGE_FP16] = rows[1][SAGE_FP16] / rows[1][BASELINE]
+    return ratios
+
+
+def _recorded(shape: Shape) -> list[dict[str, Any]]:
+    """An earlier run's rows of this head size and mask, by length; none unless this GPU is of the same kind."""
+    if "H100" not in torch.cuda.get_device_name():
+        return []
+    rows = json.loads((Path(__file__).parent / "data" / "peers_h100.json").read_text())["forward"]
+    return [row for row in rows if (row["head_dim"], row["causal"]) == (shape.head_dim, shape.causal)]
 
 
 def _through_torch(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:

@@ -1,77 +1,53 @@
-"""Results as Markdown tables and a plot."""
+"""Results as Markdown tables."""
 
 import statistics
-from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
-from .peers import BASELINE
+from .peers import BASELINE, SAGE, SAGE_FP16
 
 Row = dict[str, Any]
 
-_COLOURS = {"ours": "#d9480f", "cuDNN": "#2b8a3e", "FA2": "#adb5bd", "FA3": "#1971c2", "FA4": "#74c0fc"}
+_FASTER = "the faster of FP8 and exact"
 _OVERHEADS = {
-    "host_us": "Host time of a tiny call | {:.1f} µs",
-    "host_with_autograd_us": "The same when an input requires gradients | {:.1f} µs",
-    "host_sdpa_us": "Host time of `scaled_dot_product_attention` | {:.1f} µs",
-    "load_and_first_call_s": "`get_kernel` and the first call | {:.2f} s",
-    "scratch_bytes": "Memory beyond the output and lse, at 65536 tokens | {:.0f} bytes",
+    "host_us": ("Host time of a tiny call", "{:.1f} µs"),
+    "host_with_autograd_us": ("The same when an input requires gradients", "{:.1f} µs"),
+    "host_sdpa_us": ("Host time of `scaled_dot_product_attention`", "{:.1f} µs"),
+    "load_and_first_call_s": ("`get_kernel` and the first call", "{:.2f} s"),
+    "scratch_bytes": ("Memory beyond the output and lse, at 65536 tokens", "{:.0f} bytes"),
 }
 
 
 def tables(results: dict[str, Any]) -> str:
-    overheads = [f"| {line.format(results['overheads'][key])} |" for key, line in _OVERHEADS.items()]
-    parts = [
-        "{gpu}, torch {torch}, cuDNN {cudnn}. TFLOP/s; * marks a figure carried over by its ratio to cuDNN.".format(
-            **results["machine"]
-        ),
-        _throughput(results["grid"]),
-        _throughput(results["off_grid"]),
-        "\n".join(["| Cost | |", "|---|---|", *overheads]),
-    ]
-    return "\n\n".join(parts) + "\n"
+    machine = "{gpu}, torch {torch}, cuDNN {cudnn}. TFLOP/s; * marks a figure carried over by its ratio to cuDNN."
+    parts = [machine.format(**results["machine"])]
+    if exact := results.get("exact"):
+        parts.append("## Exact attention\n\n![Exact attention on the grid](exact.png)")
+        for rows in (exact["grid"], exact["off_grid"]):
+            parts.append(_throughput(rows, [("ours", peer) for peer in _names(rows)[1:]], ("ours", BASELINE)))
+        costs = [[name, form.format(exact["overheads"][key])] for key, (name, form) in _OVERHEADS.items()]
+        parts.append(table(["Cost", ""], costs))
+    if quantized := results.get("quantized"):
+        parts.append("## Quantized attention\n\n![Quantized attention on the grid](quantized.png)")
+        for rows in (quantized["grid"], quantized["models"]):
+            pairs = [("FP8", SAGE), ("fp16", SAGE_FP16), ("sageattn", BASELINE), ("sageattn", _FASTER)]
+            parts.append(_throughput(rows, pairs, ("FP8", SAGE if SAGE in _names(rows) else BASELINE)))
+        parts.append(table(["Op", "TB/s"], [[f"`{op}`", f"{x:.2f}"] for op, x in quantized["bandwidths"].items()]))
+        scratch = [[name, f"{x:.3f}"] for name, x in quantized["scratch"].items()]
+        parts.append(table(["Function", "Scratch bytes for an element of K"], scratch))
+    return "\n\n".join(parts).replace("*", r"\*") + "\n"
 
 
-def plot(results: dict[str, Any], path: Path) -> None:
-    rows = results["grid"]
-    head_dims = sorted({row["head_dim"] for row in rows})
-    figure = Figure(figsize=(12, 6.5), layout="constrained")
-    panels = figure.subplots(2, len(head_dims), sharey=True, squeeze=False)
-    for causal in (False, True):
-        for column, head_dim in enumerate(head_dims):
-            panel = panels[int(causal), column]
-            chosen = [row for row in rows if (row["head_dim"], row["causal"]) == (head_dim, causal)]
-            names = list(chosen[0]["tflops"])
-            width = 0.85 / len(names)
-            for index, name in enumerate(names):
-                places = [place + (index - (len(names) - 1) / 2) * width for place in range(len(chosen))]
-                carried = name in chosen[0]["carried"]
-                bars = panel.bar(
-                    places,
-                    [row["tflops"][name] for row in chosen],
-                    width,
-                    label=f"{name} (carried over)" if carried else name,
-                    color=_COLOURS[name],
-                    edgecolor="white",
-                    hatch="//" if carried else None,
-                )
-                panel.bar_label(bars, fmt="%.0f", fontsize=7)
-            panel.set_xticks(range(len(chosen)), [f"S={row['length']}" for row in chosen])
-            panel.set_title(f"D={head_dim}{', causal' if causal else ''}")
-            panel.spines[["top", "right"]].set_visible(False)
-        panels[int(causal), 0].set_ylabel("TFLOP/s")
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
-    figure.suptitle(f"Forward, bfloat16, {results['machine']['gpu']}")
-    figure.savefig(path, dpi=110)
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *rows))
 
 
-def _throughput(rows: list[Row]) -> str:
-    names = list(dict.fromkeys(name for row in rows for name in row["tflops"]))
-    header = ["B", "S", "Heads", "D", "Causal", *names, f"ours / {BASELINE}"]
-    lines = [header, ["---"] * len(header)]
+def _throughput(rows: list[Row], pairs: list[tuple[str, str]], headline: tuple[str, str]) -> str:
+    """The table, with a column for the headline's ratio, and then the mean ratio of each pair."""
+    names, labels = _names(rows), ["model"] * ("model" in rows[0])
+    lines = []
     for row in rows:
         sizes = [
+            *(row[label] for label in labels),
             row["batch"],
             row["length"],
             _pair(row["heads"], row["kv_heads"]),
@@ -81,19 +57,30 @@ def _throughput(rows: list[Row]) -> str:
             f"{row['tflops'][name]:.0f}{'*' * (name in row['carried'])}" if name in row["tflops"] else ""
             for name in names
         ]
-        lines.append([*map(str, sizes), "yes" if row["causal"] else "no", *speeds, f"{_ratio(row, BASELINE):.2f}"])
+        lines.append(
+            [*map(str, sizes), "yes" if row["causal"] else "no", *speeds, f"{_ratios([row], *headline)[0]:.2f}"]
+        )
 
     summaries = []
-    for name in names[1:]:
-        ratios = [_ratio(row, name) for row in rows if name in row["tflops"]]
-        mark = "*" * any(name in row["carried"] for row in rows)
-        summaries.append(f"{statistics.geometric_mean(ratios):.2f} times {name}{mark} (worst row {min(ratios):.2f})")
-    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return f"{table}\n\nGeometric mean: {', '.join(summaries)}.".replace("*", r"\*")
+    for ours, peer in pairs:
+        if ratios := _ratios(rows, ours, peer):
+            mark = "*" * any(peer in row["carried"] for row in rows)
+            summaries.append(
+                f"- {ours} / {peer}{mark}: {statistics.geometric_mean(ratios):.2f}, worst row {min(ratios):.2f}"
+            )
+    header = [*map(str.capitalize, labels), "B", "S", "Heads", "D", "Causal", *names, " / ".join(headline)]
+    return table(header, lines) + "\n\n" + "\n".join(summaries)
 
 
-def _ratio(row: Row, peer: str) -> float:
-    return float(row["tflops"]["ours"] / row["tflops"][peer])
+def _names(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row["tflops"]))
+
+
+def _ratios(rows: list[Row], ours: str, peer: str) -> list[float]:
+    speeds = [row["tflops"] for row in rows]
+    if peer == _FASTER:
+        return [x[ours] / max(x["FP8"], x["exact"]) for x in speeds]
+    return [x[ours] / x[peer] for x in speeds if peer in x]
 
 
 def _pair(first: int, second: int) -> str:

@@ -1,5 +1,6 @@
 """The quantized recipe, written plainly and apart from the product. Tensors are (B, H, S, D)."""
 
+import itertools
 import math
 
 import torch
@@ -60,35 +61,50 @@ def transposed(v, multiple):
     return padded.mT.unflatten(3, (-1, 16))[..., TOKEN_ORDER].flatten(3).contiguous().to(v.dtype)
 
 
-def rounded_attention(q, k, v, scale, causal, fp8, step):
-    """float64 attention whose weights are rounded, relative to the largest score up to their step of keys.
+def rounded_attention(q, k, v, scale, causal, fp8, step, headroom):
+    """float64 attention whose weights are rounded, relative to their row's reference score.
 
+    The largest of each `step` keys becomes the reference if it passes it by over `headroom` powers of two.
     Returns the output and the natural lse.
     """
     k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores, keys = q.double() @ k.mT * scale, k.shape[2]
     if causal:
         scores.masked_fill_(torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1), -math.inf)
-    steps = pad(scores, (0, -keys % step), value=-math.inf).unflatten(3, (-1, step))
-    running = steps.amax(4).cummax(3).values.repeat_interleave(step, 3)[..., :keys]
-    top, dtype = (448, FP8) if fp8 else (1, torch.float16)
+    references = pad(scores, (0, -keys % step), value=-math.inf).unflatten(3, (-1, step)).amax(4)
+    for before, largest in itertools.pairwise(references.unbind(3)):
+        largest.copy_(torch.where(largest > before + headroom * math.log(2), largest, before))
+    running = references.repeat_interleave(step, 3)[..., :keys]
+    top, dtype = (448 / 2**headroom, FP8) if fp8 else (1, torch.float16)
     lse = scores.logsumexp(3)
     weights = ((scores - running).exp() * top).float().to(dtype).double() / top * (running - lse[..., None]).exp()
     return weights @ v, lse
 
 
 def recipe(
-    q, k, v, fp8, block, step, limit=448, causal=False, scale=None, per_thread=True, smooth_k=True, smooth_v=False
+    q,
+    k,
+    v,
+    fp8,
+    block,
+    headroom,
+    limit=448,
+    causal=False,
+    scale=None,
+    per_thread=True,
+    smooth_k=True,
+    smooth_v=False,
+    small_mean=1 / 64,
 ):
     """What the functions compute: K's scales are for `block` keys, and V's channels reach `limit`."""
     scale, group = q.shape[3] ** -0.5 if scale is None else scale, q.shape[1] // k.shape[1]
     k_mean = k.double().mean(2, keepdim=True).float() * smooth_k
     q_values = quantize(q, query_group, 1 if per_thread else 16)[2]
     k_values = quantize(k.float() - k_mean, key_group, block, per_thread)[2]
-    large_mean = v.double().mean(2).abs() > v.abs().amax(2) / 64
+    large_mean = v.double().mean(2).abs() > v.abs().amax(2) * small_mean
     values, v_scale, v_mean = quantize_channels(v, limit, large_mean & smooth_v)
     values = values.double() * v_scale[:, :, None] if fp8 else v.double() - v_mean[:, :, None]
-    out, lse = rounded_attention(q_values, k_values, values, scale, causal, fp8, step)
+    out, lse = rounded_attention(q_values, k_values, values, scale, causal, fp8, block, headroom)
     smoothed_away = (q.double() * k_mean.repeat_interleave(group, 1)).sum(3) * scale
     return out + v_mean.repeat_interleave(group, 1)[:, :, None], lse + smoothed_away
 

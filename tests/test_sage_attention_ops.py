@@ -59,7 +59,9 @@ def prepare(lib, name, q, k, v, layout=1, causal=False, per_thread=True, scale=N
     if "mean" in name:
         extras["value_mean"] = mean
 
-    out, lse = oracle.rounded_attention(q_values, k_values, value.float(), scale, causal, fp8, k_block)
+    out, lse = oracle.rounded_attention(
+        q_values, k_values, value.float(), scale, causal, fp8, k_block, headroom=int(sm90)
+    )
     per_head = (
         x.repeat_interleave(q.shape[1] // k.shape[1], 1)[:, :, None]
         for x in (extras.get("value_scale", 1 + 0 * mean), mean)

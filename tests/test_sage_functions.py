@@ -20,7 +20,7 @@ def check(lib, name, accumulator, q, k, v, layout="HND", causal=False, per_threa
     keywords = {"sm_scale" if key == "scale" else key: value for key, value in options.items()}
     if name == SM90:
         keywords.pop("smooth_v", None)
-        options["smooth_v"] = True
+        options |= {"smooth_v": True, "small_mean": 1 / 4}
     inputs = (*(in_layout(x, layout) for x in (q, k, v)), layout, causal, "per_thread" if per_thread else "per_warp")
     with poisoned_memory():
         out, lse = getattr(lib, name)(*inputs, pv_accum_dtype=accumulator, return_lse=True, **keywords)
@@ -28,10 +28,11 @@ def check(lib, name, accumulator, q, k, v, layout="HND", causal=False, per_threa
 
     fp8 = name != FP16
     block = 128 if hopper and accumulator == ("fp32+fp32" if fp8 else "fp32") else 64
+    headroom = 0 if block == 64 else 3 if options.get("smooth_v") else 1
     seen = slice(q.shape[2] if causal else None)
     limit = 2.25 if accumulator == "fp32+fp16" else 448
     expected, expected_lse = oracle.recipe(
-        q, k[:, :, seen], v[:, :, seen], fp8, block, block, limit, causal, per_thread=per_thread, **options
+        q, k[:, :, seen], v[:, :, seen], fp8, block, headroom, limit, causal, per_thread=per_thread, **options
     )
     assert_follows_recipe(in_layout(out, layout), expected, fp8)
     torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-5, atol=0.01)

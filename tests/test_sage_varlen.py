@@ -27,7 +27,7 @@ def check(lib, arguments, causal=False, scale=None, smooth_k=True):
     ):
         inputs = [x.transpose(0, 1)[None] for x in (q[rows], k[keys], v[keys])]
         if all(x.numel() for x in inputs):
-            result, _ = oracle.recipe(*inputs, False, 64, 64, causal=causal, scale=scale, smooth_k=smooth_k)
+            result, _ = oracle.recipe(*inputs, False, 64, 0, causal=causal, scale=scale, smooth_k=smooth_k)
             expected[rows] = result[0].transpose(0, 1)
             exact[rows] = oracle.exact_attention(*inputs, scale, causal)[0][0].transpose(0, 1)
     oracle.assert_follows_recipe(out, expected, fp8=False)

@@ -10,39 +10,47 @@
 
 namespace attention {
 
-// A `filled` and a `freed` barrier for each stage. Each side counts its uses from 0; use n takes stage n % kStages.
+// A `filled` and a `freed` barrier for each stage. Each side keeps its own position.
 template <int kStages>
 struct Ring {
   static constexpr int kBytes = 16 * kStages;
   uint32_t address;
 
+  struct Position {
+    uint32_t stage = 0, parity = 0;
+
+    __device__ Position following() const {
+      return stage + 1 == kStages ? Position{0, parity ^ 1} : Position{stage + 1, parity};
+    }
+  };
+
   __device__ void initialize(int reading_warps) const {
-    for (int stage = 0; stage < kStages; ++stage) {
-      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(filled(stage)));
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(freed(stage)), "r"(reading_warps));
+    for (uint32_t stage = 0; stage < kStages; ++stage) {
+      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(filled({stage})));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(freed({stage})), "r"(reading_warps));
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
-  __device__ uint32_t filled(uint32_t use) const { return address + use % kStages * 8; }
-  __device__ uint32_t freed(uint32_t use) const { return filled(use) + kStages * 8; }
+  __device__ uint32_t filled(Position use) const { return address + use.stage * 8; }
+  __device__ uint32_t freed(Position use) const { return filled(use) + kStages * 8; }
 
   // A new barrier counts as having passed a phase of parity 1, so the first round does not wait.
-  __device__ void wait_freed(uint32_t use) const { wait(freed(use), (use / kStages & 1) ^ 1); }
-  __device__ void wait_filled(uint32_t use) const { wait(filled(use), use / kStages & 1); }
+  __device__ void wait_freed(Position use) const { wait(freed(use), use.parity ^ 1); }
+  __device__ void wait_filled(Position use) const { wait(filled(use), use.parity); }
 
   // The stage counts as filled once TMA has brought this many bytes.
-  __device__ void expect(uint32_t use, int bytes) const {
+  __device__ void expect(Position use, int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled(use)), "r"(bytes) : "memory");
   }
 
   // The stage was filled by this thread's own stores.
-  __device__ void publish(uint32_t use) const {
+  __device__ void publish(Position use) const {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(filled(use)) : "memory");
   }
 
   // Called by a whole warp.
-  __device__ void free(uint32_t use) const {
+  __device__ void free(Position use) const {
     asm volatile(
         "{.reg .pred leader; elect.sync _|leader, -1; @leader mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(freed(use))
         : "memory");

@@ -5,18 +5,18 @@
 
 namespace attention::wgmma {
 
-// A tile whose rows are `row_bytes` (64 or 128) long, and swizzled over that span. Adding n moves it on by 16n bytes.
-__device__ inline uint64_t describe(uint32_t address, int row_bytes) {
-  return uint64_t(row_bytes == 128 ? 1 : 2) << 62 | uint64_t(8 * row_bytes / 16) << 32 | (address & 0x3ffff) >> 4;
-}
+// A shared-memory address as descriptors hold it.
+__device__ inline uint32_t locate(uint32_t address) { return (address & 0x3ffff) >> 4; }
 
-// A tile that is read transposed: panels of 128-byte swizzled rows, side by side, `panel_bytes` apart.
-__device__ inline uint64_t describe_panels(uint32_t address, int panel_bytes) {
-  return describe(address, 128) | uint64_t(panel_bytes / 16) << 16;
+// A tile `offset` bytes past `location`, whose rows are `row_bytes` (64 or 128) long and swizzled over that span. One
+// that is read transposed may have several such panels side by side.
+__device__ inline uint64_t describe(uint32_t location, int offset, int row_bytes, int panel_bytes = 0) {
+  const uint64_t layout = uint64_t(row_bytes == 128 ? 1 : 2) << 62 | uint64_t(8 * row_bytes / 16) << 32;
+  return layout | (location + offset / 16 + (panel_bytes / 16 << 16));
 }
 
 // A tile of any size whose every 8x16 bytes are the 128 at `address`.
-__device__ inline uint64_t describe_repeated(uint32_t address) { return (address & 0x3ffff) >> 4; }
+__device__ inline uint64_t describe_repeated(uint32_t address) { return locate(address); }
 
 __device__ inline void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -28,9 +28,11 @@ struct AttentionParams {
   int64_t flush_keys;  // a power of two, at least one step's
   TileOrder order;
 
-  static constexpr int kFloats = 2;
+  static constexpr int kFloats = 4;
   float scale_log2;
   float lse_unit;  // 1 for base 2, ln 2 for natural logarithms
+  // A row's reference score weighs 2^log2_reference. A score that passes it by more than the headroom replaces it.
+  float log2_reference, headroom;
 };
 
 // A warp's 16 query rows. Lane l holds rows l/4 and l/4 + 8; in each 8 columns of a result, columns 2*(l%4) and the
@@ -55,20 +57,28 @@ __device__ inline int key_limit(const AttentionParams& p, int row, int keys) {
   return p.causal ? min(row + 1, keys) : keys;
 }
 
-// This lane's K scales: one for each block of kBlock keys.
-template <int kBlock>
+// This lane's K scales, one for each block of kBlock keys, read a step before they are needed.
+template <int kBlock, int kStepKeys>
 struct KeyScales {
-  const char* first;
-  int64_t step;
+  const char* address;
+  int64_t stride;
+  float current;
 
   __device__ KeyScales(const AttentionParams& p, const Sequence& keys, int kv_head) {
     const int ways = p.per_thread ? 4 : 1;
     const int block = p.keys.offsets ? p.keys.first_slot(keys, kQuantizedRows) * (kQuantizedRows / kBlock) : 0;
-    first = p.k_scale.at(keys.index, block * ways + (p.per_thread ? Rows::quad_lane() : 0), kv_head);
-    step = ways * p.k_scale.row_stride;
+    address = p.k_scale.at(keys.index, block * ways + (p.per_thread ? Rows::quad_lane() : 0), kv_head);
+    stride = ways * p.k_scale.row_stride;
+    current = __ldg(reinterpret_cast<const float*>(address));
   }
 
-  __device__ float at(uint32_t key) const { return __ldg(reinterpret_cast<const float*>(first + key / kBlock * step)); }
+  // Steps must come in order.
+  __device__ float take(int step, bool last) {
+    const float taken = current;
+    if ((step + 1) % (kBlock / kStepKeys) == 0) address += stride;
+    if (!last) current = __ldg(reinterpret_cast<const float*>(address));
+    return taken;
+  }
 };
 
 }  // namespace attention::sage

@@ -19,14 +19,14 @@
 
 namespace attention::sage {
 
-template <int kHeadDim_, int kConsumers_, int kKeys_, int kStages, bool kFp8_, bool kBiasMma = true>
+template <int kHeadDim_, int kConsumers_, int kKeys_, int kStages, bool kFp8_>
 struct WgmmaAttention {
   static constexpr int kHeadDim = kHeadDim_, kConsumers = kConsumers_, kKeys = kKeys_;
+  static constexpr int kScaleBlock = 128;
   static constexpr bool kFp8 = kFp8_;
   static constexpr int kThreads = 128 * (kConsumers + 1), kRows = 64 * kConsumers;
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112;
-  static constexpr int kScaleBlock = 128;
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : kConsumers == 3 ? 160 : 112;
   // Steps left when the next tile is picked: late balances best, but its Q needs time to reach L2.
   static constexpr int kLookahead = 2;
 
@@ -37,6 +37,8 @@ struct WgmmaAttention {
   static constexpr int kRingAt = kWorkRingAt + Ring<2>::kBytes, kSharedBytes = kRingAt + Ring<kStages>::kBytes;
   static_assert(kSharedBytes <= 227 * 1024);
 
+  using Position = typename Ring<kStages>::Position;
+  using WorkPosition = Ring<2>::Position;
   using Factors = typename Softmax<kFp8>::Factors;
 
   // No steps ends the kernel.
@@ -50,8 +52,9 @@ struct WgmmaAttention {
 
   __device__ Ring<2> work_ring() const { return {base + kWorkRingAt}; }
   __device__ Ring<kStages> ring() const { return {base + kRingAt}; }
-  __device__ uint32_t stage(uint32_t use) const { return base + use % kStages * kStageBytes; }
-  __device__ Work& slot(uint32_t done) const { return reinterpret_cast<Work*>(memory + kWorkAt)[done % 2]; }
+  __device__ uint32_t stage(Position at) const { return base + at.stage * kStageBytes; }
+  __device__ uint32_t tiles(Position at) const { return wgmma::locate(base) + at.stage * (kStageBytes / 16); }
+  __device__ Work& slot(WorkPosition at) const { return reinterpret_cast<Work*>(memory + kWorkAt)[at.stage]; }
   __device__ int kv_head(int head) const { return uint32_t(head) / (uint32_t(p.heads) / uint32_t(p.kv_heads)); }
 
   // For `rows` rows from `row` on; at least 1.
@@ -86,20 +89,22 @@ struct WgmmaAttention {
       }
       __syncwarp();
     }
-    work_ring().wait_freed(done);
+    const WorkPosition place{done % 2, done / 2 % 2};
+    work_ring().wait_freed(place);
     if (elected()) {
-      slot(done) = work;
-      work_ring().publish(done);
+      slot(place) = work;
+      work_ring().publish(place);
     }
     return work;
   }
 
   __device__ void produce(const CUtensorMap& k_map, const CUtensorMap& v_map) const {
-    uint32_t done = 0, use = 0;
+    uint32_t done = 0;
+    Position use;
     for (Work next = announce(blockIdx.x, 0); next.steps > 0;) {
       const int sequence = next.sequence, head = kv_head(next.head), steps = next.steps;
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, ++use) {
+      for (int step = 0; step < steps; ++step, use = use.following()) {
         ring().wait_freed(use);
         if (elected()) {
           ring().expect(use, kStageBytes);
@@ -119,28 +124,26 @@ struct WgmmaAttention {
     }
   }
 
-  __device__ void score(uint32_t (&scores)[kKeys / 2], const Query<kHeadDim>& q, uint32_t use) const {
-    const uint64_t k = wgmma::describe(stage(use), kHeadDim);
-    if (kBiasMma) wgmma::square_e5m2(scores, wgmma::describe_repeated(base + kBiasAt));
+  // Here and below, `tiles` locates a stage.
+  __device__ void score(uint32_t (&scores)[kKeys / 2], const Query<kHeadDim>& q, uint32_t tiles) const {
+    wgmma::fence();
+    wgmma::square_e5m2(scores, wgmma::describe_repeated(base + kBiasAt));
 #pragma unroll
-    for (int i = 0; i < kHeadDim / 32; ++i) wgmma::int8(scores, q.words + 4 * i, k + 2 * i, kBiasMma || i > 0);
+    for (int i = 0; i < kHeadDim / 32; ++i) {
+      wgmma::int8(scores, q.words + 4 * i, wgmma::describe(tiles, 32 * i, kHeadDim), true);
+    }
     wgmma::commit();
   }
 
-  // The FP8 accumulator cuts each product to 14 bits of the sum, so every few steps it moves to float32 and starts
-  // again.
-  __device__ bool starts_sum(int step) const { return (kFp8 ? step * kKeys & (int(p.flush_keys) - 1) : step) == 0; }
-
-  __device__ void gather(float (&output)[kHeadDim / 2], const uint32_t* weights, uint32_t use, int step) const {
-    const uint32_t v = stage(use) + kTileBytes;
+  __device__ void gather(float (&output)[kHeadDim / 2], const uint32_t* weights, uint32_t tiles, bool add) const {
+    wgmma::fence();
 #pragma unroll
     for (int i = 0; i < kKeys / (kFp8 ? 32 : 16); ++i) {
-      const bool accumulate = i > 0 || !starts_sum(step);
       if constexpr (kFp8) {
-        wgmma::e4m3(output, weights + 4 * i, wgmma::describe(v, kKeys) + 2 * i, accumulate);
+        wgmma::e4m3(output, weights + 4 * i, wgmma::describe(tiles, kTileBytes + 32 * i, kKeys), add || i > 0);
       } else {
-        wgmma::float16_transposed(output, weights + 4 * i, wgmma::describe_panels(v, kPanelBytes) + 128 * i,
-                                  accumulate);
+        const uint64_t v = wgmma::describe(tiles, kTileBytes + 16 * 128 * i, 128, kPanelBytes);
+        wgmma::float16_transposed(output, weights + 4 * i, v, add || i > 0);
       }
     }
     wgmma::commit();
@@ -172,12 +175,11 @@ struct WgmmaAttention {
     }
   };
 
-  __device__ void attend(const Work& work, int warp, uint32_t use) const {
+  __device__ void attend(const Work& work, int warp, Position& position) const {
     const Rows rows{{work.sequence, 0, int(p.queries.length)}, work.head, kv_head(work.head), work.row + 16 * warp};
     const int keys = p.keys.length, own_steps = steps(work.row + warp / 4 * 64, 64);
     const int unmasked_steps = uint32_t(key_limit(p, rows.first, keys)) / kKeys;
-    const KeyScales<kScaleBlock> k_scales(p, {work.sequence, 0, keys}, rows.kv_head);
-    float k_scale = k_scales.at(0);
+    KeyScales<kScaleBlock, kKeys> k_scales(p, {work.sequence, 0, keys}, rows.kv_head);
     Query<kHeadDim> q;
     q.load(p, rows);
 
@@ -185,77 +187,88 @@ struct WgmmaAttention {
     Flushed flushed{reinterpret_cast<float4*>(memory + kFlushedAt) + warp * (4 * kHeadDim) + threadIdx.x % 32};
     uint32_t bits[kKeys / 2], weights[kKeys / (kFp8 ? 8 : 4)];
     float scores[kKeys / 2], output[kHeadDim / 2];
-    const auto factors = [&](int step) {
-      const Factors result(p, q.scale, k_scale, step >= unmasked_steps);
-      k_scale = k_scales.at(min(step + 1, own_steps - 1) * kKeys);
-      return result;
+    const auto settle = [&] {
+      wgmma::wait<0>();
+      wgmma::pin(output);
     };
-    const auto weigh = [&](int step, const Factors& factors) {
+    // The stages of the step before, of this one, and of the next. After the last step, none follows.
+    Position previous, current = position, next = current;
+    const auto look_ahead = [&](int step) {
+      const bool last = step + 1 == own_steps;
+      const Factors factors(q.scale, k_scales.take(step, last), step >= unmasked_steps);
+      next = current.following();
+      if (!last) ring().wait_filled(next);
+      return factors;
+    };
+    const auto weigh = [&](int step, const Factors& factors, auto shrink) {
       wgmma::pin(bits);
 #pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i)
-        scores[i] = __uint_as_float(bits[i] + (kBiasMma ? 0 : __float_as_uint(kScoreBias)));
-      softmax.weigh(scores, factors, [&](int half) { return key_limit(p, rows.row(half), keys) - step * kKeys; });
+      for (int i = 0; i < kKeys / 2; ++i) scores[i] = __uint_as_float(bits[i]);
+      const auto limit = [&](int half) { return key_limit(p, rows.row(half), keys) - step * kKeys; };
+      softmax.weigh(p, scores, factors, limit, shrink);
+    };
+    // The FP8 accumulator cuts each product to 14 bits of the sum, so every few steps it moves to float32.
+    const auto accumulate = [&](int step) {
+      const bool starts_sum = (kFp8 ? step * kKeys & (int(p.flush_keys) - 1) : step) == 0;
+      if (kFp8 && starts_sum && step > 0) {
+        if (step * kKeys > int(p.flush_keys)) flushed.add_to(output, softmax.shift);
+        flushed.store(output, softmax.shift);
+      }
+      wgmma::pin(output);
+      gather(output, weights, tiles(previous), !starts_sum);
     };
 
-    ring().wait_filled(use);
+    ring().wait_filled(current);
     wgmma::pin(q.words);
-    wgmma::fence();
-    score(bits, q, use);
-    const auto first = factors(0);
+    score(bits, q, tiles(current));
+    const Factors first = look_ahead(0);
     wgmma::wait<0>();
-    weigh(0, first);
+    weigh(0, first, [](const float (&)[2]) {});
     softmax.round(scores, weights);
+    wgmma::pin(weights);
 
 #pragma unroll 1
     for (int step = 1; step < own_steps; ++step) {
-      ring().wait_filled(use + step);
-      wgmma::pin(weights);
-      wgmma::pin(output);
-      wgmma::fence();
-      score(bits, q, use + step);
-      gather(output, weights, use + step - 1, step - 1);
-      const auto current = factors(step);
-      const float before[] = {softmax.shift[0], softmax.shift[1]};
+      previous = current, current = next;
+      score(bits, q, tiles(current));
+      accumulate(step - 1);
+      const Factors factors = look_ahead(step);
       wgmma::wait<1>();
-      weigh(step, current);
-      wgmma::wait<0>();
-      wgmma::pin(output);
-      ring().free(use + step - 1);
+      weigh(step, factors, [&](const float (&decay)[2]) {
+        settle();
+        softmax.rescale(output, decay);
+        wgmma::pin(output);
+      });
+      settle();
+      ring().free(previous);
       softmax.round(scores, weights);
-      if (kFp8 && starts_sum(step)) {
-        if (step * kKeys > int(p.flush_keys)) flushed.add_to(output, before);
-        flushed.store(output, before);
-      } else {
-        softmax.rescale(output);
-      }
+      wgmma::pin(weights);
     }
 
-    wgmma::pin(weights);
-    wgmma::pin(output);
-    wgmma::fence();
-    gather(output, weights, use + own_steps - 1, own_steps - 1);
-    wgmma::wait<0>();
-    wgmma::pin(output);
-    // The last stage, and those that only later rows see.
+    previous = current;
+    accumulate(own_steps - 1);
+    settle();
+    ring().free(current);
+    // Stages that only later rows see.
 #pragma unroll 1
-    for (int step = own_steps - 1; step < work.steps; ++step) {
-      ring().wait_filled(use + step);
-      ring().free(use + step);
+    for (int step = own_steps; step < work.steps; ++step, next = next.following()) {
+      ring().wait_filled(next);
+      ring().free(next);
     }
+    position = next;
     if (kFp8 && own_steps * kKeys > int(p.flush_keys)) flushed.add_to(output, softmax.shift);
     finish(p, rows, softmax, output);
   }
 
   __device__ void consume(int warp) const {
-    for (uint32_t done = 0, use = 0;; ++done) {
-      work_ring().wait_filled(done);
-      const Work read = slot(done);
+    Position position;
+    for (WorkPosition place;; place = place.following()) {
+      work_ring().wait_filled(place);
+      const Work read = slot(place);
       const Work work{uniform(read.sequence), uniform(read.head), uniform(read.row), uniform(read.steps)};
-      work_ring().free(done);
+      work_ring().free(place);
       if (work.steps == 0) return;
-      attend(work, warp, use);
-      use += work.steps;
+      attend(work, warp, position);
     }
   }
 };

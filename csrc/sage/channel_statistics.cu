@@ -10,13 +10,11 @@ namespace attention::sage {
 namespace {
 
 constexpr int kChunk = 512;
-constexpr float kSmallMean = 1.0f / 64;  // see `Statistics` in sage/formats.py
 
 struct Job {
   Source input;
   float *mean, *scale;  // contiguous (sequences, heads, head size), or null. Without a mean, the scale is around zero.
-  int64_t drops_small_mean;
-  float* parts;  // (chunk slots, heads, 3, head size)
+  float* parts;         // (chunk slots, heads, 3, head size)
 };
 
 struct Params {
@@ -24,8 +22,9 @@ struct Params {
   int64_t job_count;
   Extent extent;
 
-  static constexpr int kFloats = 1;
-  float limit;  // see channel_scale
+  static constexpr int kFloats = 2;
+  float limit;       // see channel_scale
+  float small_mean;  // beside a scale, a mean up to this share of the largest magnitude counts as zero
 };
 
 struct Summary {
@@ -39,11 +38,11 @@ struct Summary {
     high = max_or_nan(high, other.high);
   }
 
-  __device__ void finish(const Job& job, int64_t channel, float limit) const {
-    const bool small = job.drops_small_mean && fabsf(mean) <= kSmallMean * fmaxf(high, -low);
+  __device__ void finish(const Job& job, int64_t channel, const Params& p) const {
+    const bool small = job.scale && fabsf(mean) <= p.small_mean * fmaxf(high, -low);
     const float centre = job.mean && !small ? mean : 0.0f;
     if (job.mean) job.mean[channel] = centre;
-    if (job.scale) job.scale[channel] = channel_scale(max_or_nan(high - centre, centre - low), limit);
+    if (job.scale) job.scale[channel] = channel_scale(max_or_nan(high - centre, centre - low), p.limit);
   }
 };
 
@@ -81,7 +80,7 @@ __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __
   if (threadIdx.x >= kHeadDim) return;
   Summary all = Summary::empty();
   for (int row = 0; row < Block::kRowsAtOnce; ++row) all.add(summaries[row][threadIdx.x % 8][threadIdx.x / 8]);
-  if (length <= kChunk) return all.finish(job, block.channels(p.extent) + threadIdx.x, p.limit);
+  if (length <= kChunk) return all.finish(job, block.channels(p.extent) + threadIdx.x, p);
   float* part = job.parts + int64_t(blockIdx.x) * 3 * kHeadDim + threadIdx.x;
   part[0] = all.mean, part[kHeadDim] = all.low, part[2 * kHeadDim] = all.high;
 }
@@ -98,7 +97,7 @@ __global__ void combine_chunks(const __grid_constant__ Params p) {
     const float* part = job.parts + (first + int64_t(chunk) * heads) * 3 * head_dim + threadIdx.x;
     all.add({part[0], part[head_dim], part[2 * head_dim]});
   }
-  all.finish(job, int64_t(blockIdx.x) * head_dim + threadIdx.x, p.limit);
+  all.finish(job, int64_t(blockIdx.x) * head_dim + threadIdx.x, p);
 }
 
 cudaError_t launch(const Params& p, cudaStream_t stream) {

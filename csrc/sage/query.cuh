@@ -10,7 +10,7 @@ template <int kHeadDim>
 struct Query {
   // Word 2*i + half holds columns 16*i + 4*(lane%4) and the next three, of row(half).
   uint32_t words[kHeadDim / 8];
-  float scale[2];
+  float scale[2];  // times the softmax's, in base 2
 
   __device__ void load(const AttentionParams& p, const Rows& rows) {
     if (p.q_dtype == Dtype::kInt8) {
@@ -20,6 +20,7 @@ struct Query {
     } else {
       quantize<Dtype::kFloat16>(p, rows);
     }
+    for (float& value : scale) value *= p.scale_log2;
   }
 
  private:

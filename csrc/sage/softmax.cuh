@@ -15,25 +15,23 @@ constexpr float kScoreBias = 32 * 640 * 640;
 
 template <bool kFp8>
 struct Softmax {
-  // The largest weight is 448 in e4m3, to use its whole range, and 1 in float16.
-  static constexpr float kLog2Top = kFp8 ? 8.807354922f : 0.0f;
   // Rounding kScoreBias * factor moves a weight's exponent by up to the factor.
   static constexpr float kMaxFusedFactor = 0x1p-8f;
   // Keeps every score * factor finite.
   static constexpr float kMaxFactor = 1.5e32f;
 
   float shift[2] = {INFINITY, INFINITY};  // a weight is exp2(score + shift)
+  float least[2] = {INFINITY, INFINITY};  // the shift, less the headroom
   float total[2] = {};                    // this lane's part of the row sum
-  float decay[2];                         // by what the last tile shrank the earlier weights
 
   // What turns a tile's integers into base-2 scores. It needs no score, so it is found while the product runs.
   struct Factors {
     float row[2];
     bool fused;
 
-    __device__ Factors(const AttentionParams& p, const float (&q_scale)[2], float k_scale, bool masked) {
+    __device__ Factors(const float (&q_scale)[2], float k_scale, bool masked) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) row[half] = q_scale[half] * k_scale * p.scale_log2;
+      for (int half = 0; half < 2; ++half) row[half] = q_scale[half] * k_scale;
       // As unsigned integers, negative factors and NaN count as too large.
       const bool small = max(__float_as_uint(row[0]), __float_as_uint(row[1])) <= __float_as_uint(kMaxFusedFactor);
       fused = __all_sync(kWholeWarp, small && !masked);
@@ -41,21 +39,15 @@ struct Softmax {
   };
 
   // Turns biased scores into weights, in place. `limit` gives a row's key limit, counted from the tile's first key.
-  template <int kCount, typename Limit>
-  __device__ void weigh(float (&scores)[kCount], Factors factors, Limit limit) {
+  // When a row's weights would pass the top, `shrink` gets the factors for the output so far.
+  template <int kCount, typename Limit, typename Shrink>
+  __device__ void weigh(const AttentionParams& p, float (&scores)[kCount], Factors factors, Limit limit,
+                        Shrink shrink) {
     float bias = kScoreBias;
     float largest[2];
     if (__builtin_expect(factors.fused, 1)) {
-      // Positive floats order like integers, of which Hopper compares three at a time.
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const auto bits = [&](int j) { return __float_as_int(scores[index(half, j)]); };
-        int chains[2] = {max(bits(0), bits(1)), max(bits(2), bits(3))};
-#pragma unroll
-        for (int j = 4; j < kCount / 2; j += 2)
-          chains[j / 2 % 2] = __vimax3_s32(chains[j / 2 % 2], bits(j), bits(j + 1));
-        largest[half] = __int_as_float(max(chains[0], chains[1]));
-      }
+      for (int half = 0; half < 2; ++half) largest[half] = largest_of(scores, half);
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -74,35 +66,39 @@ struct Softmax {
       bias = 0.0f;
     }
 
-    float offset[2];
+    float wanted[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      // Rounded down, so that no weight passes the top even where scores dwarf kLog2Top.
-      const float own = __fmaf_rd(bias - largest[half], factors.row[half], kLog2Top);
-      const float next = across_lanes<1, 4>(fminf(own, shift[half]), fminf);
-      decay[half] = fast_exp2(next - shift[half]);
-      shift[half] = next;
-      offset[half] = fmaf(-bias, factors.row[half], next);
+      // This and `least` are rounded so that no weight passes the top, even where scores dwarf it.
+      wanted[half] = __fmaf_rd(bias - largest[half], factors.row[half], p.log2_reference);
     }
+    if (__builtin_expect(__any_sync(kWholeWarp, wanted[0] < least[0] || wanted[1] < least[1]), 0)) {
+      float decay[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float sum[2] = {total[half] * decay[half]};
-#pragma unroll
-      for (int j = 0; j < kCount / 2; ++j) {
-        float& score = scores[index(half, j)];
-        score = fast_exp2(fmaf(score, factors.row[half], offset[half]));
-        sum[j % 2] = j == 1 ? score : sum[j % 2] + score;
+      for (int half = 0; half < 2; ++half) {
+        const float of_row = across_lanes<1, 4>(wanted[half], fminf);
+        const float next = of_row < least[half] ? of_row : shift[half];
+        decay[half] = fast_exp2(next - shift[half]);
+        shift[half] = next;
+        least[half] = __fadd_ru(next, -p.headroom);
+        total[half] *= decay[half];
       }
-      total[half] = sum[0] + sum[1];
+      shrink(decay);
+    }
+
+    const float offset[] = {fmaf(-bias, factors.row[0], shift[0]), fmaf(-bias, factors.row[1], shift[1])};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int half = i / 2 % 2;
+      scores[i] = fast_exp2(fmaf(scores[i], factors.row[half], offset[half]));
+      total[half] += scores[i];
     }
   }
 
   template <int kCount>
-  __device__ void rescale(float (&output)[kCount]) const {
-    if (__any_sync(kWholeWarp, decay[0] != 1.0f || decay[1] != 1.0f)) {
+  __device__ static void rescale(float (&output)[kCount], const float (&decay)[2]) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) output[i] *= decay[i / 2 % 2];
-    }
+    for (int i = 0; i < kCount; ++i) output[i] *= decay[i / 2 % 2];
   }
 
   // Rounds weights into the A operand of P·V. For e4m3, V's permuted layout matches the order of the accumulator.
@@ -120,6 +116,16 @@ struct Softmax {
   }
 
  private:
+  // Positive floats order like integers, of which Hopper compares three at a time.
+  template <int kCount>
+  __device__ static float largest_of(const float (&scores)[kCount], int half) {
+    const auto bits = [&](int j) { return __float_as_int(scores[index(half, j)]); };
+    int chains[2] = {max(bits(0), bits(1)), max(bits(2), bits(3))};
+#pragma unroll
+    for (int j = 4; j < kCount / 2; j += 2) chains[j / 2 % 2] = __vimax3_s32(chains[j / 2 % 2], bits(j), bits(j + 1));
+    return __int_as_float(max(chains[0], chains[1]));
+  }
+
   // The place in an accumulator of a lane's j-th value in a row.
   __device__ static constexpr int index(int half, int j) { return j / 2 * 4 + 2 * half + j % 2; }
 };

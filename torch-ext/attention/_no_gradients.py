@@ -34,18 +34,25 @@ def refuse_backward_through_writes(op: Any) -> None:
     name = op._schema.name.partition("::")[2]
     written = {index: argument.name for index, argument in enumerate(op._schema.arguments) if argument.is_write}
 
+    def below_autograd(keys: Any, arguments: tuple[Any, ...]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
     def with_autograd(keys: Any, *arguments: Any) -> Any:
-        refuse_tangents(name, *(x for x in arguments if isinstance(x, Tensor)))
-        sources = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()]
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        refuse_tangents(name, *tensors)
+        sources = [x for x in tensors if x.requires_grad] if torch.is_grad_enabled() else []
+        if not sources:
+            return below_autograd(keys, arguments)
         for index, target in written.items():
-            if sources and arguments[index].requires_grad and arguments[index].is_leaf:
+            if arguments[index].requires_grad and arguments[index].is_leaf:
                 raise ValueError(f"{target} requires gradients, but is written to; pass a tensor that does not")
-        with torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
-            result = op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        with torch.no_grad():
+            result = below_autograd(keys, arguments)
         for target in (arguments[index] for index in written):
-            if sources and target.is_floating_point():
+            if target.is_floating_point():
                 target.copy_(_Severed.apply(name, target.detach(), *sources))
-        return _Severed.apply(name, result, *sources) if sources and result is not None else result
+        return None if result is None else _Severed.apply(name, result, *sources)
 
     LIBRARY.impl(op, with_autograd, "Autograd", with_keyset=True)
 

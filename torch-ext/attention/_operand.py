@@ -63,8 +63,13 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def may_overlap(first: Tensor, second: Tensor) -> bool:
     """Whether the address ranges of two tensors meet."""
-    if not (_has_memory(first) and _has_memory(second)) and first.untyped_storage() is not second.untyped_storage():
-        return False
+    one, other = first.untyped_storage(), second.untyped_storage()
+    if one is not other:
+        if one.device.type == "meta" or other.device.type == "meta":
+            return False
+        # Far quicker than finding the tensors' own ends.
+        if one.data_ptr() + one.nbytes() <= other.data_ptr() or other.data_ptr() + other.nbytes() <= one.data_ptr():
+            return False
     return _address(first) < _end(second) and _address(second) < _end(first)
 
 

@@ -121,7 +121,7 @@ def sageattn_qk_int8_pv_fp8_cuda_sm90(
     smooth_k: bool = True,
     return_lse: bool = False,
 ) -> Result:
-    """`sageattn_qk_int8_pv_fp8_cuda` with the defaults for compute capability 9.0. It always smooths V."""
+    """`sageattn_qk_int8_pv_fp8_cuda` with the defaults for compute capability 9.0. It smooths V where that helps."""
     call = _gather(SM90_FUNCTION, q, k, v, tensor_layout, is_causal, sm_scale, return_lse, smooth_k)
     return _run(_with_arithmetic(call, qk_quant_gran, pv_accum_dtype, False))
 

@@ -22,7 +22,7 @@ POWER_OF_TWO = 0.0
 V_PADDING = 64
 # The rows of a quantization kernel's tile. A packed sequence's scales start on one.
 QUANTIZED_ROWS = 128
-SMALL_MEAN = 1 / 64
+HEADROOM = 3.0
 LOG2_E = math.log2(math.e)
 
 
@@ -103,6 +103,18 @@ class Operands(NamedTuple):
         return self.q_groups.ways > 1
 
     @property
+    def headroom(self) -> float:
+        """By how many powers of two a weight may pass its row's reference before it becomes the reference."""
+        if not self.arithmetic.wgmma:
+            return 0.0
+        # Headroom spares rescaling, but more weights underflow. Those lose their share of V's mean, unless it is apart.
+        return 8.0 if not self.arithmetic.fp8 else 1.0 if self.v_mean is None else HEADROOM
+
+    @property
+    def reference_weight(self) -> float:
+        return FP8_MAX / 2.0**self.headroom if self.arithmetic.fp8 else 1.0
+
+    @property
     def scale_log2(self) -> float:
         return max(-FLOAT32.max, min(self.scale * LOG2_E, FLOAT32.max))
 
@@ -117,6 +129,3 @@ class Statistics(NamedTuple):
     source: Tensor
     mean: Tensor | None  # without one, the scale is around zero
     scale: Tensor | None
-    # Around zero, the rounding errors of 16-bit values cancel. Around another centre they leave a bias, which shows in
-    # a long average unless the mean dwarfs it. So V's mean counts as zero up to SMALL_MEAN of its largest magnitude.
-    drops_small_mean: bool = False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -13,13 +15,13 @@ from .tilings import choose_tiling
 Integers = tuple[int, ...]
 
 STATISTICS_CHUNK = 512
-# Hopper's FP8 accumulator truncates, which shrinks a sum of one sign in proportion to its length. Centred V has none.
+# Hopper's FP8 accumulator truncates, which shrinks long sums of one sign. Smoothed V has few such sums.
 FLUSH_KEYS = 128
 FLUSH_KEYS_CENTRED = 512
 _DTYPES = {torch.int8: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
-def summarize(jobs: list[Statistics], limit: float, offsets: Tensor | None = None) -> None:
+def summarize(jobs: list[Statistics], limit: float, small_mean: float = 0.0, offsets: Tensor | None = None) -> None:
     first = jobs[0]
     sequences, tokens, heads, _ = first.source.shape
     count, _, head_dim = next(x for x in (first.mean, first.scale) if x is not None).shape
@@ -31,13 +33,12 @@ def summarize(jobs: list[Statistics], limit: float, offsets: Tensor | None = Non
             *_source(job.source),
             _address(job.mean),
             _address(job.scale),
-            job.drops_small_mean,
             parts.data_ptr() + index * job_bytes,
         )
         for index, job in enumerate(jobs)
     ]
     integers = (*described[0], *described[-1], len(jobs), *_sequences(first.source, offsets), heads, head_dim)
-    _launch("sage_channel_statistics", first.source, integers, limit)
+    _launch("sage_channel_statistics", first.source, integers, limit, small_mean)
 
 
 def to_int8(
@@ -96,7 +97,8 @@ def attend(operands: Operands) -> None:
         FLUSH_KEYS if operands.v_mean is None else FLUSH_KEYS_CENTRED,
         *order,
     )
-    _launch(name, q, integers, operands.scale_log2, operands.lse_unit)
+    floats = (operands.scale_log2, operands.lse_unit, math.log2(operands.reference_weight), operands.headroom)
+    _launch(name, q, integers, *floats)
 
 
 def _launch(name: str, on: Tensor, integers: Integers, *floats: float) -> None:

@@ -22,6 +22,7 @@ class Recipe(NamedTuple):
     per_thread: bool
     smooth_k: bool
     smooth_v: bool
+    small_mean: float  # see `Steps.summarize`
     causal: bool
 
     def run(
@@ -51,9 +52,9 @@ class Recipe(NamedTuple):
         # float16 holds float16, and float32 any sum of it. All else is scaled into range.
         scales_v = arithmetic[:2] != ("fp16", "fp32") or v.dtype != torch.float16 or self.smooth_v
         k_mean, v_mean, v_scale = per_channel(self.smooth_k), per_channel(self.smooth_v), per_channel(scales_v)
-        jobs = [Statistics(v, v_mean, v_scale, True)] * scales_v + [Statistics(k, k_mean, None)] * self.smooth_k
+        jobs = [Statistics(v, v_mean, v_scale)] * scales_v + [Statistics(k, k_mean, None)] * self.smooth_k
         if jobs:
-            steps.summarize(jobs, arithmetic.value_limit, offsets)
+            steps.summarize(jobs, arithmetic.value_limit, self.small_mean, offsets)
 
         groups = key_groups(arithmetic.key_block, self.per_thread)
         slotted = keys if offsets is None else keys + sequences * QUANTIZED_ROWS

@@ -32,6 +32,13 @@ _FUNCTIONS = {
 }
 _WGMMA = (Arithmetic("fp16", "fp32"), Arithmetic("fp8", "fp32_flushed"))
 
+# Around zero, the rounding errors of 16-bit values cancel. Around another centre they leave a bias, which shows in a
+# long average unless the mean dwarfs it. So a mean of V up to this share of the channel's largest magnitude is left in.
+SMALL_MEAN = 1 / 64
+# The functions without `smooth_v` take out large means, which lets the FP8 accumulator run longer between flushes.
+# Taking out more would cost accuracy where most weight is on a token whose V is near zero, as in language models.
+SMALL_MEAN_UNASKED = 1 / 4
+
 # An H100's speeds, for choosing between the exact and the quantized call.
 EXACT_SCORES_PER_US = {64: 15500.0, 96: 12000.0, 128: 10500.0}  # of one SM, with a tiling of speed 1
 BYTES_PER_US = 2.7e6
@@ -90,9 +97,10 @@ def make_plan(problem: Problem, gpu: Gpu | None) -> Recipe | None:
         arithmetic = Arithmetic(values, sums[problem.accumulator])
     if capability == HOPPER and arithmetic in _WGMMA and function != VARLEN_FUNCTION:
         arithmetic = arithmetic._replace(wgmma=True)
-    # These two have no `smooth_v`. It costs nothing there, and lets the FP8 accumulator run longer between flushes.
     smooth_v = problem.smooth_v or (arithmetic.fp8 and function in (AUTOMATIC, SM90_FUNCTION))
-    return Recipe(arithmetic, head_dim, problem.granularity == "per_thread", problem.smooth_k, smooth_v, problem.causal)
+    small_mean = SMALL_MEAN if problem.smooth_v else SMALL_MEAN_UNASKED
+    per_thread = problem.granularity == "per_thread"
+    return Recipe(arithmetic, head_dim, per_thread, problem.smooth_k, smooth_v, small_mean, problem.causal)
 
 
 def _fastest_arithmetic(capability: Capability) -> Arithmetic:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from .._checks import FLOAT32
 from .._tiling import round_up
-from .formats import FP8, FP8_MAX, POWER_OF_TWO, SMALL_MEAN, Groups, Operands, Statistics, key_groups
+from .formats import FP8, FP8_MAX, POWER_OF_TWO, Groups, Operands, Statistics, key_groups
 
 BLOCK_QUERIES = 1024
 SMALLEST_INT8_RANGE = 1e-7
@@ -19,14 +19,14 @@ MAX_FACTOR = 1.5e32
 _EXPONENT_BITS = 0x7F800000
 
 
-def summarize(jobs: list[Statistics], limit: float, offsets: Tensor | None = None) -> None:
+def summarize(jobs: list[Statistics], limit: float, small_mean: float = 0.0, offsets: Tensor | None = None) -> None:
     assert offsets is None, "packed sequences come one at a time"
-    for source, mean, scale, drops_small_mean in jobs:
+    for source, mean, scale in jobs:
         head_dim = next(x for x in (mean, scale) if x is not None).shape[2]
         if mean is not None:
             mean.copy_(_widened(source.sum(1, dtype=torch.float64) / source.shape[1], head_dim))
-            if drops_small_mean:
-                mean.masked_fill_(mean.abs() <= SMALL_MEAN * _widened(source.abs().amax(1).float(), head_dim), 0)
+            if scale is not None:
+                mean.masked_fill_(mean.abs() <= small_mean * _widened(source.abs().amax(1).float(), head_dim), 0)
         if scale is not None:
             largest = _centred(source, mean, head_dim).abs().amax(1)
             power_of_two = (largest.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
@@ -85,19 +85,20 @@ def _attend_rows(operands: Operands, rows: Tensor) -> None:
     _, keys, kv_heads, head_dim = k.shape
     k_groups = key_groups(arithmetic.key_block, operands.per_thread)
     q, q_scale = (x.unflatten(1, (kv_heads, -1)) for x in _quantized_queries(operands, rows))
-    top, weight_dtype = (FP8_MAX, FP8) if arithmetic.fp8 else (1.0, torch.float16)
-    maximum, total, output = torch.full_like(q_scale, -math.inf), torch.zeros_like(q_scale), torch.zeros_like(q)
+    unit, weight_dtype = operands.reference_weight, FP8 if arithmetic.fp8 else torch.float16
+    reference, total, output = torch.full_like(q_scale, -math.inf), torch.zeros_like(q_scale), torch.zeros_like(q)
 
     end = min(keys, int(rows[-1]) + 1) if operands.causal else keys
     for first in range(0, end, arithmetic.key_block):
         last = min(first + arithmetic.key_block, end)
         columns = torch.arange(first, last)
-        factor = q_scale * operands.k_scale[:, :, None, None, k_groups.of(columns)] * operands.scale_log2
+        factor = q_scale * operands.scale_log2 * operands.k_scale[:, :, None, None, k_groups.of(columns)]
         scores = (q @ _by_head(k[:, first:last]).mT) * factor.clamp(-MAX_FACTOR, MAX_FACTOR)
         if operands.causal:
             scores.masked_fill_(columns > rows[:, None], -math.inf)
-        previous, maximum = maximum, torch.maximum(maximum, scores.amax(-1, keepdim=True))
-        weights, decay = (scores - maximum).exp2() * top, (previous - maximum).exp2()
+        previous, largest = reference, scores.amax(-1, keepdim=True)
+        reference = torch.where(largest - previous > operands.headroom, largest, previous)
+        weights, decay = (scores - reference).exp2() * unit, (previous - reference).exp2()
         total = total * decay + weights.sum(-1, keepdim=True)
 
         values = _untransposed(v, first, last) if arithmetic.fp8 else v[:, first:last]
@@ -113,7 +114,7 @@ def _attend_rows(operands: Operands, rows: Tensor) -> None:
         output += operands.v_mean[:, :, None, None]
     out[:, rows] = output.flatten(1, 2).transpose(1, 2)[..., : out.shape[3]].to(out.dtype)
     if lse is not None:
-        log2 = maximum + (total / top).log2()
+        log2 = reference + (total / unit).log2()
         if operands.k_mean is not None:
             exact_q = _widened(operands.q[:, rows].float(), head_dim).transpose(1, 2).unflatten(1, (kv_heads, -1))
             log2 += (exact_q * operands.k_mean[:, :, None, None]).sum(-1, keepdim=True) * operands.scale_log2

@@ -15,8 +15,13 @@ from .formats import Groups, Operands, Statistics
 
 
 class Steps(Protocol):
-    def summarize(self, jobs: list[Statistics], limit: float, offsets: Tensor | None = None) -> None:
-        """Find the channels' means and scales of one or two tensors of the same length, at least 1."""
+    def summarize(
+        self, jobs: list[Statistics], limit: float, small_mean: float = 0.0, offsets: Tensor | None = None
+    ) -> None:
+        """Find the channels' means and scales of one or two tensors of the same length, at least 1.
+
+        Beside a scale, a mean up to `small_mean` of the channel's largest magnitude counts as zero.
+        """
 
     def to_int8(
         self,

@@ -17,6 +17,7 @@ from .formats import HEAD_DIMS, QUANTIZED_ROWS
 
 OLDEST = Capability(8, 0)
 _in_reach = lru_cache(maxsize=4096)(in_reach)
+_may_overlap_itself = lru_cache(maxsize=4096)(may_overlap_itself)
 
 
 def heads_first(layout: str) -> bool:
@@ -88,7 +89,7 @@ def writing(targets: dict[str, Tensor], inputs: Sequence[Tensor | None]) -> Iter
     buffers = []
     for index, (name, target) in enumerate(targets.items()):
         operand = describe(target)
-        if may_overlap_itself(operand):
+        if _may_overlap_itself(operand):
             raise ValueError(f"{name} has strides {operand.strides}, so its elements may overlap; make it contiguous")
         others = (*inputs, *list(targets.values())[:index])
         # Scales and means are written singly, but some as one flat array.

@@ -1,0 +1,52 @@
+"""A grid's throughputs as a bar chart."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from .report import Row
+
+# Contenders without a colour are left out.
+_COLOURS = {
+    "ours": "#d9480f",
+    "FP8": "#d9480f",
+    "fp16": "#ffa94d",
+    "exact": "#862e9c",
+    "cuDNN": "#2b8a3e",
+    "FA2": "#adb5bd",
+    "FA3": "#1971c2",
+    "FA4": "#74c0fc",
+    "Sage2": "#1971c2",
+}
+
+
+def draw(rows: list[Row], title: str, path: Path) -> None:
+    head_dims = sorted({row["head_dim"] for row in rows})
+    figure = Figure(figsize=(12, 6.5), layout="constrained")
+    panels = figure.subplots(2, len(head_dims), sharey=True, squeeze=False)
+    for causal in (False, True):
+        for column, head_dim in enumerate(head_dims):
+            panel = panels[int(causal), column]
+            chosen = [row for row in rows if (row["head_dim"], row["causal"]) == (head_dim, causal)]
+            names = [name for name in chosen[0]["tflops"] if name in _COLOURS]
+            width = 0.85 / len(names)
+            for index, name in enumerate(names):
+                places = [place + (index - (len(names) - 1) / 2) * width for place in range(len(chosen))]
+                carried = name in chosen[0]["carried"]
+                bars = panel.bar(
+                    places,
+                    [row["tflops"][name] for row in chosen],
+                    width,
+                    label=f"{name} (carried over)" if carried else name,
+                    color=_COLOURS[name],
+                    edgecolor="white",
+                    hatch="//" if carried else None,
+                )
+                panel.bar_label(bars, fmt="%.0f", fontsize=7)
+            panel.set_xticks(range(len(chosen)), [f"S={row['length']}" for row in chosen])
+            panel.set_title(f"D={head_dim}{', causal' if causal else ''}")
+            panel.spines[["top", "right"]].set_visible(False)
+        panels[int(causal), 0].set_ylabel("TFLOP/s")
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    figure.suptitle(title)
+    figure.savefig(path, dpi=110)

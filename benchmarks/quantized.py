@@ -1,0 +1,74 @@
+"""Throughput and memory of quantized attention, and the bandwidth of the quantization ops."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.testing import do_bench
+
+from .peers import BASELINE, Contender, available_peers, sage_ratios
+from .shapes import Shape
+from .timing import throughputs
+
+# Each function, and the relative error that its worst row may have.
+FUNCTIONS = {
+    "FP8": ("sageattn_qk_int8_pv_fp8_cuda_sm90", 0.08),
+    "fp16": ("sageattn_qk_int8_pv_fp16_cuda", 0.03),
+    "sageattn": ("sageattn", 0.08),
+}
+
+
+def measure(lib: ModuleType, shape: Shape) -> dict[str, Any]:
+    contenders = {
+        label: Contender(partial(_in_nhd, getattr(lib, name)), row_error=error)
+        for label, (name, error) in FUNCTIONS.items()
+    }
+    contenders["exact"] = Contender(lambda q, k, v, causal: lib.attention(q, k, v, causal=causal))
+    contenders[BASELINE] = available_peers()[BASELINE]
+    tflops = throughputs(contenders, shape)
+    carried = {name: ratio * tflops[BASELINE] for name, ratio in sage_ratios(shape).items()}
+    return {**asdict(shape), "tflops": tflops | carried, "carried": list(carried)}
+
+
+def bandwidths(lib: ModuleType) -> dict[str, float]:
+    """The bytes of each op's tensors, once each, over its time; in TB/s."""
+    batch, heads, tokens, dim = 8, 32, 8192, 128
+    rows = torch.randn(batch, heads, tokens, dim, device="cuda", dtype=torch.bfloat16)
+    columns = torch.randn(batch, heads, dim, tokens, device="cuda", dtype=torch.bfloat16)
+    int8, fp8 = torch.empty_like(rows, dtype=torch.int8), torch.empty_like(columns, dtype=torch.float8_e4m3fn)
+    floats = partial(torch.zeros, batch, heads, device="cuda")
+    arguments = {
+        "quant_per_block_int8_cuda": (rows, int8, floats(tokens // 128), 0.1, 128),
+        "quant_per_block_int8_fuse_sub_mean_cuda": (rows, floats(dim).to(rows), int8, floats(tokens // 64), 64),
+        "quant_per_warp_int8_cuda": (rows, int8, floats(tokens // 32), 128, 32),
+        "sub_mean_cuda": (rows, floats(dim).to(rows), rows.half()),
+        "transpose_pad_permute_cuda": (rows, columns),
+        "scale_fuse_quant_cuda": (columns, fp8, floats(dim), tokens, 448.0),
+        "mean_scale_fuse_quant_cuda": (columns, fp8, floats(dim), floats(dim), tokens, 448.0),
+    }
+    return {
+        name: sum(x.nbytes for x in given if isinstance(x, Tensor))
+        / do_bench(partial(getattr(lib.ops, name), *given, 1), return_mode="median")
+        / 1e9
+        for name, given in arguments.items()
+    }
+
+
+def scratch(lib: ModuleType) -> dict[str, float]:
+    """Peak memory beyond the inputs and the output, in bytes for each element of K."""
+    q, k, v = Shape(1, 32768, 16, 16, 128, 128, True).inputs()
+    result = {}
+    for label in ("FP8", "fp16"):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        _in_nhd(getattr(lib, FUNCTIONS[label][0]), q, k, v, True)
+        result[label] = (torch.cuda.max_memory_allocated() - before - q.nbytes) / k.numel()
+    return result
+
+
+def _in_nhd(function: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    return function(q, k, v, "NHD", causal)

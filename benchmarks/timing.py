@@ -1,0 +1,46 @@
+"""Checking contenders on one shape, and timing them in turns."""
+
+import math
+import statistics
+from functools import partial
+
+import torch
+from torch import Tensor
+from triton.testing import do_bench
+
+from .peers import Contender
+from .shapes import Shape
+
+ROUNDS = 3
+
+
+def throughputs(contenders: dict[str, Contender], shape: Shape) -> dict[str, float]:
+    """In TFLOP/s."""
+    q, k, v = shape.inputs()
+    calls = {name: partial(contender.attend, q, k, v, shape.causal) for name, contender in contenders.items()}
+    for name, call in calls.items():
+        with contenders[name].setting():
+            _check(name, call(), q, k, v, shape.causal, contenders[name].row_error)
+
+    names = list(calls)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(ROUNDS):
+        # The card throttles on power, so whoever runs first has an edge: rotate.
+        for name in names[turn:] + names[:turn]:
+            with contenders[name].setting():
+                times[name].append(do_bench(calls[name], return_mode="median"))
+    return {name: shape.operations / statistics.median(times[name]) / 1e9 for name in names}
+
+
+def _check(name: str, out: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool, allowed: float) -> None:
+    """Sampled rows of the first and the last head, against float64."""
+    length = q.shape[1]
+    rows = torch.linspace(0, length - 1, 256, device=q.device).long()
+    for end in (0, -1):
+        scores = q[end, rows, end].double() @ k[end, :, end].double().T / math.sqrt(q.shape[3])
+        if causal:
+            scores.masked_fill_(torch.arange(length, device=q.device) > rows[:, None], -math.inf)
+        exact = scores.softmax(-1) @ v[end, :, end].double()
+        error = ((out[end, rows, end] - exact).norm(dim=1) / exact.norm(dim=1)).max().item()
+        if not error < allowed:
+            raise RuntimeError(f"{name} is wrong on Q {tuple(q.shape)}: a row's relative error is {error:.2e}")
