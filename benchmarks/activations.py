@@ -57,9 +57,10 @@ def report(captured: dict[str, Layers], device: str) -> str:
         for name in FUNCTIONS:
             cosines, errors = [], []
             for layer in layers:
-                inputs, causal = [x.to(device) for x in layer], model == TEXT_MODEL
-                exact = scaled_dot_product_attention(*(x.double() for x in inputs), is_causal=causal).flatten()
-                out = getattr(lib, name)(*inputs, is_causal=causal).double().flatten()
+                q, k, v = (x.to(device) for x in layer)
+                causal = model == TEXT_MODEL
+                exact = scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=causal).flatten()
+                out = getattr(lib, name)(q, k, v, is_causal=causal).double().flatten()
                 cosines.append(cosine_similarity(out, exact, dim=0).item())
                 errors.append(((out - exact).abs().sum() / exact.abs().sum()).item())
             cosine = f"{statistics.mean(cosines):.5f} ({min(cosines):.5f})"

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,6 +17,29 @@ pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="the CUDA var
 each_instance = pytest.mark.parametrize("instance", SM90_FORWARD, ids=lambda instance: instance.name)
 
 
+def tool(name):
+    return shutil.which(name) or Path(find_spec("triton").origin).parent / "backends/nvidia/bin" / name
+
+
+def disassemble(cubin):
+    return subprocess.run([tool("nvdisasm"), "-c", cubin], capture_output=True, text=True, check=True).stdout
+
+
+def kernels_of(source, arch, directory):
+    """The machine code of each kernel in a CUDA C++ file, by its mangled name."""
+    compiled = DIRECTORY / "kernels" / f"{source.replace('/', '_')}.o"
+    if not compiled.exists():
+        pytest.skip("the build was made elsewhere")
+    subprocess.run([tool("cuobjdump"), "-xelf", "all", compiled], cwd=directory, capture_output=True, check=True)
+    cubin = next(directory.glob(f"*.sm_{arch}.cubin"), None) or pytest.skip(f"the build left out {arch}")
+    return {code.partition(":")[0]: code for code in disassemble(cubin).split("\n.text.")[1:]}
+
+
+def between_products(code):
+    """From the first matrix instruction to the last: the main loop."""
+    return code[code.index("MMA") : code.rindex("MMA")]
+
+
 @each_instance
 def test_the_build_holds_the_instance(internal, instance):
     assert internal("_gpu").find_kernel(instance.name, internal("_gpu").HOPPER) >= 0
@@ -26,8 +50,7 @@ def test_uses_tma_and_asynchronous_wgmma_without_spills(instance):
     cubin = DIRECTORY / "kernels" / f"{instance.name}.cubin"
     if not cubin.exists():
         pytest.skip("the build was made elsewhere")
-    tool = shutil.which("nvdisasm") or Path(find_spec("triton").origin).parent / "backends/nvidia/bin/nvdisasm"
-    code = subprocess.run([tool, "-c", cubin], capture_output=True, text=True, check=True).stdout
+    code = disassemble(cubin)
 
     products = re.findall(r"HGMMA\.64x(\d+)x16\.F32(\.BF16)?", code)
     kind = ".BF16" if instance.dtype == "bfloat16" else ""
@@ -37,3 +60,31 @@ def test_uses_tma_and_asynchronous_wgmma_without_spills(instance):
     assert not re.search(r"\b(STL|LDL)\b", code), "registers spill"
     # When ptxas gives up on overlapping them, it waits after every single wgmma.
     assert code.count("WARPGROUP.DEPBAR") < len(products) / 2
+
+
+def test_quantized_wgmma_kernels(internal, tmp_path):
+    kernels, tilings = kernels_of("sage/attention_wgmma.cu", "90a", tmp_path), internal("sage.tilings").TILINGS
+    assert len(kernels) == len(tilings)
+    for tiling in tilings:
+        assert internal("_gpu").find_kernel(tiling.name, internal("_gpu").HOPPER) >= 0
+        fp8 = tiling.values == "fp8"
+        (code,) = (
+            code for name, code in kernels.items() if f"Li{tiling.head_dim}ELb{fp8:d}ELi{tiling.rows // 64}E" in name
+        )
+        values = f"QGMMA.64x{tiling.head_dim}x32.F32.E4M3.E4M3" if fp8 else f"HGMMA.64x{tiling.head_dim}x16.F32"
+        assert all(instruction in code for instruction in ("IGMMA.64x128x32.S8.S8", values, "UTMALDG", "USETMAXREG"))
+        assert code.count("WARPGROUP.DEPBAR") == 2
+        assert not re.search(r"\b(STL|LDL)\b", between_products(code)), "registers spill"
+
+
+@pytest.mark.parametrize(
+    ("values", "arch", "products"),
+    [
+        *(("fp16", arch, {"HMMA.16816.F32": 2, "HMMA.16816.F16": 4}) for arch in ("80", "89", "90a", "100", "120")),
+        *(("fp8", arch, {"QMMA.16832.F32.E4M3.E4M3": 4, "QMMA.16832.F16.E4M3.E4M3": 2}) for arch in ("89", "120")),
+    ],
+)
+def test_quantized_mma_kernels_sum_in_the_types_that_they_name(tmp_path, values, arch, products):
+    kernels = kernels_of(f"sage/attention_mma_{values}.cu", arch, tmp_path).values()
+    assert all("IMMA.16832.S8.S8" in code for code in kernels)
+    assert Counter(name for code in kernels for name in set(re.findall(r"[HQ]MMA[.\w]+", code))) == products

@@ -50,49 +50,42 @@ __device__ void pin(uint32_t (&values)[kCount]) {
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define WGMMA_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate))
-#define WGMMA_FROM_REGISTERS(types, signs, c)                                                           \
+#define WGMMA_FROM_REGISTERS(types, signs)                                                              \
   if constexpr (kCount == 32) {                                                                         \
     asm volatile("{.reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64" types  \
                  " {" WGMMA_LIST_32 "}, {%32, %33, %34, %35}, %36, add" signs ";}"                      \
-                 : WGMMA_32(c, 0)                                                                       \
+                 : WGMMA_32("+f", 0)                                                                    \
                  : WGMMA_INPUTS);                                                                       \
   } else {                                                                                              \
     static_assert(kCount == 64);                                                                        \
     asm volatile("{.reg .pred add; setp.ne.b32 add, %69, 0; wgmma.mma_async.sync.aligned.m64n128" types \
                  " {" WGMMA_LIST_64 "}, {%64, %65, %66, %67}, %68, add" signs ";}"                      \
-                 : WGMMA_32(c, 0), WGMMA_32(c, 32)                                                      \
+                 : WGMMA_32("+f", 0), WGMMA_32("+f", 32)                                                \
                  : WGMMA_INPUTS);                                                                       \
   }
 
 template <int kCount>
-__device__ void int8(uint32_t (&d)[kCount], const uint32_t* a, uint64_t b, bool accumulate) {
-  WGMMA_FROM_REGISTERS("k32.s32.s8.s8", "", "+r")
-}
-
-template <int kCount>
 __device__ void e4m3(float (&d)[kCount], const uint32_t* a, uint64_t b, bool accumulate) {
-  WGMMA_FROM_REGISTERS("k32.f32.e4m3.e4m3", ", 1, 1", "+f")
+  WGMMA_FROM_REGISTERS("k32.f32.e4m3.e4m3", ", 1, 1")
 }
 
 // Here a row of b is one step in depth.
 template <int kCount>
-__device__ void float16_transposed(float (&d)[kCount], const uint32_t* a, uint64_t b, bool accumulate) {
-  WGMMA_FROM_REGISTERS("k16.f32.f16.f16", ", 1, 1, 1", "+f")
+__device__ void float16_transposed(float (&d)[kCount], const uint32_t* a, uint64_t b,
+                                   bool accumulate){WGMMA_FROM_REGISTERS("k16.f32.f16.f16", ", 1, 1, 1")}
+
+// With both operands in shared memory.
+__device__ inline void add_int8(uint32_t (&d)[64], uint64_t a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" WGMMA_LIST_64 "}, %64, %65, 1;"
+               : WGMMA_32("+r", 0), WGMMA_32("+r", 32)
+               : "l"(a), "l"(b));
 }
 
 // Sets d to the float bits of the product of an e5m2 tile with its own transpose.
-template <int kCount>
-__device__ void square_e5m2(uint32_t (&d)[kCount], uint64_t tile) {
-  if constexpr (kCount == 32) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e5m2.e5m2 {" WGMMA_LIST_32 "}, %32, %32, 0, 1, 1;"
-                 : WGMMA_32("=r", 0)
-                 : "l"(tile));
-  } else {
-    static_assert(kCount == 64);
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e5m2.e5m2 {" WGMMA_LIST_64 "}, %64, %64, 0, 1, 1;"
-                 : WGMMA_32("=r", 0), WGMMA_32("=r", 32)
-                 : "l"(tile));
-  }
+__device__ inline void square_e5m2(uint32_t (&d)[64], uint64_t tile) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e5m2.e5m2 {" WGMMA_LIST_64 "}, %64, %64, 0, 1, 1;"
+               : WGMMA_32("=r", 0), WGMMA_32("=r", 32)
+               : "l"(tile));
 }
 
 #undef WGMMA_8

@@ -139,7 +139,7 @@ struct MmaAttention {
     fetch(0);
 
     const auto rows = [&](int band) { return Rows{tile.sequence, head, kv_head, warp_row + 16 * band}; };
-    KeyScales<kKeys, kKeys> k_scales(p, keys, kv_head);
+    KeyScales<kKeys> k_scales(p, keys, kv_head);
     Query<kHeadDim> q[kBands];
     Softmax<kFp8> softmax[kBands];
     float output[kBands][kHeadDim / 2] = {};
@@ -147,7 +147,7 @@ struct MmaAttention {
     for (int band = 0; band < kBands; ++band) q[band].load(p, rows(band));
 
     for (int key = 0; key < block_end; key += kKeys) {
-      const float k_scale = k_scales.take(key / kKeys, key + kKeys >= block_end);
+      const float k_scale = k_scales.take(key + kKeys >= block_end);
       wait_for_copies();
       __syncthreads();
       if (key + kKeys < block_end) fetch(key + kKeys);
@@ -160,8 +160,7 @@ struct MmaAttention {
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         const auto limit = [&](int half) { return key_limit(p, rows(band).row(half), keys.length) - key; };
-        const auto shrink = [&](const float (&decay)[2]) { Softmax<kFp8>::rescale(output[band], decay); };
-        softmax[band].weigh(p, scores[band], {q[band].scale, k_scale, key + kKeys > unmasked_end}, limit, shrink);
+        softmax[band].weigh(p, scores[band], {q[band].scale, k_scale, key + kKeys > unmasked_end}, limit, output[band]);
         softmax[band].round(scores[band], weights[band]);
       }
       gather(weights, stage + KTile::kBytes, output);

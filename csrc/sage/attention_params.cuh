@@ -58,7 +58,7 @@ __device__ inline int key_limit(const AttentionParams& p, int row, int keys) {
 }
 
 // This lane's K scales, one for each block of kBlock keys, read a step before they are needed.
-template <int kBlock, int kStepKeys>
+template <int kBlock>
 struct KeyScales {
   const char* address;
   int64_t stride;
@@ -72,10 +72,9 @@ struct KeyScales {
     current = __ldg(reinterpret_cast<const float*>(address));
   }
 
-  // Steps must come in order.
-  __device__ float take(int step, bool last) {
+  __device__ float take(bool last) {
     const float taken = current;
-    if ((step + 1) % (kBlock / kStepKeys) == 0) address += stride;
+    address += stride;
     if (!last) current = __ldg(reinterpret_cast<const float*>(address));
     return taken;
   }

@@ -1,16 +1,14 @@
+// `sage/tilings.py` lists these too.
 #include "attention_wgmma.cuh"
 
 namespace attention::sage {
 namespace {
 
-#define V(n, ...) const WgmmaInstance<WgmmaAttention<__VA_ARGS__>> n("sage_wgmma_" #n);
-V(fp8_d64_192x128, 64, 3, 128, 8, true)
-V(fp8_d64_256x64, 64, 4, 64, 8, true)
-V(fp8_d128_128x128, 128, 2, 128, 5, true)
-V(fp8_d128_192x64, 128, 3, 64, 8, true)
-V(fp16_d64_192x64, 64, 3, 64, 8, false)
-V(fp16_d128_128x128, 128, 2, 128, 4, false)
-V(fp16_d128_192x64, 128, 3, 64, 8, false)
+const WgmmaInstance<64, true, 3> fp8_d64("sage_wgmma_fp8_d64_192x128");
+const WgmmaInstance<128, true, 3> fp8_d128("sage_wgmma_fp8_d128_192x128");
+const WgmmaInstance<128, true, 2> fp8_d128_short("sage_wgmma_fp8_d128_128x128");
+const WgmmaInstance<64, false, 3> fp16_d64("sage_wgmma_fp16_d64_192x128");
+const WgmmaInstance<128, false, 2> fp16_d128("sage_wgmma_fp16_d128_128x128");
 
 }  // namespace
 }  // namespace attention::sage

@@ -2,37 +2,43 @@
 //
 // Warps
 //   Warp 0 is the producer: it picks tiles, brings their Q into L2, and loads K and V by TMA.
-//   Warpgroups 1 and up are consumers of 64 query rows each, with Q in registers. Step j issues S = Q·K[j]ᵀ and
-//   O += P[j-1]·V[j-1] together, then turns S into P[j]. Consumers run freely, so the exp2 unit, which is the limit,
-//   serves one while the others wait for their products.
+//   Warpgroups 1 and up are consumers of 64 query rows each. A step is S = Q·Kᵀ, the softmax, and O += P·V, in turn,
+//   so that P can reuse S's registers. One consumer's softmax runs under the others' products.
 // Shared memory
-//   stages of K then V | with e4m3 V, each consumer thread's float32 output | the bias tile | work slots | barriers
+//   stages of K then V | Q | the flushed output, if registers cannot hold it | the bias tile | work slots | barriers
 // Barriers: a Ring for the work slots, freed once read, and one for the stages, freed after P·V or unread.
 #pragma once
+
+#include <algorithm>
 
 #include "common/hopper_pipeline.cuh"
 #include "common/warp_matrix.cuh"
 #include "common/wgmma.cuh"
 #include "epilogue.cuh"
+#include "flushed.cuh"
 #include "launcher/native_kernel.h"
 #include "query.cuh"
 
 namespace attention::sage {
 
-template <int kHeadDim_, int kConsumers_, int kKeys_, int kStages, bool kFp8_>
+template <int kHeadDim_, bool kFp8_, int kConsumers_>
 struct WgmmaAttention {
-  static constexpr int kHeadDim = kHeadDim_, kConsumers = kConsumers_, kKeys = kKeys_;
-  static constexpr int kScaleBlock = 128;
+  static constexpr int kHeadDim = kHeadDim_, kConsumers = kConsumers_, kKeys = 128;
   static constexpr bool kFp8 = kFp8_;
   static constexpr int kThreads = 128 * (kConsumers + 1), kRows = 64 * kConsumers;
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : kConsumers == 3 ? 160 : 112;
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32, kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  // O twice, S, and some 32 others.
+  static constexpr bool kFlushesInRegisters = kHeadDim + kKeys / 2 + 32 <= kConsumerRegisters;
   // Steps left when the next tile is picked: late balances best, but its Q needs time to reach L2.
   static constexpr int kLookahead = 2;
 
   static constexpr int kTileBytes = kKeys * kHeadDim, kStageBytes = (kFp8 ? 2 : 3) * kTileBytes;
   static constexpr int kPanelBytes = kKeys * 128;  // 64 channels of float16 V
-  static constexpr int kFlushedAt = kStages * kStageBytes, kBiasAt = kFlushedAt + (kFp8 ? kRows * kHeadDim * 4 : 0);
+  static constexpr int kQueryBytes = kRows * kHeadDim;
+  static constexpr int kFlushedBytes = kFp8 && !kFlushesInRegisters ? kRows * kHeadDim * 4 : 0;
+  static constexpr int kStages = std::min((226 * 1024 - kQueryBytes - kFlushedBytes) / kStageBytes, 8);
+  static constexpr int kQueryAt = kStages * kStageBytes, kFlushedAt = kQueryAt + kQueryBytes,
+                       kBiasAt = kFlushedAt + kFlushedBytes;
   static constexpr int kWorkAt = kBiasAt + 128, kWorkRingAt = kWorkAt + 2 * 16;
   static constexpr int kRingAt = kWorkRingAt + Ring<2>::kBytes, kSharedBytes = kRingAt + Ring<kStages>::kBytes;
   static_assert(kSharedBytes <= 227 * 1024);
@@ -124,13 +130,24 @@ struct WgmmaAttention {
     }
   }
 
-  // Here and below, `tiles` locates a stage.
-  __device__ void score(uint32_t (&scores)[kKeys / 2], const Query<kHeadDim>& q, uint32_t tiles) const {
+  __device__ void share(const Query<kHeadDim>& q, int warp) const {
+#pragma unroll
+    for (int word = 0; word < kHeadDim / 8; ++word) {
+      const int row = threadIdx.x % 32 / 4 + word % 2 * 8, chunk = word / 2 ^ (kHeadDim == 128 ? row % 8 : row / 2 % 4);
+      reinterpret_cast<uint32_t*>(memory + kQueryAt + (16 * warp + row) * kHeadDim + 16 * chunk)[Rows::quad_lane()] =
+          q.words[word];
+    }
+    asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory");
+  }
+
+  __device__ void score(uint32_t (&scores)[kKeys / 2], int warp, uint32_t tiles) const {
+    const uint32_t q = wgmma::locate(base) + warp / 4 * (64 * kHeadDim / 16);
     wgmma::fence();
     wgmma::square_e5m2(scores, wgmma::describe_repeated(base + kBiasAt));
 #pragma unroll
     for (int i = 0; i < kHeadDim / 32; ++i) {
-      wgmma::int8(scores, q.words + 4 * i, wgmma::describe(tiles, 32 * i, kHeadDim), true);
+      wgmma::add_int8(scores, wgmma::describe(q, kQueryAt + 32 * i, kHeadDim),
+                      wgmma::describe(tiles, 32 * i, kHeadDim));
     }
     wgmma::commit();
   }
@@ -149,114 +166,67 @@ struct WgmmaAttention {
     wgmma::commit();
   }
 
-  // A thread's float32 output in shared memory, as of the shift at which it was stored.
-  struct Flushed {
-    float4* values;
-    float shift[2];
-
-    __device__ void add_to(float (&output)[kHeadDim / 2], const float (&now)[2]) const {
-      const float upper = fast_exp2(now[0] - shift[0]), lower = fast_exp2(now[1] - shift[1]);
-#pragma unroll
-      for (int i = 0; i < kHeadDim / 2; i += 4) {
-        const float4 four = values[i / 4 * 32];
-        output[i] += four.x * upper;
-        output[i + 1] += four.y * upper;
-        output[i + 2] += four.z * lower;
-        output[i + 3] += four.w * lower;
-      }
+  __device__ auto new_flushed(int warp) const {
+    if constexpr (kFlushesInRegisters) {
+      return FlushedInRegisters<kHeadDim / 2>{};
+    } else {
+      return FlushedInShared<kHeadDim / 2>{reinterpret_cast<float4*>(memory + kFlushedAt) + warp * (4 * kHeadDim) +
+                                           threadIdx.x % 32};
     }
-
-    __device__ void store(const float (&output)[kHeadDim / 2], const float (&now)[2]) {
-#pragma unroll
-      for (int i = 0; i < kHeadDim / 2; i += 4)
-        values[i / 4 * 32] = {output[i], output[i + 1], output[i + 2], output[i + 3]};
-      shift[0] = now[0];
-      shift[1] = now[1];
-    }
-  };
+  }
 
   __device__ void attend(const Work& work, int warp, Position& position) const {
     const Rows rows{{work.sequence, 0, int(p.queries.length)}, work.head, kv_head(work.head), work.row + 16 * warp};
     const int keys = p.keys.length, own_steps = steps(work.row + warp / 4 * 64, 64);
     const int unmasked_steps = uint32_t(key_limit(p, rows.first, keys)) / kKeys;
-    KeyScales<kScaleBlock, kKeys> k_scales(p, {work.sequence, 0, keys}, rows.kv_head);
+    KeyScales<kKeys> k_scales(p, {work.sequence, 0, keys}, rows.kv_head);
     Query<kHeadDim> q;
     q.load(p, rows);
+    share(q, warp);
 
     Softmax<kFp8> softmax;
-    Flushed flushed{reinterpret_cast<float4*>(memory + kFlushedAt) + warp * (4 * kHeadDim) + threadIdx.x % 32};
-    uint32_t bits[kKeys / 2], weights[kKeys / (kFp8 ? 8 : 4)];
-    float scores[kKeys / 2], output[kHeadDim / 2];
-    const auto settle = [&] {
+    auto flushed = new_flushed(warp);
+    const int flush_keys = p.flush_keys;
+    float output[kHeadDim / 2];
+    ring().wait_filled(position);
+    __builtin_assume(own_steps > 0);
+#pragma unroll 1
+    for (int step = 0; step < own_steps; ++step) {
+      const int key = step * kKeys;
+      uint32_t bits[kKeys / 2];
+      score(bits, warp, tiles(position));
+      const Factors factors(q.scale, k_scales.take(step + 1 == own_steps), step >= unmasked_steps);
       wgmma::wait<0>();
-      wgmma::pin(output);
-    };
-    // The stages of the step before, of this one, and of the next. After the last step, none follows.
-    Position previous, current = position, next = current;
-    const auto look_ahead = [&](int step) {
-      const bool last = step + 1 == own_steps;
-      const Factors factors(q.scale, k_scales.take(step, last), step >= unmasked_steps);
-      next = current.following();
-      if (!last) ring().wait_filled(next);
-      return factors;
-    };
-    const auto weigh = [&](int step, const Factors& factors, auto shrink) {
       wgmma::pin(bits);
+
+      float scores[kKeys / 2];
+      uint32_t weights[kKeys / (kFp8 ? 8 : 4)];
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) scores[i] = __uint_as_float(bits[i]);
-      const auto limit = [&](int half) { return key_limit(p, rows.row(half), keys) - step * kKeys; };
-      softmax.weigh(p, scores, factors, limit, shrink);
-    };
-    // The FP8 accumulator cuts each product to 14 bits of the sum, so every few steps it moves to float32.
-    const auto accumulate = [&](int step) {
-      const bool starts_sum = (kFp8 ? step * kKeys & (int(p.flush_keys) - 1) : step) == 0;
-      if (kFp8 && starts_sum && step > 0) {
-        if (step * kKeys > int(p.flush_keys)) flushed.add_to(output, softmax.shift);
-        flushed.store(output, softmax.shift);
-      }
-      wgmma::pin(output);
-      gather(output, weights, tiles(previous), !starts_sum);
-    };
-
-    ring().wait_filled(current);
-    wgmma::pin(q.words);
-    score(bits, q, tiles(current));
-    const Factors first = look_ahead(0);
-    wgmma::wait<0>();
-    weigh(0, first, [](const float (&)[2]) {});
-    softmax.round(scores, weights);
-    wgmma::pin(weights);
-
-#pragma unroll 1
-    for (int step = 1; step < own_steps; ++step) {
-      previous = current, current = next;
-      score(bits, q, tiles(current));
-      accumulate(step - 1);
-      const Factors factors = look_ahead(step);
-      wgmma::wait<1>();
-      weigh(step, factors, [&](const float (&decay)[2]) {
-        settle();
-        softmax.rescale(output, decay);
-        wgmma::pin(output);
-      });
-      settle();
-      ring().free(previous);
+      softmax.weigh(p, scores, factors, [&](int half) { return key_limit(p, rows.row(half), keys) - key; }, output);
       softmax.round(scores, weights);
       wgmma::pin(weights);
+      wgmma::pin(softmax.total);  // or the additions would sink out from between the exp2s
+
+      const bool starts_sum = (kFp8 ? key & (flush_keys - 1) : key) == 0;
+      if (kFp8 && starts_sum && key > 0) flushed.take(output, softmax.shift, key == flush_keys);
+      wgmma::pin(output);
+      gather(output, weights, tiles(position), !starts_sum);
+      const Position used = position;
+      position = used.following();
+      if (step + 1 < own_steps) ring().wait_filled(position);
+      wgmma::wait<0>();
+      wgmma::pin(output);
+      ring().free(used);
     }
 
-    previous = current;
-    accumulate(own_steps - 1);
-    settle();
-    ring().free(current);
     // Stages that only later rows see.
 #pragma unroll 1
-    for (int step = own_steps; step < work.steps; ++step, next = next.following()) {
-      ring().wait_filled(next);
-      ring().free(next);
+    for (int step = own_steps; step < work.steps; ++step, position = position.following()) {
+      ring().wait_filled(position);
+      ring().free(position);
     }
-    position = next;
-    if (kFp8 && own_steps * kKeys > int(p.flush_keys)) flushed.add_to(output, softmax.shift);
+    if (kFp8 && own_steps * kKeys > flush_keys) flushed.add_to(output, softmax.shift);
     finish(p, rows, softmax, output);
   }
 
@@ -307,7 +277,7 @@ cudaError_t launch_wgmma(const AttentionParams& p, cudaStream_t stream) {
   return start(sage_attention_wgmma<Kernel>, p.order.blocks, Kernel::kThreads, Kernel::kSharedBytes, stream, params);
 }
 
-template <typename Kernel>
-using WgmmaInstance = NativeKernel<AttentionParams, launch_wgmma<Kernel>>;
+template <int kHeadDim, bool kFp8, int kConsumers>
+using WgmmaInstance = NativeKernel<AttentionParams, launch_wgmma<WgmmaAttention<kHeadDim, kFp8, kConsumers>>>;
 
 }  // namespace attention::sage

@@ -39,10 +39,10 @@ struct Softmax {
   };
 
   // Turns biased scores into weights, in place. `limit` gives a row's key limit, counted from the tile's first key.
-  // When a row's weights would pass the top, `shrink` gets the factors for the output so far.
-  template <int kCount, typename Limit, typename Shrink>
+  // Where a row gets a new reference, its `output` so far shrinks to match.
+  template <int kCount, typename Limit, int kOutputs>
   __device__ void weigh(const AttentionParams& p, float (&scores)[kCount], Factors factors, Limit limit,
-                        Shrink shrink) {
+                        float (&output)[kOutputs]) {
     float bias = kScoreBias;
     float largest[2];
     if (__builtin_expect(factors.fused, 1)) {
@@ -83,7 +83,8 @@ struct Softmax {
         least[half] = __fadd_ru(next, -p.headroom);
         total[half] *= decay[half];
       }
-      shrink(decay);
+#pragma unroll
+      for (int i = 0; i < kOutputs; ++i) output[i] *= decay[i / 2 % 2];
     }
 
     const float offset[] = {fmaf(-bias, factors.row[0], shift[0]), fmaf(-bias, factors.row[1], shift[1])};
@@ -93,12 +94,6 @@ struct Softmax {
       scores[i] = fast_exp2(fmaf(scores[i], factors.row[half], offset[half]));
       total[half] += scores[i];
     }
-  }
-
-  template <int kCount>
-  __device__ static void rescale(float (&output)[kCount], const float (&decay)[2]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) output[i] *= decay[i / 2 % 2];
   }
 
   // Rounds weights into the A operand of P·V. For e4m3, V's permuted layout matches the order of the accumulator.

@@ -9,8 +9,6 @@ from ._gpu import Gpu
 
 # Of rows, keys or tiles: kernels add two such numbers in 32 bits.
 MAX_COUNT = 2**30 - 2**10
-# Starting and storing a tile takes about as long as this many keys.
-TILE_OVERHEAD_KEYS = 128
 # Up to this many tiles a block, a fixed order balances well enough and saves zeroing a counter.
 MAX_FIXED_ROUNDS = 3
 # Each half of L2 keeps its own copy of K and V, and Q and the output pass through as well.
@@ -34,10 +32,10 @@ class Workload(NamedTuple):
     keys: int
     causal: bool
 
-    def busiest_scores(self, gpu: Gpu, tile_rows: int, tile_keys: int) -> float:
-        """How many scores the busiest SM computes, padding included."""
+    def busiest_scores(self, gpu: Gpu, tile_rows: int, tile_keys: int, overhead_keys: int = 128) -> float:
+        """How many scores the busiest SM computes, with padding, and keys that stand for starting and storing a tile."""
         rounds = self.slices * ceil_div(self.queries, tile_rows) / gpu.multiprocessors
-        longest = round_up(self.keys, tile_keys) + TILE_OVERHEAD_KEYS
+        longest = round_up(self.keys, tile_keys) + overhead_keys
         if not self.causal:
             return math.ceil(rounds) * longest * tile_rows
         mean = longest - max(min(self.queries, self.keys) - tile_rows, 0) / 2

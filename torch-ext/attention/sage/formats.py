@@ -22,7 +22,6 @@ POWER_OF_TWO = 0.0
 V_PADDING = 64
 # The rows of a quantization kernel's tile. A packed sequence's scales start on one.
 QUANTIZED_ROWS = 128
-HEADROOM = 3.0
 LOG2_E = math.log2(math.e)
 
 
@@ -108,7 +107,7 @@ class Operands(NamedTuple):
         if not self.arithmetic.wgmma:
             return 0.0
         # Headroom spares rescaling, but more weights underflow. Those lose their share of V's mean, unless it is apart.
-        return 8.0 if not self.arithmetic.fp8 else 1.0 if self.v_mean is None else HEADROOM
+        return 8.0 if not self.arithmetic.fp8 else 1.0 if self.v_mean is None else 3.0
 
     @property
     def reference_weight(self) -> float:

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from .._gpu import Gpu
 from .._tiling import Schedule, Workload
 
+# More than an exact tile's, because Q is quantized first.
+OVERHEAD_KEYS = 320
+
 
 class Tiling(NamedTuple):
     values: str
@@ -15,21 +18,21 @@ class Tiling(NamedTuple):
     rows: int
     keys: int
     scores_per_us: float  # of one SM of an H100, on long sequences
-    suffix: str = ""
 
     @property
     def name(self) -> str:
-        return f"sage_wgmma_{self.values}_d{self.head_dim}_{self.rows}x{self.keys}{self.suffix}"
+        return f"sage_wgmma_{self.values}_d{self.head_dim}_{self.rows}x{self.keys}"
 
     def microseconds(self, work: Workload, gpu: Gpu) -> float:
-        return work.busiest_scores(gpu, self.rows, self.keys) / self.scores_per_us
+        return work.busiest_scores(gpu, self.rows, self.keys, OVERHEAD_KEYS) / self.scores_per_us
 
 
 # As csrc/sage/attention_wgmma.cu lists them.
 TILINGS = (
-    Tiling("fp8", 64, 192, 128, 20000),
-    Tiling("fp8", 128, 128, 128, 15000),
-    Tiling("fp16", 64, 192, 64, 18000),
+    Tiling("fp8", 64, 192, 128, 20600),
+    Tiling("fp8", 128, 192, 128, 14800),
+    Tiling("fp8", 128, 128, 128, 13300),
+    Tiling("fp16", 64, 192, 128, 16200),
     Tiling("fp16", 128, 128, 128, 12000),
 )
 

@@ -1,0 +1,36 @@
+"""The benchmarks' own arithmetic and reports. Nothing is timed."""
+
+import json
+import sys
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+
+from benchmarks import peers
+from benchmarks.__main__ import main
+from benchmarks.shapes import GRID
+
+
+def test_sage_s_speed_is_as_recorded_on_the_grid_and_grows_with_length(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H100")
+    assert [peers.sage_ratios(shape)["Sage2"] for shape in GRID[:3]] == pytest.approx([0.40, 0.78, 1.19])
+    assert peers.sage_ratios(GRID[1])["Sage2 fp16"] == 309 / 463
+    between, grouped = replace(GRID[1], length=8000), replace(GRID[1], length=8000, kv_heads=8)
+    assert 0.78 < peers.sage_ratios(between)["Sage2"] < 1.19 < peers.sage_ratios(grouped)["Sage2"]
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H200")
+    assert peers.sage_ratios(GRID[0]) == {}
+
+
+def test_redraws_a_run(monkeypatch, tmp_path):
+    speeds = [{"FP8": fp8, "fp16": 1, "sageattn": 400, "exact": 400, "cuDNN": 200, "Sage2": 100} for fp8 in (200, 800)]
+    rows = [{**asdict(shape), "tflops": x, "carried": ["Sage2"]} for shape, x in zip(GRID[:6:3], speeds)]
+    quantized = {"grid": rows, "models": [{"model": "M", **rows[0]}], "bandwidths": {"op": 2.5}, "scratch": {"FP8": 2}}
+    run = tmp_path / "run.json"
+    run.write_text(json.dumps({"machine": {"gpu": "G", "torch": "T", "cudnn": "C"}, "quantized": quantized}))
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "--redraw", str(run), "--output", str(tmp_path)])
+    main()
+    text = (tmp_path / "speed.md").read_text()
+    assert r"FP8 / Sage2\*: 4.00, worst row 2.00" in text
+    assert "sageattn / the faster of FP8 and exact: 0.71, worst row 0.50" in text
+    assert (tmp_path / "quantized.png").stat().st_size > 0
