@@ -206,7 +206,6 @@ struct WgmmaAttention {
       softmax.weigh(p, scores, factors, [&](int half) { return key_limit(p, rows.row(half), keys) - key; }, output);
       softmax.round(scores, weights);
       wgmma::pin(weights);
-      wgmma::pin(softmax.total);  // or the additions would sink out from between the exp2s
 
       const bool starts_sum = (kFp8 ? key & (flush_keys - 1) : key) == 0;
       if (kFp8 && starts_sum && key > 0) flushed.take(output, softmax.shift, key == flush_keys);

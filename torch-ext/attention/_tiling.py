@@ -33,7 +33,7 @@ class Workload(NamedTuple):
     causal: bool
 
     def busiest_scores(self, gpu: Gpu, tile_rows: int, tile_keys: int, overhead_keys: int = 128) -> float:
-        """How many scores the busiest SM computes, with padding, and keys that stand for starting and storing a tile."""
+        """How many scores the busiest SM computes, padding included. Each tile costs `overhead_keys` more."""
         rounds = self.slices * ceil_div(self.queries, tile_rows) / gpu.multiprocessors
         longest = round_up(self.keys, tile_keys) + overhead_keys
         if not self.causal:
