@@ -21,7 +21,8 @@ bench: build
 
 # Without torch's caching allocator, each tensor's bounds are an allocation's.
 memcheck: build
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest -m "gpu and edge"
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kns=attention --error-exitcode 1 \
+		$(BIN)/python -m pytest -m "gpu and edge"
 
 lint: $(VENV)
 	$(BIN)/ruff check

@@ -5,7 +5,7 @@
 //   Warpgroups 1 and up are consumers of 64 query rows each. A step is S = Q·Kᵀ, the softmax, and O += P·V, in turn,
 //   so that P can reuse S's registers. One consumer's softmax runs under the others' products.
 // Shared memory
-//   stages of K then V | Q | the flushed output, if registers cannot hold it | the bias tile | work slots | barriers
+//   the bias tile | work slots | barriers | stages of K then V | Q | the flushed output, if registers cannot hold it
 // Barriers: a Ring for the work slots, freed once read, and one for the stages, freed after P·V or unread.
 #pragma once
 
@@ -29,6 +29,8 @@ struct WgmmaAttention {
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32, kConsumerRegisters = kConsumers == 2 ? 232 : 160;
   // O twice, S, and some 32 others.
   static constexpr bool kFlushesInRegisters = kHeadDim + kKeys / 2 + 32 <= kConsumerRegisters;
+  // Whether P has registers of its own, so that the next Q·Kᵀ can be issued before P·V ends.
+  static constexpr bool kIssuesEarly = !kFp8 && kConsumers == 2;
   // Steps left when the next tile is picked: late balances best, but its Q needs time to reach L2.
   static constexpr int kLookahead = 2;
 
@@ -37,10 +39,12 @@ struct WgmmaAttention {
   static constexpr int kQueryBytes = kRows * kHeadDim;
   static constexpr int kFlushedBytes = kFp8 && !kFlushesInRegisters ? kRows * kHeadDim * 4 : 0;
   static constexpr int kStages = std::min((226 * 1024 - kQueryBytes - kFlushedBytes) / kStageBytes, 8);
-  static constexpr int kQueryAt = kStages * kStageBytes, kFlushedAt = kQueryAt + kQueryBytes,
-                       kBiasAt = kFlushedAt + kFlushedBytes;
-  static constexpr int kWorkAt = kBiasAt + 128, kWorkRingAt = kWorkAt + 2 * 16;
-  static constexpr int kRingAt = kWorkRingAt + Ring<2>::kBytes, kSharedBytes = kRingAt + Ring<kStages>::kBytes;
+  // The bias tile is first because compute-sanitizer ignores its strides of zero, and expects memory after it.
+  static constexpr int kBiasAt = 0, kWorkAt = 128, kWorkRingAt = kWorkAt + 2 * 16,
+                       kRingAt = kWorkRingAt + Ring<2>::kBytes;
+  static constexpr int kStagesAt = 1024, kQueryAt = kStagesAt + kStages * kStageBytes,
+                       kFlushedAt = kQueryAt + kQueryBytes;
+  static constexpr int kSharedBytes = kFlushedAt + kFlushedBytes;
   static_assert(kSharedBytes <= 227 * 1024);
 
   using Position = typename Ring<kStages>::Position;
@@ -58,8 +62,10 @@ struct WgmmaAttention {
 
   __device__ Ring<2> work_ring() const { return {base + kWorkRingAt}; }
   __device__ Ring<kStages> ring() const { return {base + kRingAt}; }
-  __device__ uint32_t stage(Position at) const { return base + at.stage * kStageBytes; }
-  __device__ uint32_t tiles(Position at) const { return wgmma::locate(base) + at.stage * (kStageBytes / 16); }
+  __device__ uint32_t stage(Position at) const { return base + kStagesAt + at.stage * kStageBytes; }
+  __device__ uint32_t tiles(Position at) const {
+    return wgmma::locate(base) + kStagesAt / 16 + at.stage * (kStageBytes / 16);
+  }
   __device__ Work& slot(WorkPosition at) const { return reinterpret_cast<Work*>(memory + kWorkAt)[at.stage]; }
   __device__ int kv_head(int head) const { return uint32_t(head) / (uint32_t(p.heads) / uint32_t(p.kv_heads)); }
 
@@ -188,6 +194,12 @@ struct WgmmaAttention {
     auto flushed = new_flushed(warp);
     const int flush_keys = p.flush_keys;
     float output[kHeadDim / 2];
+    Position used;
+    const auto end_step = [&](bool exists) {
+      wgmma::wait<0>();
+      wgmma::pin(output);
+      if (exists) ring().free(used);
+    };
     ring().wait_filled(position);
     __builtin_assume(own_steps > 0);
 #pragma unroll 1
@@ -196,7 +208,7 @@ struct WgmmaAttention {
       uint32_t bits[kKeys / 2];
       score(bits, warp, tiles(position));
       const Factors factors(q.scale, k_scales.take(step + 1 == own_steps), step >= unmasked_steps);
-      wgmma::wait<0>();
+      kIssuesEarly ? end_step(step > 0) : wgmma::wait<0>();
       wgmma::pin(bits);
 
       float scores[kKeys / 2];
@@ -211,13 +223,12 @@ struct WgmmaAttention {
       if (kFp8 && starts_sum && key > 0) flushed.take(output, softmax.shift, key == flush_keys);
       wgmma::pin(output);
       gather(output, weights, tiles(position), !starts_sum);
-      const Position used = position;
+      used = position;
       position = used.following();
       if (step + 1 < own_steps) ring().wait_filled(position);
-      wgmma::wait<0>();
-      wgmma::pin(output);
-      ring().free(used);
+      if (!kIssuesEarly) end_step(true);
     }
+    if (kIssuesEarly) end_step(true);
 
     // Stages that only later rows see.
 #pragma unroll 1

@@ -30,8 +30,8 @@ class Tiling(NamedTuple):
 # As csrc/sage/attention_wgmma.cu lists them.
 TILINGS = (
     Tiling("fp8", 64, 192, 128, 20600),
-    Tiling("fp8", 128, 192, 128, 14800),
-    Tiling("fp8", 128, 128, 128, 13300),
+    Tiling("fp8", 128, 192, 128, 15400),
+    Tiling("fp8", 128, 128, 128, 13800),
     Tiling("fp16", 64, 192, 128, 16200),
     Tiling("fp16", 128, 128, 128, 12000),
 )
