@@ -11,14 +11,14 @@ from builder.local import load_build
 from . import plot, report
 from .shapes import GRID, MODELS, OFF_GRID
 
-SUITES = ("exact", "quantized")
+SUITES = ("exact", "quantized", "mla")
 
 
 def measure(suites: list[str]) -> dict[str, Any]:
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a GPU, and torch sees none.")
     # Imported late: they need Triton's timer, which a CPU build of torch lacks.
-    from . import forward, overheads, quantized
+    from . import forward, mla, overheads, quantized
 
     lib = load_build()
     torch.manual_seed(0)
@@ -44,6 +44,9 @@ def measure(suites: list[str]) -> dict[str, Any]:
             "bandwidths": quantized.bandwidths(lib),
             "scratch": quantized.scratch(lib),
         }
+    if "mla" in suites:
+        print("Timing MLA", file=sys.stderr, flush=True)
+        results["mla"] = mla.measure(lib)
     return results
 
 
@@ -59,7 +62,7 @@ def main() -> None:
     (arguments.output / "speed.json").write_text(json.dumps(results, indent=1) + "\n")
     text = report.tables(results)
     (arguments.output / "speed.md").write_text(text, encoding="utf-8")
-    for suite in results.keys() & SUITES:
+    for suite in results.keys() & {"exact", "quantized"}:
         title = f"{suite.capitalize()} attention, bfloat16, {results['machine']['gpu']}"
         plot.draw(results[suite]["grid"], title, arguments.output / f"{suite}.png")
     print(text)

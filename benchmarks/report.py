@@ -18,7 +18,7 @@ _OVERHEADS = {
 
 
 def tables(results: dict[str, Any]) -> str:
-    machine = "{gpu}, torch {torch}, cuDNN {cudnn}. TFLOP/s; * marks a figure carried over by its ratio to cuDNN."
+    machine = "{gpu}, torch {torch}, cuDNN {cudnn}. TFLOP/s; * marks a figure carried over from another run."
     parts = [machine.format(**results["machine"])]
     if exact := results.get("exact"):
         parts.append("## Exact attention\n\n![Exact attention on the grid](exact.png)")
@@ -34,6 +34,8 @@ def tables(results: dict[str, Any]) -> str:
         parts.append(table(["Op", "TB/s"], [[f"`{op}`", f"{x:.2f}"] for op, x in quantized["bandwidths"].items()]))
         scratch = [[name, f"{x:.3f}"] for name, x in quantized["scratch"].items()]
         parts.append(table(["Function", "Scratch bytes for an element of K"], scratch))
+    if mla := results.get("mla"):
+        parts += ["## MLA", *_mla(mla["workloads"], mla["serving"])]
     return "\n\n".join(parts).replace("*", r"\*") + "\n"
 
 
@@ -70,6 +72,29 @@ def _throughput(rows: list[Row], pairs: list[tuple[str, str]], headline: tuple[s
             )
     header = [*map(str.capitalize, labels), "B", "S", "Heads", "D", "Causal", *names, " / ".join(headline)]
     return table(header, lines) + "\n\n" + "\n".join(summaries)
+
+
+def _mla(workloads: list[Row], serving: list[Row]) -> list[str]:
+    ratios = [row["peer_us"] / row["us"] for row in workloads]
+    sizes = ("requests", "queries", "keys")
+    timed = [
+        [
+            *(str(row[size]) for size in sizes),
+            f"{row['us']:.1f}",
+            f"{row['peer_us']}*",
+            f"{ratio:.2f}",
+            f"{row['tflops']:.0f}",
+        ]
+        for row, ratio in zip(workloads, ratios)
+    ]
+    served = [
+        [row["name"], f"{row['us']:.0f}", f"{row['tflops']:.0f}", f"{row['cache_tb_per_s']:.2f}"] for row in serving
+    ]
+    return [
+        table([*map(str.capitalize, sizes), "ours, µs", "FlashInfer, µs", "Ratio", "TFLOP/s"], timed),
+        f"- ours / FlashInfer*: {statistics.geometric_mean(ratios):.2f}, worst row {min(ratios):.2f}",
+        table(["Batch", "µs", "TFLOP/s", "Cache read, TB/s"], served),
+    ]
 
 
 def _names(rows: list[Row]) -> list[str]:

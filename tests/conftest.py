@@ -1,9 +1,12 @@
 import importlib
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from builder.local import load_build
+from builder.manifest import ROOT
 
 
 def pytest_collection_modifyitems(items):
@@ -42,3 +45,15 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def run_python():
+    """Runs a new interpreter in the repository's root, and returns what it printed."""
+
+    def run(*arguments):
+        result = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=600)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run

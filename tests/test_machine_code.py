@@ -88,3 +88,17 @@ def test_quantized_mma_kernels_sum_in_the_types_that_they_name(tmp_path, values,
     kernels = kernels_of(f"sage/attention_mma_{values}.cu", arch, tmp_path).values()
     assert all("IMMA.16832.S8.S8" in code for code in kernels)
     assert Counter(name for code in kernels for name in set(re.findall(r"[HQ]MMA[.\w]+", code))) == products
+
+
+def test_mla_kernels(tmp_path):
+    (tmp_path / "mma").mkdir()
+    hopper, older = (
+        kernels_of("mla/attention_wgmma.cu", "90a", tmp_path),
+        kernels_of("mla/attention_mma.cu", "80", tmp_path / "mma"),
+    )
+    assert (len(hopper), len(older)) == (2, 2)
+    for code in hopper.values():
+        assert all(instruction in code for instruction in ("HGMMA.64x64x16", "HGMMA.64x128x16", "LDGSTS", "USETMAXREG"))
+        assert code.count("WARPGROUP.DEPBAR") == 3
+    for code in (*hopper.values(), *older.values()):
+        assert not re.search(r"\b(STL|LDL)\b", between_products(code)), "registers spill"

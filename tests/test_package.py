@@ -18,16 +18,10 @@ from builder.manifest import ROOT, BuildError, read_manifest
 from builder.toolkit import inspect_toolkit
 
 
-def run_python(*arguments):
-    result = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
 def test_public_names(lib):
     sage = ["sageattn", "sageattn_varlen", FP16, FP8_MMA, SM90]
     helpers = ["per_block_int8", "per_warp_int8", "per_thread_int8", "sub_mean", "per_channel_fp8"]
-    assert set(lib.__all__) == {"attention", "explain", "ops", *sage, *helpers}
+    assert set(lib.__all__) == {"attention", "explain", "ops", "mla_paged_prefill", "mla_paged_decode", *sage, *helpers}
     assert all(callable(getattr(lib, name)) for name in lib.__all__ if name != "ops")
 
 
@@ -37,7 +31,7 @@ def test_importing_the_compatibility_package_keeps_the_function(lib):
     assert lib.attention is function
 
 
-def test_the_compatibility_package_loads_alone(lib):
+def test_the_compatibility_package_loads_alone(lib, run_python):
     code = "import sys; sys.path.insert(0, sys.argv[1]); from attention import attention; print(attention.__name__)"
     assert run_python("-c", code, str(Path(lib.__file__).parent)).strip() == "attention"
 
@@ -76,12 +70,12 @@ x = torch.randn(2, 130, 4, 64, device=sys.argv[1], dtype=torch.bfloat16)
 """
 
 
-def test_an_eager_call_imports_no_compiler(device):
+def test_an_eager_call_imports_no_compiler(run_python, device):
     code = FIRST_CALL + "lib.attention(x.requires_grad_(), x, x); print('torch._dynamo' in sys.modules)"
     assert run_python("-c", code, device).strip() == "False"
 
 
-def test_compiles_as_a_process_s_first_call(device):
+def test_compiles_as_a_process_s_first_call(run_python, device):
     code = FIRST_CALL + (
         "out = torch.compile(lib.attention, fullgraph=True, dynamic=True)(x, x, x, causal=True)\n"
         "print(torch.equal(out, lib.attention(x, x, x, causal=True)))"
@@ -90,7 +84,7 @@ def test_compiles_as_a_process_s_first_call(device):
 
 
 @pytest.mark.gpu
-def test_is_captured_as_a_process_s_first_call():
+def test_is_captured_as_a_process_s_first_call(run_python):
     code = FIRST_CALL + (
         "graph = torch.cuda.CUDAGraph()\n"
         "with torch.cuda.graph(graph): out = lib.attention(x, x, x)\n"
@@ -100,7 +94,7 @@ def test_is_captured_as_a_process_s_first_call():
     assert run_python("-c", code, "cuda").strip() == "True"
 
 
-def test_the_demo_runs():
+def test_the_demo_runs(run_python):
     report = dict(line.split(maxsplit=1) for line in run_python("examples/demo.py").splitlines())
     assert float(report["error"].split()[0]) < torch.finfo(torch.bfloat16).eps / 2
     assert {"kernel", "time"} <= report.keys()

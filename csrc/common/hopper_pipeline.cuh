@@ -24,9 +24,9 @@ struct Ring {
     }
   };
 
-  __device__ void initialize(int reading_warps) const {
+  __device__ void initialize(int reading_warps, int filling_threads = 1) const {
     for (uint32_t stage = 0; stage < kStages; ++stage) {
-      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(filled({stage})));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(filled({stage})), "r"(filling_threads));
       asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(freed({stage})), "r"(reading_warps));
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -47,6 +47,11 @@ struct Ring {
   // The stage was filled by this thread's own stores.
   __device__ void publish(Position use) const {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(filled(use)) : "memory");
+  }
+
+  // The same once its cp.async copies so far have landed.
+  __device__ void publish_copies(Position use) const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(filled(use)) : "memory");
   }
 
   // Called by a whole warp.

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "numbers.cuh"
+
 namespace attention {
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -48,12 +50,21 @@ __device__ inline void mma_int8(uint32_t* sum, const uint32_t* a, const uint32_t
   ATTENTION_MMA_WIDE("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 }
 
+template <Dtype kDtype>
+__device__ void mma_16bit(float* sum, const uint32_t* a, const uint32_t* b) {
+  if constexpr (kDtype == Dtype::kBfloat16) {
+    ATTENTION_MMA_WIDE("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  } else {
+    ATTENTION_MMA_WIDE("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  }
+}
+
 template <bool kFp8>
 __device__ void mma_into_fp32(float* sum, const uint32_t* a, const uint32_t* b) {
   if constexpr (kFp8) {
     ATTENTION_MMA_WIDE("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
   } else {
-    ATTENTION_MMA_WIDE("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+    mma_16bit<Dtype::kFloat16>(sum, a, b);
   }
 }
 

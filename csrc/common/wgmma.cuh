@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "numbers.cuh"
+
 namespace attention::wgmma {
 
 // A shared-memory address as descriptors hold it.
@@ -17,6 +19,9 @@ __device__ inline uint64_t describe(uint32_t location, int offset, int row_bytes
 
 // A tile of any size whose every 8x16 bytes are the 128 at `address`.
 __device__ inline uint64_t describe_repeated(uint32_t address) { return locate(address); }
+
+// Orders ordinary stores to shared memory before the products that read them.
+__device__ inline void see_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 __device__ inline void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -66,13 +71,33 @@ __device__ void pin(uint32_t (&values)[kCount]) {
 
 template <int kCount>
 __device__ void e4m3(float (&d)[kCount], const uint32_t* a, uint64_t b, bool accumulate) {
-  WGMMA_FROM_REGISTERS("k32.f32.e4m3.e4m3", ", 1, 1")
+  WGMMA_FROM_REGISTERS("k32.f32.e4m3.e4m3", ", 1, 1");
 }
 
-// Here a row of b is one step in depth.
-template <int kCount>
-__device__ void float16_transposed(float (&d)[kCount], const uint32_t* a, uint64_t b,
-                                   bool accumulate){WGMMA_FROM_REGISTERS("k16.f32.f16.f16", ", 1, 1, 1")}
+// A row of b is one step in depth.
+template <Dtype kDtype, int kCount>
+__device__ void transposed(float (&d)[kCount], const uint32_t* a, uint64_t b, bool accumulate) {
+  if constexpr (kDtype == Dtype::kBfloat16) {
+    WGMMA_FROM_REGISTERS("k16.f32.bf16.bf16", ", 1, 1, 1");
+  } else {
+    WGMMA_FROM_REGISTERS("k16.f32.f16.f16", ", 1, 1, 1");
+  }
+}
+
+#define WGMMA_FROM_SHARED(types)                                                                             \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." types \
+               " {" WGMMA_LIST_32 "}, %32, %33, add, 1, 1, 0, 0;}"                                           \
+               : WGMMA_32("+f", 0)                                                                           \
+               : "l"(a), "l"(b), "r"(int(accumulate)))
+
+template <Dtype kDtype>
+__device__ void from_shared(float (&d)[32], uint64_t a, uint64_t b, bool accumulate) {
+  if constexpr (kDtype == Dtype::kBfloat16) {
+    WGMMA_FROM_SHARED("bf16.bf16");
+  } else {
+    WGMMA_FROM_SHARED("f16.f16");
+  }
+}
 
 // With both operands in shared memory.
 __device__ inline void add_int8(uint32_t (&d)[64], uint64_t a, uint64_t b) {
@@ -94,5 +119,6 @@ __device__ inline void square_e5m2(uint32_t (&d)[64], uint64_t tile) {
 #undef WGMMA_LIST_64
 #undef WGMMA_INPUTS
 #undef WGMMA_FROM_REGISTERS
+#undef WGMMA_FROM_SHARED
 
 }  // namespace attention::wgmma

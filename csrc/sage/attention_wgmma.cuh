@@ -83,7 +83,7 @@ struct WgmmaAttention {
     // 640 in e5m2. The tensor cores square this tile to start each accumulator at kScoreBias, which spares the other
     // units an instruction for each score.
     if (threadIdx.x < 32) reinterpret_cast<uint32_t*>(memory + kBiasAt)[threadIdx.x] = 0x61616161;
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    wgmma::see_stores();
     __syncthreads();
   }
 
@@ -143,7 +143,8 @@ struct WgmmaAttention {
       reinterpret_cast<uint32_t*>(memory + kQueryAt + (16 * warp + row) * kHeadDim + 16 * chunk)[Rows::quad_lane()] =
           q.words[word];
     }
-    asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory");
+    wgmma::see_stores();
+    asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory");
   }
 
   __device__ void score(uint32_t (&scores)[kKeys / 2], int warp, uint32_t tiles) const {
@@ -166,7 +167,7 @@ struct WgmmaAttention {
         wgmma::e4m3(output, weights + 4 * i, wgmma::describe(tiles, kTileBytes + 32 * i, kKeys), add || i > 0);
       } else {
         const uint64_t v = wgmma::describe(tiles, kTileBytes + 16 * 128 * i, 128, kPanelBytes);
-        wgmma::float16_transposed(output, weights + 4 * i, v, add || i > 0);
+        wgmma::transposed<Dtype::kFloat16>(output, weights + 4 * i, v, add || i > 0);
       }
     }
     wgmma::commit();

@@ -1,6 +1,7 @@
 // Stores a warp's 16 rows of the output and the lse.
 #pragma once
 
+#include "common/store_rows.cuh"
 #include "softmax.cuh"
 
 namespace attention::sage {
@@ -20,22 +21,12 @@ __device__ float smoothed_away(const AttentionParams& p, const Rows& rows, int r
   return across_lanes<1, 4>(sum, Sum());
 }
 
-// Neighbouring lanes trade halves of two 8-column blocks, so that each store fills whole 32-byte sectors.
 template <Dtype kDtype, int kCount>
 __device__ void store_rows(const AttentionParams& p, const Rows& rows, const float (&output)[kCount]) {
-  const bool odd = threadIdx.x % 2;
-  const int column = 8 * odd + 2 * (threadIdx.x & 2);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = rows.row(half), columns = row < rows.sequence.length ? p.out_columns - column : 0;
-    uint2* target = p.out.at<uint2>(rows.sequence.index, rows.sequence.first + row, rows.head) + column / 4;
-#pragma unroll
-    for (int i = 0; i < kCount / 8; ++i) {
-      const float* values = output + 8 * i + 2 * half;
-      const uint32_t left = pack(values[0], values[1], kDtype), right = pack(values[4], values[5], kDtype);
-      const uint32_t traded = __shfl_xor_sync(kWholeWarp, odd ? left : right, 1);
-      if (16 * i < columns) target[4 * i] = odd ? uint2{traded, right} : uint2{left, traded};
-    }
+    const int row = rows.row(half), columns = row < rows.sequence.length ? p.out_columns : 0;
+    store_row<kDtype>(p.out.at(rows.sequence.index, rows.sequence.first + row, rows.head), columns, output, half);
   }
 }
 

@@ -4,6 +4,7 @@ import sys
 
 from ._ops import ops
 from .exact.api import attention, explain
+from .mla.api import mla_paged_decode, mla_paged_prefill
 from .sage import attention_ops, quantize_ops  # noqa: F401
 from .sage.api import (
     sageattn,
@@ -17,6 +18,8 @@ from .sage.helpers import per_block_int8, per_channel_fp8, per_thread_int8, per_
 __all__ = [
     "attention",
     "explain",
+    "mla_paged_decode",
+    "mla_paged_prefill",
     "ops",
     "per_block_int8",
     "per_channel_fp8",

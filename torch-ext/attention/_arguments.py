@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 
-def require_tensor(name: str, value: object) -> None:
+def require_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
     if value.is_nested or value.layout != torch.strided:
         kind = "nested" if value.is_nested else value.layout
         raise TypeError(f"{name} is a {kind} tensor; it must be an ordinary strided one")
+    return value
 
 
 def require_flag(name: str, value: Any) -> bool:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._operand import Operand
+from ._gpu import HOPPER, OLDEST, Capability, Gpu
+from ._operand import Operand, dtype_name
 
 FLOAT32 = torch.finfo(torch.float32)
 
@@ -38,6 +39,30 @@ def check_shapes(q: Operand, k: Operand, v: Operand, max_head_dim: int, names: S
         raise ValueError(f"{k_name} and {v_name} have {kv_heads} heads; that must divide {q_name}'s {heads} heads")
 
 
+def check_tensor(
+    name: str,
+    tensor: Tensor | Operand,
+    dtypes: Sequence[torch.dtype],
+    beside: Tensor | Operand,
+    shape: Sequence[int] | None = None,
+) -> None:
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} is {dtype_name(tensor.dtype)}; it must be {' or '.join(map(dtype_name, dtypes))}")
+    if tensor.device != beside.device:
+        raise ValueError(f"{name} is on {tensor.device}; it must be on {beside.device}, like the other tensors")
+    if shape is not None and tuple(tensor.shape) != tuple(shape):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {tuple(shape)}")
+
+
+def check_device(name: str, device: torch.device, gpu: Gpu | None, needed: Capability = OLDEST) -> None:
+    """Hopper's own instructions are gone from later GPUs."""
+    if gpu is None and device.type != "cpu":
+        raise ValueError(f"{name} got tensors on {device}; they must be on a CUDA GPU or the CPU")
+    if gpu is not None and (gpu.capability != needed if needed == HOPPER else gpu.capability < needed):
+        later = "" if needed == HOPPER else " or later"
+        raise RuntimeError(f"{name} needs compute capability {needed}{later}, but {device} has {gpu.capability}")
+
+
 def resolve_scale(name: str, scale: float | None, head_dim: int) -> float:
     if scale is None:
         return 1 / math.sqrt(head_dim)
@@ -53,9 +78,11 @@ def reads_indices(indices: Tensor) -> bool:
     return os.environ.get("ATTENTION_CHECK") == "1" and not torch.cuda.is_current_stream_capturing()
 
 
-def check_offsets(name: str, offsets: Tensor, total: int) -> None:
+def check_offsets(name: str, offsets: Tensor, total: int, what: str = "rows") -> None:
     previous = 0
     for index, offset in enumerate(offsets.tolist()):
         if not previous <= offset <= total:
-            raise ValueError(f"{name}[{index}] is {offset}; it must be from {previous} to {total}, the number of rows")
+            raise ValueError(
+                f"{name}[{index}] is {offset}; it must be from {previous} to {total}, the number of {what}"
+            )
         previous = offset

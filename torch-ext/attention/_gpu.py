@@ -6,12 +6,15 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from . import _ops
 
 NAMESPACE = _ops.add_op_namespace_prefix("").rstrip(":")
 # The extension is named like the op namespace. The CPU variant has none.
 _EXTENSION: Any = getattr(_ops, NAMESPACE, None)
+# `Dtype` in csrc/common/numbers.cuh.
+DTYPE_CODES = {torch.int8: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 class Capability(NamedTuple):
@@ -30,7 +33,7 @@ class Gpu(NamedTuple):
     l2_bytes: int = 50 * 2**20
 
 
-HOPPER = Capability(9, 0)
+OLDEST, HOPPER = Capability(8, 0), Capability(9, 0)
 
 
 @cache
@@ -49,6 +52,10 @@ def find_kernel(name: str, capability: Capability) -> int:
             f"this build has no {name} for compute capability {capability}; load one that was built for it"
         )
     return index
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def launch(kernel: int, device: int, integers: tuple[int, ...], floats: tuple[float, ...]) -> None:

@@ -9,25 +9,16 @@ import torch
 from torch import Tensor
 
 from .._arguments import require_choice
-from .._checks import check_shapes, resolve_scale
+from .._checks import check_device, check_shapes, check_tensor, resolve_scale
 from .._gpu import gpu_of
 from .._library import define_op
 from .._no_gradients import refuse_backward_through_writes
 from .._operand import describe_fake
+from .._staging import readable, writing
 from .._tiling import round_up
 from .formats import FP8, HALVES, HEAD_DIMS, V_PADDING, Arithmetic, Groups, Operands, key_groups, query_groups
 from .steps import steps_for
-from .tensors import (
-    channels,
-    check_device,
-    check_head_dim,
-    check_size,
-    check_tensor,
-    readable,
-    rows_of,
-    shape_in,
-    writing,
-)
+from .tensors import channels, check_head_dim, check_size, rows_of, shape_in
 
 PER_WARP, PER_THREAD = 2, 3
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import check_offsets, reads_indices, resolve_scale
+from .._checks import check_offsets, check_tensor, reads_indices, resolve_scale
 from .._gpu import gpu_of
 from .._library import define_op
 from .._no_gradients import refuse_backward
@@ -18,7 +18,7 @@ from ..exact.ops import compute_into
 from ..exact.problem import Call as ExactCall
 from .formats import Packing
 from .plan import VARLEN_FUNCTION, Problem, make_plan
-from .tensors import check_size, check_tensor, rows_of
+from .tensors import check_size, rows_of
 
 
 class Call(NamedTuple):

@@ -6,24 +6,16 @@ import torch
 from torch import Tensor
 
 from .._arguments import require_choice, require_integer
-from .._checks import resolve_scale
+from .._checks import check_device, check_tensor, resolve_scale
 from .._gpu import gpu_of
 from .._library import define_op
 from .._no_gradients import refuse_backward
+from .._staging import readable
 from .._tiling import round_up
 from .formats import FP8, HALVES, LOG2_E, V_PADDING, Groups, Statistics
 from .quantize_ops import BLOCKS, FLOATS, check_scale_max
 from .steps import steps_for
-from .tensors import (
-    channels,
-    check_device,
-    check_head_dim,
-    check_size,
-    check_tensor,
-    readable,
-    rows_of,
-    shape_in,
-)
+from .tensors import channels, check_head_dim, check_size, rows_of, shape_in
 
 Quantized = tuple[Tensor, Tensor, Tensor, Tensor]
 SPANS = (16, 32, 64, 128)

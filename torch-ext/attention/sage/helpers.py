@@ -9,9 +9,7 @@ from .._library import autocast_inputs
 from .._no_gradients import refuse_tangents
 from .formats import Groups, key_groups, query_groups
 from .helper_ops import Quantized, checked_span, per_channel_fp8_op, quantize_qk_op, sub_mean_op
-from .tensors import (
-    heads_first,
-)
+from .tensors import heads_first
 
 
 def per_block_int8(

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._gpu import Gpu, find_kernel, gpu_of, launch
+from .._gpu import DTYPE_CODES, Gpu, address, find_kernel, gpu_of, launch
 from .._tiling import Workload, ceil_div
 from .formats import Groups, Operands, Statistics
 from .tilings import choose_tiling
@@ -18,7 +18,6 @@ STATISTICS_CHUNK = 512
 # Hopper's FP8 accumulator truncates, which shrinks long sums of one sign. Smoothed V has few such sums.
 FLUSH_KEYS = 128
 FLUSH_KEYS_CENTRED = 512
-_DTYPES = {torch.int8: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 def summarize(jobs: list[Statistics], limit: float, small_mean: float = 0.0, offsets: Tensor | None = None) -> None:
@@ -31,8 +30,8 @@ def summarize(jobs: list[Statistics], limit: float, small_mean: float = 0.0, off
     described = [
         (
             *_source(job.source),
-            _address(job.mean),
-            _address(job.scale),
+            address(job.mean),
+            address(job.scale),
             parts.data_ptr() + index * job_bytes,
         )
         for index, job in enumerate(jobs)
@@ -50,7 +49,7 @@ def to_int8(
     factor: float = 1.0,
     offsets: Tensor | None = None,
 ) -> None:
-    tensors = (*_source(source), *_view(out), *_scales(scale), _address(mean))
+    tensors = (*_source(source), *_view(out), *_scales(scale), address(mean))
     integers = (*tensors, *_sequences(source, offsets), *out.shape[2:], *groups, scale.shape[2])
     _launch("sage_quantize_int8", source, integers, factor)
 
@@ -58,13 +57,13 @@ def to_int8(
 def to_float16(
     source: Tensor, out: Tensor, mean: Tensor | None, scale: Tensor | None, offsets: Tensor | None = None
 ) -> None:
-    tensors = (*_source(source), *_view(out), _address(mean), _address(scale))
+    tensors = (*_source(source), *_view(out), address(mean), address(scale))
     _launch("sage_to_float16", source, (*tensors, *_sequences(source, offsets), *out.shape[2:], 0))
 
 
 def transpose(source: Tensor, out: Tensor, mean: Tensor | None = None, scale: Tensor | None = None) -> None:
     _, head_dim, heads, padded = out.shape
-    tensors = (*_source(source), *_view(out), _address(mean), _address(scale))
+    tensors = (*_source(source), *_view(out), address(mean), address(scale))
     name = "sage_transpose" if scale is None else "sage_transpose_to_fp8"
     _launch(name, source, (*tensors, *_sequences(source, None), heads, head_dim, padded))
 
@@ -73,7 +72,7 @@ def transposed_to_fp8(
     source: Tensor, out: Tensor, mean: Tensor | None, scale: Tensor, tokens: int, limit: float
 ) -> None:
     sequences, head_dim, heads, padded = source.shape
-    tensors = (*_source(source), *_view(out), _address(mean), _address(scale))
+    tensors = (*_source(source), *_view(out), address(mean), address(scale))
     _launch("sage_quantize_transposed", source, (*tensors, 0, sequences, tokens, heads, head_dim, padded), limit)
 
 
@@ -85,15 +84,15 @@ def attend(operands: Operands) -> None:
         work = Workload(sequences * heads, heads // kv_heads, queries, keys, operands.causal)
         tiling, schedule = choose_tiling(arithmetic.values, head_dim, work, _gpu(q))
         counter = q.new_zeros(1, dtype=torch.int32) if schedule.dynamic else None
-        name, order = tiling.name, (_address(counter), *schedule[:4])
+        name, order = tiling.name, (address(counter), *schedule[:4])
     else:
         name, order = f"sage_mma_{arithmetic.values}_{arithmetic.summed}_d{head_dim}", (0,) * 5
     query_offsets, key_offsets = operands.packing or (None, None)
     integers = (
         *(*_view(q), *_view(k), *_view(v), *_view(out), *_scales(operands.q_scale), *_scales(operands.k_scale)),
-        *map(_address, (operands.v_scale, operands.v_mean, operands.k_mean, operands.lse)),
+        *map(address, (operands.v_scale, operands.v_mean, operands.k_mean, operands.lse)),
         *(*_sequences(q, query_offsets), *_sequences(k, key_offsets), heads, kv_heads, q_columns, out.shape[3]),
-        *(_DTYPES[q.dtype], _DTYPES[out.dtype], operands.causal, operands.per_thread, operands.q_groups.span),
+        *(DTYPE_CODES[q.dtype], DTYPE_CODES[out.dtype], operands.causal, operands.per_thread, operands.q_groups.span),
         FLUSH_KEYS if operands.v_mean is None else FLUSH_KEYS_CENTRED,
         *order,
     )
@@ -111,10 +110,6 @@ def _gpu(tensor: Tensor) -> Gpu:
     return gpu
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _view(tensor: Tensor) -> Integers:
     """A dimension of size 1 gets stride 0: packed sequences need that, and TMA would check any other."""
     shape, strides, size = tensor.shape, tensor.stride(), tensor.element_size()
@@ -129,12 +124,12 @@ def _view(tensor: Tensor) -> Integers:
 def _scales(tensor: Tensor | None) -> Integers:
     if tensor is None:
         return 0, 0, 0, 0
-    address, sequence, head, group = _view(tensor)
-    return address, sequence, group, head
+    first, sequence, head, group = _view(tensor)
+    return first, sequence, group, head
 
 
 def _source(tensor: Tensor) -> Integers:
-    return *_view(tensor), tensor.shape[3], _DTYPES[tensor.dtype]
+    return *_view(tensor), tensor.shape[3], DTYPE_CODES[tensor.dtype]
 
 
 def _sequences(tensor: Tensor, offsets: Tensor | None) -> Integers:

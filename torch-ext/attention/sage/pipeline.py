@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._staging import readable
 from .._tiling import round_up
 from .formats import FP8, QUANTIZED_ROWS, V_PADDING, Arithmetic, Groups, Operands, Packing, Statistics, key_groups
 from .steps import steps_for
-from .tensors import readable
 
 # Q's scales cost nothing to keep, so "per thread" gives each row its own.
 EACH_ROW, EACH_WARP = Groups(8, 8), Groups(16)

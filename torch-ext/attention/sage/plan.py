@@ -6,15 +6,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from .._arguments import require_choice
-from .._checks import check_shapes
-from .._gpu import HOPPER, Capability, Gpu
+from .._checks import check_device, check_shapes
+from .._gpu import HOPPER, OLDEST, Capability, Gpu
 from .._instances import SM90_FORWARD
 from .._operand import Operand, dtype_name
 from .._tiling import Workload
 from ..exact.problem import MAX_HEAD_DIM
 from .formats import HALVES, HEAD_DIMS, Arithmetic
 from .pipeline import Recipe
-from .tensors import OLDEST, check_device, check_size
+from .tensors import check_size
 from .tilings import choose_tiling
 
 AUTOMATIC = "sageattn"

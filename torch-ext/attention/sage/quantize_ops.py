@@ -9,24 +9,15 @@ import torch
 from torch import Tensor
 
 from .._arguments import require_choice
-from .._checks import FLOAT32, resolve_scale
+from .._checks import FLOAT32, check_device, check_tensor, resolve_scale
 from .._gpu import gpu_of
 from .._library import cast_first_under_autocast, define_op
 from .._no_gradients import refuse_backward_through_writes
+from .._staging import readable, writing
 from .._tiling import MAX_COUNT, round_up
 from .formats import FP8, HALVES, V_PADDING, Groups
 from .steps import steps_for
-from .tensors import (
-    channels,
-    check_device,
-    check_head_dim,
-    check_size,
-    check_tensor,
-    readable,
-    rows_of,
-    shape_in,
-    writing,
-)
+from .tensors import channels, check_head_dim, check_size, rows_of, shape_in
 
 # What is left to do once the arguments have passed the checks that a fake makes too.
 Work = Callable[[], None]

@@ -1,0 +1,145 @@
+// MLA on mma.sync, for compute capability 8.0 and later. A block takes one work.
+//
+// Warps: two bands of 16 rows, times four quarters. A warp multiplies its quarter of Q's 576 columns, kept in
+// registers.
+//   The four add their partial scores through shared memory, each takes the softmax, and each sums 128 output columns.
+// Shared memory: two stages of 32 keys, filled by cp.async | the partial scores. 89 KB.
+// Barriers: two __syncthreads a step: this stage is filled and the other free; the partial scores are written.
+#include "common/warp_matrix.cuh"
+#include "launcher/native_kernel.h"
+#include "requests.cuh"
+#include "softmax.cuh"
+
+namespace attention::mla {
+namespace {
+
+constexpr int kThreads = 256, kKeys = 32, kQuarters = 4;
+constexpr int kDepth = (kLatent + kRope) / kQuarters, kColumns = kLatent / kQuarters;
+// An odd number of 16-byte chunks, so that eight rows meet all banks.
+constexpr int kRowBytes = 2 * (kLatent + kRope) + 16, kStageBytes = kKeys * kRowBytes;
+constexpr int kScoresAt = 2 * kStageBytes, kSharedBytes = kScoresAt + kThreads * kKeys / 2 * 4;
+static_assert(kSharedBytes <= 99 * 1024);
+
+__device__ void load_query(const Params& p, const Work& work, int band, int quarter, uint32_t (&q)[kDepth / 4]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Source row = query_row(p, work, own_row(band, half));
+#pragma unroll
+    for (int i = 0; i < kDepth / 8; ++i) {
+      const int column = quarter * kDepth + 8 * i + threadIdx.x % 4 * 2;
+      const char* source = column < kLatent ? row.latent + 2 * column : row.rope + 2 * (column - kLatent);
+      q[2 * i + half] = __ldg(reinterpret_cast<const uint32_t*>(source));
+    }
+  }
+}
+
+template <Dtype kDtype>
+__device__ void score(const uint32_t (&q)[kDepth / 4], uint32_t stage, int quarter, float (&scores)[kKeys / 2]) {
+  const int lane = threadIdx.x % 32;
+  const uint32_t own = stage + (lane / 16 * 8 + lane % 8) * kRowBytes + 2 * quarter * kDepth + lane / 8 % 2 * 16;
+#pragma unroll
+  for (int depth = 0; depth < kDepth / 16; ++depth) {
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+      uint32_t k[4];
+      load_matrices<false>(k, own + key * kRowBytes + 32 * depth);
+      mma_16bit<kDtype>(scores + key / 2, q + 4 * depth, k);
+      mma_16bit<kDtype>(scores + key / 2 + 4, q + 4 * depth, k + 2);
+    }
+  }
+}
+
+// All four warps of a band add in the same order, and so get the same bits.
+__device__ void add_quarters(float4* partial, int band, int quarter, float (&scores)[kKeys / 2]) {
+  const auto cell = [&](int of, int i) {
+    return partial + ((band * kQuarters + of) * kKeys / 8 + i / 4) * 32 + threadIdx.x % 32;
+  };
+#pragma unroll
+  for (int i = 0; i < kKeys / 2; i += 4) *cell(quarter, i) = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kKeys / 2; i += 4) {
+    scores[i] = scores[i + 1] = scores[i + 2] = scores[i + 3] = 0.0f;
+#pragma unroll
+    for (int of = 0; of < kQuarters; ++of) {
+      const float4 four = *cell(of, i);
+      scores[i] += four.x, scores[i + 1] += four.y, scores[i + 2] += four.z, scores[i + 3] += four.w;
+    }
+  }
+}
+
+template <Dtype kDtype>
+__device__ void gather(const uint32_t (&weights)[kKeys / 4], uint32_t stage, int quarter,
+                       float (&output)[kColumns / 2]) {
+  const int lane = threadIdx.x % 32;
+  const uint32_t own = stage + lane % 16 * kRowBytes + 2 * quarter * kColumns + lane / 16 * 16;
+#pragma unroll
+  for (int key = 0; key < kKeys; key += 16) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      uint32_t v[4];
+      load_matrices<true>(v, own + key * kRowBytes + 2 * column);
+      mma_16bit<kDtype>(output + column / 2, weights + key / 4, v);
+      mma_16bit<kDtype>(output + column / 2 + 4, weights + key / 4, v + 2);
+    }
+  }
+}
+
+template <Dtype kDtype>
+__global__ __launch_bounds__(kThreads, 1) void mla_attention_mma(const __grid_constant__ Params p) {
+  extern __shared__ __align__(128) char memory[];
+  if (!p.counts) prefetch_offsets(p);
+  if (blockIdx.x >= work_count(p)) return;
+  const Work work = work_at(p, blockIdx.x);
+  if (work.rows == 0) return;
+  const int band = threadIdx.x / 32 % 2, quarter = threadIdx.x / 64, row = threadIdx.x / 8,
+            chunk = threadIdx.x % 8 * 16;
+  const auto stage = [&](int key) { return shared_address(memory) + key / kKeys % 2 * kStageBytes; };
+
+  bool bad = false;
+  int page = page_of(p, work, work.key_begin + row);
+  const auto fetch = [&](int key) {
+    const Source source = cache_row(p, work, key + row, page, bad);
+    const uint32_t target = stage(key) + row * kRowBytes + chunk;
+#pragma unroll
+    for (int i = 0; i < 2 * kLatent; i += 128) copy_async(target + i, source.latent + chunk + i, source.present);
+    copy_async(target + 2 * kLatent, source.rope + chunk, source.present);
+    page = page_of(p, work, key + kKeys + row);
+  };
+  uint32_t q[kDepth / 4];
+  load_query(p, work, band, quarter, q);
+  if (work.key_begin < work.key_end) fetch(work.key_begin);
+  bad |= finds_later_fault<kThreads>(p, work, threadIdx.x);
+
+  Softmax softmax(p, work, band);
+  float output[kColumns / 2] = {};
+  for (int key = work.key_begin; key < work.key_end; key += kKeys) {
+    wait_for_copies();
+    __syncthreads();
+    if (key + kKeys < work.key_end) fetch(key + kKeys);
+    const bool active = 16 * band < work.rows;
+    float scores[kKeys / 2] = {};
+    if (active) score<kDtype>(q, stage(key), quarter, scores);
+    add_quarters(reinterpret_cast<float4*>(memory + kScoresAt), band, quarter, scores);
+    if (!active) continue;
+    uint32_t weights[kKeys / 4];
+    const float2 decay = softmax.weigh<kDtype>(p, scores, key, weights);
+    if (shrinks(decay)) scale_rows(output, decay);
+    gather<kDtype>(weights, stage(key), quarter, output);
+  }
+
+  bad = __syncthreads_or(bad);
+  store_output<kDtype>(p, work, band, quarter * kColumns, output, softmax.close(), bad);
+  if (quarter == 0) softmax.store_lse(p, work, band, bad);
+}
+
+cudaError_t launch(const Params& p, cudaStream_t stream) {
+  const auto kernel =
+      p.dtype == Dtype::kBfloat16 ? mla_attention_mma<Dtype::kBfloat16> : mla_attention_mma<Dtype::kFloat16>;
+  return start(kernel, p.slots + p.max_parts, kThreads, kSharedBytes, stream, p);
+}
+
+const NativeKernel<Params, launch_all<launch>> instance("mla_sm80");
+
+}  // namespace
+}  // namespace attention::mla

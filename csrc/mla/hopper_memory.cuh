@@ -1,0 +1,54 @@
+// The Hopper kernel's shared memory and barriers; attention_wgmma.cu has the map.
+#pragma once
+
+#include "common/hopper_pipeline.cuh"
+#include "common/warp_matrix.cuh"
+#include "params.cuh"
+
+namespace attention::mla {
+
+constexpr int kRows = 64;
+// A tile of Q or of the cache is 9 panels of 64 rows by 64 columns, swizzled over 128 bytes. The last is the rope's.
+constexpr int kPanelBytes = 64 * 128, kHalfPanels = kLatent / 128, kRopePanel = 2 * kHalfPanels;
+constexpr int kTileBytes = (kRopePanel + 1) * kPanelBytes;
+
+using Single = Ring<1>;
+using Double = Ring<2>;
+
+struct Announcement {
+  Work work;         // no rows: the kernel ends
+  int previous_bad;  // known only once all of the previous work's pages are read
+};
+
+// One step, from a thread of the first consumer to its twin in the second.
+struct Mail {
+  uint4 weights[kStepKeys / 16][128];
+  float4 factors[128];  // two rows' decays and, after the last step, their inverse totals
+};
+
+struct Shared {
+  struct alignas(1024) {
+    Announcement announcements[2];
+    int tickets[2];
+    uint64_t work[4], query[2], left[4], right[4], mail[2];
+  } control;
+  char query[kTileBytes], stages[2][kTileBytes];
+  Mail mail;
+
+  __device__ Double work_ring() { return {shared_address(control.work)}; }
+  __device__ Single query_ring() { return {shared_address(control.query)}; }
+  __device__ Double left_ring() { return {shared_address(control.left)}; }
+  __device__ Double right_ring() { return {shared_address(control.right)}; }
+  __device__ Single mail_ring() { return {shared_address(control.mail)}; }
+
+  __device__ void initialize() {
+    work_ring().initialize(8);
+    query_ring().initialize(4, 128);
+    left_ring().initialize(4, 128);
+    right_ring().initialize(4, 128);
+    mail_ring().initialize(4, 128);
+  }
+};
+static_assert(sizeof(Shared) <= 227 * 1024);
+
+}  // namespace attention::mla

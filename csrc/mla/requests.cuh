@@ -1,0 +1,106 @@
+// From offsets and page tables to tiles and addresses. Nothing that is read from the GPU is trusted.
+#pragma once
+
+#include "params.cuh"
+
+namespace attention::mla {
+
+// Where span i's rows start. Span i is request i - 1; the first and the last hold the tokens that no request owns.
+__device__ inline int span_start(const Params& p, int span) {
+  const int tokens = p.tokens;
+  return (span == 0               ? 0
+          : span > p.requests + 1 ? tokens
+                                  : min(max(__ldg(p.qo_indptr + span - 1), 0), tokens)) *
+         int(p.heads);
+}
+
+// A slot's whole tile. Span i starts at slot span_start / tile_rows + i, so bisection finds it without a prefix sum.
+__device__ inline Work tile_in(const Params& p, int slot) {
+  const int heads = p.heads, tile_rows = p.tile_rows;
+  int request, begin, end, tile;
+  if (p.qo_indptr) {
+    const int tile_bits = __ffs(tile_rows) - 1;
+    int low = 0;
+    for (int high = p.requests + 2; high - low > 1;) {
+      const int middle = low + (high - low) / 2;
+      ((span_start(p, middle) >> tile_bits) + middle <= slot ? low : high) = middle;
+    }
+    request = low - 1, begin = span_start(p, low), end = span_start(p, low + 1);
+    tile = slot - (begin >> tile_bits) - low;
+  } else {
+    const int tiles = ceil_div(heads, tile_rows);
+    request = slot / tiles, tile = slot % tiles, begin = request * heads, end = begin + heads;
+  }
+  if (tile >= ceil_div(end - begin, tile_rows) || end <= begin) return {};
+
+  Work work{.first_row = begin + tile * tile_rows, .part = -1};
+  work.rows = min(end - work.first_row, tile_rows);
+  if (request < 0 || request >= p.requests) return work;
+  const int first = __ldg(p.kv_indptr + request), last = __ldg(p.kv_indptr + request + 1);
+  const int64_t room = (int64_t(last) - first) * p.page_size, keys = p.kv_lens ? __ldg(p.kv_lens + request) : room;
+  if (first < 0 || last > p.index_count || keys < 0 || keys > room) {
+    work.checked_end = -1;
+    return work;
+  }
+  work.first_page = first;
+  work.checked_end = keys;
+  work.diagonal = p.causal ? keys - end / heads + 1 : keys;
+  work.key_end = max(min((work.first_row + work.rows - 1) / heads + work.diagonal, int(keys)), 0);
+  return work;
+}
+
+__device__ inline int work_count(const Params& p) { return p.counts ? p.counts->works : p.slots; }
+
+// Unscheduled, a request's last tile comes first: it is the longest.
+__device__ inline Work work_at(const Params& p, int ticket) {
+  return p.counts ? p.works[ticket] : tile_in(p, p.slots - 1 - ticket);
+}
+
+// The offsets are read one after another, so fetch the first of them all at once.
+__device__ inline void prefetch_offsets(const Params& p) {
+  const int index = threadIdx.x % 32 * 8;
+  if (index >= p.requests) return;
+  for (const int32_t* offsets : {p.qo_indptr, p.kv_indptr, p.kv_lens}) {
+    if (offsets) asm volatile("prefetch.global.L2 [%0];" ::"l"(offsets + index));
+  }
+}
+
+// A row of Q or of the cache.
+struct Source {
+  const char *latent, *rope;
+  bool present;
+};
+
+__device__ inline Source query_row(const Params& p, const Work& work, int row) {
+  const uint32_t index = work.first_row + min(row, work.rows - 1), heads = p.heads;
+  return {p.q_latent.at(0, index / heads, index % heads), p.q_rope.at(0, index / heads, index % heads),
+          row < work.rows};
+}
+
+// Apart from `cache_row`, so that the load can be issued early.
+__device__ inline int page_of(const Params& p, const Work& work, int key) {
+  return key < work.key_end ? __ldg(p.kv_indices + work.first_page + uint32_t(key) / uint32_t(p.page_size)) : 0;
+}
+
+__device__ inline Source cache_row(const Params& p, const Work& work, int key, int page, bool& bad) {
+  const bool wanted = key < work.key_end, present = wanted && uint32_t(page) < uint32_t(p.pages);
+  bad |= wanted && !present;
+  const int safe_page = present ? page : 0, row = present ? uint32_t(key) % uint32_t(p.page_size) : 0;
+  return {p.latent.at(safe_page, row, 0), p.rope.at(safe_page, row, 0), present};
+}
+
+// Whether this thread, of kThreads, finds a fault past the keys that the work reads. Any spoils the whole request.
+template <int kThreads>
+__device__ bool finds_later_fault(const Params& p, const Work& work, int thread) {
+  const uint32_t page_size = p.page_size;
+  const int end = work.checked_end > work.key_end ? (work.checked_end - 1) / page_size + 1 : 0;
+  uint32_t largest = 0;
+  const int first = work.key_end / page_size + thread;
+#pragma unroll 8
+  for (int index = first; index < end; index += kThreads) {
+    largest = max(largest, uint32_t(__ldg(p.kv_indices + work.first_page + index)));
+  }
+  return work.checked_end < 0 || (first < end && largest >= uint32_t(p.pages));
+}
+
+}  // namespace attention::mla

@@ -1,0 +1,144 @@
+// One block divides the work: it splits the tiles that would outlast the rest, and lists all works, longest first.
+// Results depend on the splits, which integer sums decide, and not on the order, which atomics do.
+#include <climits>
+
+#include "launcher/native_kernel.h"
+#include "requests.cuh"
+
+namespace attention::mla {
+namespace {
+
+constexpr int kThreads = 512;
+// In steps: starting and storing a work, and the shortest split that repays it.
+constexpr int kOverhead = 2, kMinSteps = 2;
+// Works may last 1, 1/2 or 1/3 of a block's fair share, and an eighth more.
+constexpr int kChoices = 3;
+// Of length, four to an octave: coarse enough that neighbours, which share keys, stay together.
+constexpr int kClasses = 128;
+
+struct Estimate {
+  uint32_t steps, longest, long_works, parts;
+};
+
+struct Division {
+  int parts, steps;
+
+  __device__ Division(const Work& tile, uint32_t limit)
+      : parts((tile.steps() - 1u) / limit + 1), steps(ceil_div(tile.steps(), parts)) {}
+
+  __device__ int length_class() const { return kClasses - 1 - ((__float_as_int(float(steps)) >> 21) - (127 << 2)); }
+};
+
+template <typename Visit>
+__device__ void each_tile(const Params& p, Visit visit) {
+  for (int slot = p.slots - 1 - threadIdx.x; slot >= 0; slot -= kThreads) {
+    if (const Work tile = tile_in(p, slot); tile.rows > 0) visit(tile);
+  }
+}
+
+__device__ void add_across_block(uint32_t& sum, uint32_t own) {
+  own = __reduce_add_sync(kWholeWarp, own);
+  if (threadIdx.x % 32 == 0) atomicAdd(&sum, own);
+}
+
+// The most steps that a work may have.
+__device__ uint32_t choose_limit(const Params& p) {
+  __shared__ uint32_t total;
+  __shared__ Estimate estimates[kChoices];
+  if (threadIdx.x < kChoices) estimates[threadIdx.x] = {};
+  if (threadIdx.x == 0) total = 0;
+  __syncthreads();
+  uint32_t steps = 0;
+  each_tile(p, [&](const Work& tile) { steps += tile.steps() + kOverhead; });
+  add_across_block(total, steps);
+  __syncthreads();
+
+  const uint32_t blocks = p.blocks, share = total / blocks + total / blocks / 8 + 1, max_parts = p.max_parts;
+  const auto limit = [&](int choice) { return max(share / (choice + 1), kMinSteps); };
+  Estimate own[kChoices] = {};
+  each_tile(p, [&](const Work& tile) {
+#pragma unroll
+    for (int choice = 0; choice < kChoices; ++choice) {
+      const Division division(tile, limit(choice));
+      const bool split = division.parts > 1;
+      // A part is written, and read again, in float32.
+      const uint32_t cost = division.steps + kOverhead + (split ? tile.rows / 32 : 0);
+      own[choice].steps += division.parts * cost;
+      own[choice].longest = max(own[choice].longest, cost);
+      own[choice].long_works += 2 * division.steps > limit(choice) ? division.parts : 0;
+      own[choice].parts = min(own[choice].parts + (split ? division.parts : 0), max_parts + 1);
+    }
+  });
+#pragma unroll
+  for (int choice = 0; choice < kChoices; ++choice) {
+    add_across_block(estimates[choice].steps, own[choice].steps);
+    add_across_block(estimates[choice].long_works, own[choice].long_works);
+    add_across_block(estimates[choice].parts, own[choice].parts);
+    const uint32_t longest = __reduce_max_sync(kWholeWarp, own[choice].longest);
+    if (threadIdx.x % 32 == 0) atomicMax(&estimates[choice].longest, longest);
+  }
+  __syncthreads();
+
+  uint32_t best = UINT_MAX, best_time = UINT_MAX;
+#pragma unroll
+  for (int choice = 0; choice < kChoices; ++choice) {
+    const Estimate& estimate = estimates[choice];
+    const uint32_t time =
+        max(estimate.steps / blocks, max(ceil_div(estimate.long_works, blocks), 1) * estimate.longest);
+    if (estimate.parts <= max_parts && time < best_time) best = limit(choice), best_time = time;
+  }
+  return best;
+}
+
+__global__ __launch_bounds__(kThreads) void schedule_works(const __grid_constant__ Params p) {
+  __shared__ int sizes[kClasses], starts[kClasses], parts_taken, splits_taken;
+  prefetch_offsets(p);
+  if (threadIdx.x < kClasses) sizes[threadIdx.x] = 0;
+  if (threadIdx.x == 0) parts_taken = splits_taken = 0;
+  const uint32_t limit = choose_limit(p);
+
+  each_tile(p, [&](const Work& tile) {
+    const Division division(tile, limit);
+    atomicAdd(sizes + division.length_class(), division.parts);
+  });
+  __syncthreads();
+  if (threadIdx.x < 32) {
+    constexpr int kEach = kClasses / 32;
+    int own = 0;
+    for (int i = 0; i < kEach; ++i) own += sizes[threadIdx.x * kEach + i];
+    int end = own;
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int before = __shfl_up_sync(kWholeWarp, end, distance);
+      if (threadIdx.x >= distance) end += before;
+    }
+    for (int i = 0, start = end - own; i < kEach; start += sizes[threadIdx.x * kEach + i++])
+      starts[threadIdx.x * kEach + i] = start;
+  }
+  __syncthreads();
+
+  each_tile(p, [&](const Work& tile) {
+    const Division division(tile, limit);
+    Work* works = p.works + atomicAdd(starts + division.length_class(), division.parts);
+    if (division.parts == 1) {
+      *works = tile;
+      return;
+    }
+    const int first_part = atomicAdd(&parts_taken, division.parts), keys = division.steps * kStepKeys;
+    p.splits[atomicAdd(&splits_taken, 1)] = {tile.first_row, tile.rows, first_part, division.parts};
+    for (int part = 0; part < division.parts; ++part) {
+      Work work = tile;
+      work.part = first_part + part;
+      work.key_begin = part * keys;
+      if (part + 1 < division.parts) work.checked_end = work.key_end = work.key_begin + keys;
+      works[part] = work;
+    }
+  });
+  __syncthreads();
+  if (threadIdx.x == 0) *p.counts = {starts[kClasses - 1], splits_taken, 0};
+}
+
+}  // namespace
+
+cudaError_t schedule(const Params& p, cudaStream_t stream) { return start(schedule_works, 1, kThreads, 0, stream, p); }
+
+}  // namespace attention::mla

@@ -1,0 +1,111 @@
+// Online softmax and the results, for a warp's 16 rows.
+//
+// Lane l holds rows l/4 and l/4 + 8. Value i of an accumulator is in row i/2 % 2, and column 8*(i/4) + i%2 + 2*(l%4).
+#pragma once
+
+#include <cmath>
+
+#include "common/store_rows.cuh"
+#include "params.cuh"
+
+namespace attention::mla {
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+// Within the tile, for the warp that has its `band`-th 16 rows.
+__device__ inline int own_row(int band, int half) { return 16 * band + threadIdx.x % 32 / 4 + 8 * half; }
+
+// The maximum is exact, not lazy: the largest weight is then 1, which bfloat16 does not round.
+struct Softmax {
+  int limit[2];  // a row's first unseen key, less this lane's first column
+  float maximum[2] = {-INFINITY, -INFINITY};
+  float total[2] = {};  // this lane's part
+
+  __device__ Softmax(const Params& p, const Work& work, int band) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int token = uint32_t(work.first_row + min(own_row(band, half), work.rows - 1)) / uint32_t(p.heads);
+      limit[half] = min(token + work.diagonal, work.key_end) - threadIdx.x % 4 * 2;
+    }
+  }
+
+  // Turns the scores of the keys from `key` on into the A operand of P·V. Returns what the output so far shrinks by.
+  template <Dtype kDtype, int kCount>
+  __device__ float2 weigh(const Params& p, float (&scores)[kCount], int key, uint32_t (&weights)[kCount / 2]) {
+#pragma unroll
+    for (float& score : scores) score = __fmul_rn(score, p.scale);
+    if (__any_sync(kWholeWarp, min(limit[0], limit[1]) - key <= 2 * kCount - 7)) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] = i / 4 * 8 + i % 2 < limit[i / 2 % 2] - key ? scores[i] : -INFINITY;
+    }
+    float origin[2], decay[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float largest = maximum[half];
+#pragma unroll
+      for (int i = 2 * half; i < kCount; i += 4) largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
+      largest = across_lanes<1, 4>(largest, fmaxf);
+      origin[half] = largest == -INFINITY ? 0.0f : largest;
+      decay[half] = fast_exp2((maximum[half] - origin[half]) * kLog2E);
+      maximum[half] = largest;
+      total[half] *= decay[half];
+    }
+#pragma unroll
+    for (int word = 0; word < kCount / 2; ++word) {
+      const float low = fast_exp2((scores[2 * word] - origin[word % 2]) * kLog2E);
+      const float high = fast_exp2((scores[2 * word + 1] - origin[word % 2]) * kLog2E);
+      total[word % 2] += low + high;
+      weights[word] = pack(low, high, kDtype);
+    }
+    return {decay[0], decay[1]};
+  }
+
+  // Completes the totals, and returns what normalizes the output.
+  __device__ float2 close() {
+#pragma unroll
+    for (float& sum : total) sum = across_lanes<1, 4>(sum, Sum());
+    return {total[0] == 0 ? 0.0f : __fdividef(1.0f, total[0]), total[1] == 0 ? 0.0f : __fdividef(1.0f, total[1])};
+  }
+
+  __device__ void store_lse(const Params& p, const Work& work, int band, bool bad) const {
+    float* target = work.part < 0 ? p.lse + work.first_row : p.part_lse + work.part * p.part_rows;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      // A part's is a natural logarithm, which cannot overflow.
+      const float lse =
+          work.part < 0 ? maximum[half] * kLog2E + __log2f(total[half]) : maximum[half] + __logf(total[half]);
+      if (threadIdx.x % 4 == 0 && own_row(band, half) < work.rows) target[own_row(band, half)] = bad ? NAN : lse;
+    }
+  }
+};
+
+template <int kCount>
+__device__ void scale_rows(float (&output)[kCount], float2 factors) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) output[i] *= i / 2 % 2 ? factors.y : factors.x;
+}
+
+__device__ inline bool shrinks(float2 decay) { return __any_sync(kWholeWarp, decay.x != 1.0f || decay.y != 1.0f); }
+
+template <Dtype kDtype, int kCount>
+__device__ void store_output(const Params& p, const Work& work, int band, int column, float (&output)[kCount],
+                             float2 inverse, bool bad) {
+  if (16 * band >= work.rows) return;
+  scale_rows(output, bad ? float2{NAN, NAN} : inverse);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = own_row(band, half);
+    if (work.part < 0) {
+      const uint32_t index = work.first_row + row, heads = p.heads;
+      store_row<kDtype>(p.out.at(0, index / heads, index % heads) + 2 * column, row < work.rows ? 2 * kCount : 0,
+                        output, half);
+    } else if (row < work.rows) {
+      float2* target =
+          reinterpret_cast<float2*>(p.part_out + (work.part * p.part_rows + row) * kLatent + column) + threadIdx.x % 4;
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4) target[i] = {output[i + 2 * half], output[i + 2 * half + 1]};
+    }
+  }
+}
+
+}  // namespace attention::mla

@@ -1,0 +1,101 @@
+"""Planning and launching the MLA kernels. The host knows sizes only; the GPU reads the offsets and divides the work."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .._checks import check_device
+from .._gpu import DTYPE_CODES, HOPPER, OLDEST, Gpu, address, find_kernel, launch
+from .._staging import readable
+from .._tiling import MAX_COUNT, ceil_div, round_up
+from .problem import LATENT, Call, Problem
+
+TILE_ROWS = {"sm90": 64, "sm80": 32}
+# If all the requests together cannot have more keys, one launch takes the tiles as they are.
+MAX_UNSCHEDULED_KEYS = 512
+# A split has at least this many keys, and a block seldom gets more than three.
+MIN_PART_KEYS, PARTS_FOR_EACH_BLOCK = 128, 3
+# Of `Counts`, `Work` and `Split` in csrc/mla/params.cuh.
+COUNTS_BYTES, WORK_BYTES, SPLIT_BYTES = 16, 32, 16
+ELEMENT_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Launch:
+    problem: Problem
+    gpu: Gpu
+    strategy: str
+    slots: int  # each holds a tile or nothing
+    max_parts: int  # 0 if unscheduled
+    part_rows: int
+
+    def run(self, call: Call, scale: float, out: Tensor, lse: Tensor) -> None:
+        q_nope, q_pe, latent, rope = map(readable, call[:4])
+        indices = [x if x is None else x.contiguous() for x in call[4:8]]
+        *starts, size = self.scratch_offsets
+        scratch = out.new_empty(size, dtype=torch.uint8) if size else None
+        integers = (
+            *(*_by_token(q_nope), *_by_token(q_pe), *_by_token(out)),
+            *(*_by_page(latent), *_by_page(rope), lse.data_ptr(), *map(address, indices), *self._sizes),
+            *(address(scratch) + start for start in starts),
+            *(self.max_parts, self.part_rows),
+        )
+        launch(find_kernel(f"mla_{self.strategy}", self.gpu.capability), out.get_device(), integers, (scale,))
+
+    @cached_property
+    def scratch_offsets(self) -> tuple[int, ...]:
+        """Where the counts, works, splits, parts' outputs and parts' lses start, and where they end."""
+        rows, offsets = self.max_parts * self.part_rows, [0]
+        works, splits = self.slots + self.max_parts, self.max_parts // 2
+        for size in (COUNTS_BYTES, works * WORK_BYTES, splits * SPLIT_BYTES, rows * LATENT * 4, rows * 4):
+            offsets.append(round_up(offsets[-1] + size, 256) if self.max_parts else 0)
+        return tuple(offsets)
+
+    @cached_property
+    def _sizes(self) -> tuple[int, ...]:
+        problem = self.problem
+        return (
+            *(problem.requests, *problem.q_nope.shape[:2], problem.kv_indices.shape[0], *problem.ckv_cache.shape[:2]),
+            *(problem.causal, DTYPE_CODES[problem.q_nope.dtype], TILE_ROWS[self.strategy], self.slots),
+            self.gpu.multiprocessors,
+        )
+
+
+def _by_token(tensor: Tensor) -> tuple[int, ...]:
+    token, head, _ = tensor.stride()
+    return tensor.data_ptr(), 0, ELEMENT_BYTES * token, ELEMENT_BYTES * head
+
+
+def _by_page(tensor: Tensor) -> tuple[int, ...]:
+    page, row, _ = tensor.stride()
+    return tensor.data_ptr(), ELEMENT_BYTES * page, ELEMENT_BYTES * row, 0
+
+
+def plan_launch(problem: Problem, gpu: Gpu) -> Launch:
+    strategy = problem.strategy if problem.strategy != "auto" else "sm90" if gpu.capability == HOPPER else "sm80"
+    check_device(f"MLA's {strategy} kernel", problem.q_nope.device, gpu, HOPPER if strategy == "sm90" else OLDEST)
+    tokens, heads, _ = problem.q_nope.shape
+    pages, page_size, _ = problem.ckv_cache.shape
+    keys, tile_rows = problem.kv_indices.shape[0] * page_size, TILE_ROWS[strategy]
+    for what, count, limit in (
+        ("q_nope has {} rows (T * H)", tokens * heads, MAX_COUNT),
+        ("kv_indices has room for {} keys", max(keys, page_size), MAX_COUNT),
+        ("kv_indptr has {} requests", problem.requests, MAX_COUNT),
+        ("ckv_cache has {} pages", pages, 2**31),
+    ):
+        if count > limit:
+            raise ValueError(f"{what.format(count)}; the kernels take at most {limit}")
+
+    if problem.qo_indptr is None:
+        slots, request_rows = tokens * ceil_div(heads, tile_rows), heads
+    else:
+        # Each request may end in a short tile, as may the unowned tokens before the first and after the last.
+        slots, request_rows = tokens * heads // tile_rows + problem.requests + 2, tokens * heads
+    max_parts = min(PARTS_FOR_EACH_BLOCK * gpu.multiprocessors, slots * ceil_div(keys, MIN_PART_KEYS))
+    return Launch(
+        problem, gpu, strategy, slots, max_parts * (keys > MAX_UNSCHEDULED_KEYS), min(tile_rows, request_rows)
+    )

@@ -1,0 +1,31 @@
+"""Blockwise MLA in PyTorch ops: the CPU implementation, and `strategy="reference"`."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..exact.problem import Call as ExactCall
+from ..exact.reference import Reference
+from .problem import Call
+
+
+def run_reference(call: Call, scale: float, out: Tensor, lse: Tensor) -> None:
+    """A request is exact attention with one head of keys, gathered from its pages. The indices are sound."""
+    page_size = call.ckv_cache.shape[1]
+    queries = list(range(out.shape[0] + 1)) if call.qo_indptr is None else call.qo_indptr.tolist()
+    out.zero_()
+    lse.fill_(-math.inf)
+    for request, (first_page, count) in enumerate(zip(call.kv_indptr.tolist(), call.key_counts())):
+        rows = slice(*queries[request : request + 2])
+        if count == 0 or rows.start == rows.stop:
+            continue
+        keys = torch.arange(count, device=out.device)
+        where = (call.kv_indices[first_page + keys // page_size], keys % page_size)
+        q = torch.cat([call.q_nope[rows], call.q_pe[rows]], 2)[None]
+        v = call.ckv_cache[where][None, :, None]
+        k = torch.cat([v, call.kpe_cache[where][None, :, None]], 3)
+        Reference().run(ExactCall(q, k, v, causal=call.causal), scale, out[None, rows], lse[rows].T[None])
+    lse /= math.log(2)
