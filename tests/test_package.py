@@ -100,6 +100,12 @@ def test_the_demo_runs(run_python):
     assert {"kernel", "time"} <= report.keys()
 
 
+def test_the_readme_s_example_runs(lib, run_python):
+    """Loading `lib` has set LOCAL_KERNELS."""
+    example = (ROOT / "README.md").read_text().partition("```python\n")[2].partition("```")[0]
+    assert run_python("-c", f"{example}print(out.shape)").splitlines()[-1] == "torch.Size([2, 1024, 8, 128])"
+
+
 def test_archs_are_chosen_from_build_toml():
     manifest = read_manifest()
     assert manifest.select_archs("") == manifest.archs

@@ -26,8 +26,29 @@ struct NativeKernel {
   }
 };
 
+// A kernel that starts early, from compute capability 9.0 on, sets itself up under the one before it.
+struct Queue {
+  cudaStream_t stream;
+  bool starts_early;
+
+  Queue(cudaStream_t stream, bool starts_early = false) : stream(stream), starts_early(starts_early) {}
+};
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Must come before a kernel that starts early touches global memory.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 template <typename... Arguments>
-cudaError_t start(void (*kernel)(Arguments...), dim3 grid, int threads, int shared_bytes, cudaStream_t stream,
+cudaError_t start(void (*kernel)(Arguments...), dim3 grid, int threads, int shared_bytes, Queue queue,
                   const Arguments&... arguments) {
   const void* function = reinterpret_cast<const void*>(kernel);
   if (shared_bytes >= 48 * 1024) {
@@ -36,7 +57,10 @@ cudaError_t start(void (*kernel)(Arguments...), dim3 grid, int threads, int shar
     if (status != cudaSuccess) return status;
   }
   void* pointers[] = {const_cast<Arguments*>(&arguments)...};
-  return cudaLaunchKernel(function, grid, threads, pointers, shared_bytes, stream);
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), queue.stream, &early, queue.starts_early};
+  return cudaLaunchKernelExC(&config, function, pointers);
 }
 
 }  // namespace attention

@@ -139,7 +139,7 @@ cudaError_t launch(const Params& p, cudaStream_t stream) {
   return start(kernel, p.slots + p.max_parts, kThreads, kSharedBytes, stream, p);
 }
 
-const NativeKernel<Params, launch_all<launch>> instance("mla_sm80");
+const NativeKernel<Params, launch_all<launch, false>> instance("mla_sm80");
 
 }  // namespace
 }  // namespace attention::mla

@@ -39,33 +39,21 @@ struct Consumer {
     return received;
   }
 
-  __device__ void score(float (&scores)[kStepKeys / 2]) {
+  // Waits for a half of a stage, and issues its part of Q·Kᵀ. Copies that a barrier has counted need no proxy fence.
+  __device__ void score(float (&scores)[kStepKeys / 2], bool left) {
     const uint32_t q = wgmma::locate(shared_address(shared.query));
-    const auto multiply = [&](int panel) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int offset = panel * kPanelBytes + 32 * i;
-        wgmma::from_shared<kDtype>(scores, wgmma::describe(q, offset, 128), wgmma::describe(stage(), offset, 128),
-                                   panel != kRopePanel || i > 0);
-      }
-    };
-    shared.left_ring().wait_filled(stage_at);
-    wgmma::see_stores();
-    wgmma::fence();
-    multiply(kRopePanel);
-#pragma unroll
-    for (int panel = 0; panel < kHalfPanels; ++panel) multiply(panel);
-    shared.right_ring().wait_filled(stage_at);
-    wgmma::see_stores();
+    (left ? shared.left_ring() : shared.right_ring()).wait_filled(stage_at);
     wgmma::fence();
 #pragma unroll
-    for (int panel = kHalfPanels; panel < kRopePanel; ++panel) multiply(panel);
-    wgmma::commit();
-    wgmma::wait<0>();
-    wgmma::pin(scores);
+    for (int i = 0; i < 4 * (kHalfPanels + left); ++i) {
+      const int panel = i / 4 == kHalfPanels ? kRopePanel : (left ? 0 : kHalfPanels) + i / 4;
+      const int offset = panel * kPanelBytes + i % 4 * 32;
+      wgmma::from_shared<kDtype>(scores, wgmma::describe(q, offset, 128), wgmma::describe(stage(), offset, 128),
+                                 !left || i > 0);
+    }
   }
 
-  // Adds a step to this warpgroup's half of the output, and frees that half of the stage.
+  // Issues this warpgroup's half of P·V.
   __device__ void gather(uint32_t (&weights)[kStepKeys / 4], float2 decay, bool first, bool left) {
     if (!first && shrinks(decay)) scale_rows(output[0], decay), scale_rows(output[1], decay);
     wgmma::pin(weights), wgmma::pin(output[0]), wgmma::pin(output[1]);
@@ -80,6 +68,10 @@ struct Consumer {
       }
     }
     wgmma::commit();
+  }
+
+  // Waits for that, and frees its half of the stage.
+  __device__ void end_step(bool left) {
     wgmma::wait<0>();
     wgmma::pin(output[0]), wgmma::pin(output[1]);
     (left ? shared.left_ring() : shared.right_ring()).free(stage_at);
@@ -90,6 +82,15 @@ struct Consumer {
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair)
       store_output<kDtype>(p, work, band, (left ? 0 : kLatent / 2) + 128 * pair, output[pair], inverse, bad);
+  }
+
+  __device__ void write_mail(const uint32_t (&weights)[kStepKeys / 4], float2 decay, float2 inverse) {
+    shared.mail_ring().wait_freed(mail_at);
+#pragma unroll
+    for (int i = 0; i < kStepKeys / 4; i += 4) {
+      shared.mail.weights[i / 4][thread] = {weights[i], weights[i + 1], weights[i + 2], weights[i + 3]};
+    }
+    shared.mail.factors[thread] = {decay.x, decay.y, inverse.x, inverse.y};
   }
 
   // Mail is held until the next scores are in, so that the tensor cores have the right half to sum under their softmax.
@@ -107,21 +108,22 @@ struct Consumer {
       __builtin_assume(steps > 0);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
+        const bool last = step + 1 == steps;
         float scores[kStepKeys / 2];
         uint32_t weights[kStepKeys / 4];
-        score(scores);
+        score(scores, true);
+        score(scores, false);
+        wgmma::commit();
+        wgmma::wait<0>();
+        wgmma::pin(scores);
         if (step > 0) send();
-        if (step + 1 == steps) shared.query_ring().free(query_at);
+        if (last) shared.query_ring().free(query_at);
         const float2 decay = softmax.weigh<kDtype>(p, scores, work.key_begin + step * kStepKeys, weights);
-        if (step + 1 == steps) inverse = softmax.close();
-
-        shared.mail_ring().wait_freed(mail_at);
-#pragma unroll
-        for (int i = 0; i < kStepKeys / 4; i += 4)
-          shared.mail.weights[i / 4][thread] = {weights[i], weights[i + 1], weights[i + 2], weights[i + 3]};
-        shared.mail.factors[thread] = {decay.x, decay.y, inverse.x, inverse.y};
-        if (step + 1 == steps) send();
         gather(weights, decay, step == 0, true);
+        if (last) inverse = softmax.close();
+        write_mail(weights, decay, inverse);
+        if (last) send();
+        end_step(true);
       }
       query_at = query_at.following();
       const Announcement next = receive();
@@ -131,8 +133,21 @@ struct Consumer {
     }
   }
 
+  // Some block will take this work about a round from now, and can load its Q only once its last scores are in.
+  __device__ void prefetch_query(int ticket) const {
+    if (!p.counts || ticket >= p.counts->works) return;
+    const Source row = query_row(p, p.works[ticket], thread / 2);
+    if (!row.present) return;
+#pragma unroll
+    for (int panel = 0; panel <= kRopePanel; ++panel) {
+      const char* line = panel < kRopePanel ? row.latent + 128 * panel : row.rope;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(line + thread % 2 * 64));
+    }
+  }
+
   __device__ void follow() {
-    for (Work work = receive().work; work.rows > 0;) {
+    for (Announcement current = receive(); current.work.rows > 0;) {
+      const Work work = current.work;
       const int steps = uniform(work.steps());
       float4 factors;
       __builtin_assume(steps > 0);
@@ -140,7 +155,6 @@ struct Consumer {
       for (int step = 0; step < steps; ++step) {
         uint32_t weights[kStepKeys / 4];
         shared.right_ring().wait_filled(stage_at);
-        wgmma::see_stores();
         shared.mail_ring().wait_filled(mail_at);
 #pragma unroll
         for (int i = 0; i < kStepKeys / 4; i += 4) {
@@ -152,10 +166,11 @@ struct Consumer {
         shared.mail_ring().free(mail_at);
         mail_at = mail_at.following();
         gather(weights, {factors.x, factors.y}, step == 0, false);
+        end_step(false);
+        if (step == 0) prefetch_query(current.ticket + gridDim.x);
       }
-      const Announcement next = receive();
-      store(work, {factors.z, factors.w}, next.previous_bad, false);
-      work = next.work;
+      current = receive();
+      store(work, {factors.z, factors.w}, current.previous_bad, false);
     }
   }
 };
@@ -167,6 +182,8 @@ __global__ __launch_bounds__(384, 1) void mla_attention_wgmma(const __grid_const
   if (!p.counts && threadIdx.x >= 352) prefetch_offsets(p);
   if (threadIdx.x == 0) shared.initialize();
   __syncthreads();
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 96;");
@@ -183,10 +200,11 @@ __global__ __launch_bounds__(384, 1) void mla_attention_wgmma(const __grid_const
 cudaError_t launch(const Params& p, cudaStream_t stream) {
   const auto kernel =
       p.dtype == Dtype::kBfloat16 ? mla_attention_wgmma<Dtype::kBfloat16> : mla_attention_wgmma<Dtype::kFloat16>;
-  return start(kernel, std::min(p.blocks, p.slots + p.max_parts), 384, sizeof(Shared), stream, p);
+  return start(kernel, std::min(p.blocks, p.slots + p.max_parts), 384, sizeof(Shared), {stream, p.counts != nullptr},
+               p);
 }
 
-const NativeKernel<Params, launch_all<launch>> instance("mla_sm90");
+const NativeKernel<Params, launch_all<launch, true>> instance("mla_sm90");
 
 }  // namespace
 }  // namespace attention::mla

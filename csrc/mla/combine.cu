@@ -8,6 +8,7 @@ namespace {
 constexpr int kThreads = kLatent / 4, kBlocksForEachSm = 8;
 
 __global__ __launch_bounds__(kThreads) void combine_parts(const __grid_constant__ Params p) {
+  wait_for_previous_kernel();
   const int part_rows = p.part_rows, rows = p.counts->splits * part_rows;
   for (int index = blockIdx.x; index < rows; index += gridDim.x) {
     const Split split = p.splits[index / part_rows];
@@ -22,7 +23,7 @@ __global__ __launch_bounds__(kThreads) void combine_parts(const __grid_constant_
 
     float4 sum = {};
     float total = 0.0f;
-#pragma unroll 8
+#pragma unroll 16
     for (int part = 0; part < split.parts; ++part) {
       const int64_t at = first + part * part_rows;
       const float weight = fast_exp2((p.part_lse[at] - origin) * kLog2E);
@@ -40,8 +41,8 @@ __global__ __launch_bounds__(kThreads) void combine_parts(const __grid_constant_
 
 }  // namespace
 
-cudaError_t combine(const Params& p, cudaStream_t stream) {
-  return start(combine_parts, p.blocks * kBlocksForEachSm, kThreads, 0, stream, p);
+cudaError_t combine(const Params& p, Queue queue) {
+  return start(combine_parts, p.blocks * kBlocksForEachSm, kThreads, 0, queue, p);
 }
 
 }  // namespace attention::mla

@@ -16,7 +16,8 @@ using Single = Ring<1>;
 using Double = Ring<2>;
 
 struct Announcement {
-  Work work;         // no rows: the kernel ends
+  Work work;  // no rows: the kernel ends
+  int ticket;
   int previous_bad;  // known only once all of the previous work's pages are read
 };
 

@@ -21,15 +21,16 @@ struct Producer {
 #pragma unroll
     for (int i = 0; i < kHalfPanels; ++i) {
       const int panel = left ? i : kHalfPanels + i;
-      copy_async(target + panel * kPanelBytes, source.latent + 128 * panel + 16 * chunk, source.present);
+      copy_async(target + panel * kPanelBytes, source.latent + 16 * chunk + 128 * panel, source.present);
     }
     if (left) copy_async(target + kRopePanel * kPanelBytes, source.rope + 16 * chunk, source.present);
   }
 
   __device__ void load_query(const Work& work) {
     shared.query_ring().wait_freed(query_at);
+    // Rows past the work's end may keep anything: no other row depends on them.
 #pragma unroll 1
-    for (int pass = 0; pass < kPasses; ++pass) {
+    for (int pass = 0; pass * kRowsAtOnce < work.rows; ++pass) {
       const Source source = query_row(p, work, pass * kRowsAtOnce + row);
       copy_half(shared.query, pass, source, true);
       copy_half(shared.query, pass, source, false);
@@ -62,11 +63,11 @@ struct Producer {
     stage_at = stage_at.following();
   }
 
-  __device__ void announce(const Work& work, bool previous_bad) {
+  __device__ void announce(const Announcement& announcement) {
     if (threadIdx.x < 32) {
       shared.work_ring().wait_freed(announced_at);
       if (elected()) {
-        shared.control.announcements[announced_at.stage] = {work, previous_bad};
+        shared.control.announcements[announced_at.stage] = announcement;
         shared.work_ring().publish(announced_at);
       }
     }
@@ -88,11 +89,12 @@ struct Producer {
     bool first = true, previous_bad = false;
     for (int ticket = blockIdx.x; ticket < count;) {
       const Work work = work_at(p, ticket);
+      const int own_ticket = ticket;
       ticket += gridDim.x;
       if (work.rows == 0) continue;
       int pages[kPasses];
       find_pages(work, work.key_begin, pages);
-      announce(work, previous_bad);
+      announce({work, own_ticket, previous_bad});
       // At first Q's buffer is free, and its load can overlap that of the pages.
       if (first) load_query(work);
       bool bad = false;
@@ -106,7 +108,7 @@ struct Producer {
       previous_bad = any_in_warpgroup(finds_later_fault<kThreads>(p, work, threadIdx.x) || bad);
       if (p.counts) ticket = drawn;
     }
-    announce({}, previous_bad);
+    announce({{}, 0, previous_bad});
     wait_for_copies();
   }
 };

@@ -2,6 +2,7 @@
 
 #include "common/numbers.cuh"
 #include "common/tensors.cuh"
+#include "launcher/native_kernel.h"
 
 namespace attention::mla {
 
@@ -56,13 +57,13 @@ struct Params {
 
 // Each is a launch: before and after the attention kernel.
 cudaError_t schedule(const Params& p, cudaStream_t stream);
-cudaError_t combine(const Params& p, cudaStream_t stream);
+cudaError_t combine(const Params& p, Queue queue);
 
-template <cudaError_t (*kAttend)(const Params&, cudaStream_t)>
+template <cudaError_t (*kAttend)(const Params&, cudaStream_t), bool kStartsEarly>
 cudaError_t launch_all(const Params& p, cudaStream_t stream) {
   cudaError_t status = p.counts ? schedule(p, stream) : cudaSuccess;
   if (status == cudaSuccess) status = kAttend(p, stream);
-  return status == cudaSuccess && p.counts ? combine(p, stream) : status;
+  return status == cudaSuccess && p.counts ? combine(p, {stream, kStartsEarly}) : status;
 }
 
 }  // namespace attention::mla

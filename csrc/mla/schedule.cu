@@ -8,7 +8,7 @@
 namespace attention::mla {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 1024;
 // In steps: starting and storing a work, and the shortest split that repays it.
 constexpr int kOverhead = 2, kMinSteps = 2;
 // Works may last 1, 1/2 or 1/3 of a block's fair share, and an eighth more.
@@ -23,40 +23,60 @@ struct Estimate {
 struct Division {
   int parts, steps;
 
-  __device__ Division(const Work& tile, uint32_t limit)
-      : parts((tile.steps() - 1u) / limit + 1), steps(ceil_div(tile.steps(), parts)) {}
+  __device__ Division(const Work& tile, uint32_t limit) : parts(1), steps(tile.steps()) {
+    if (steps <= limit) return;
+    parts = (steps - 1u) / limit + 1;
+    steps = (steps - 1u) / parts + 1;
+  }
 
   __device__ int length_class() const { return kClasses - 1 - ((__float_as_int(float(steps)) >> 21) - (127 << 2)); }
 };
 
-template <typename Visit>
-__device__ void each_tile(const Params& p, Visit visit) {
-  for (int slot = p.slots - 1 - threadIdx.x; slot >= 0; slot -= kThreads) {
-    if (const Work tile = tile_in(p, slot); tile.rows > 0) visit(tile);
+// This thread's tiles. The first is found once, as most batches have no more.
+struct Tiles {
+  const Params& p;
+  const int first_slot = p.slots - 1 - threadIdx.x;
+  const Work first = first_slot >= 0 ? tile_in(p, first_slot) : Work{};
+
+  template <typename Visit>
+  __device__ void each(Visit visit) const {
+    Work tile = first;
+#pragma unroll 1
+    for (int slot = first_slot;; tile = tile_in(p, slot)) {
+      if (tile.rows > 0) visit(tile);
+      if ((slot -= kThreads) < 0) return;
+    }
   }
-}
+};
 
 __device__ void add_across_block(uint32_t& sum, uint32_t own) {
   own = __reduce_add_sync(kWholeWarp, own);
   if (threadIdx.x % 32 == 0) atomicAdd(&sum, own);
 }
 
+__device__ void max_across_block(uint32_t& largest, uint32_t own) {
+  own = __reduce_max_sync(kWholeWarp, own);
+  if (threadIdx.x % 32 == 0) atomicMax(&largest, own);
+}
+
 // The most steps that a work may have.
-__device__ uint32_t choose_limit(const Params& p) {
-  __shared__ uint32_t total;
+__device__ uint32_t choose_limit(const Params& p, const Tiles& tiles) {
+  __shared__ uint32_t total, most_steps;
   __shared__ Estimate estimates[kChoices];
   if (threadIdx.x < kChoices) estimates[threadIdx.x] = {};
-  if (threadIdx.x == 0) total = 0;
+  if (threadIdx.x == 0) total = most_steps = 0;
   __syncthreads();
-  uint32_t steps = 0;
-  each_tile(p, [&](const Work& tile) { steps += tile.steps() + kOverhead; });
+  uint32_t steps = 0, own_most = 0;
+  tiles.each([&](const Work& tile) { steps += tile.steps() + kOverhead, own_most = max(own_most, tile.steps()); });
   add_across_block(total, steps);
+  max_across_block(most_steps, own_most);
   __syncthreads();
 
   const uint32_t blocks = p.blocks, share = total / blocks + total / blocks / 8 + 1, max_parts = p.max_parts;
   const auto limit = [&](int choice) { return max(share / (choice + 1), kMinSteps); };
+  if (most_steps <= limit(kChoices - 1)) return UINT_MAX;
   Estimate own[kChoices] = {};
-  each_tile(p, [&](const Work& tile) {
+  tiles.each([&](const Work& tile) {
 #pragma unroll
     for (int choice = 0; choice < kChoices; ++choice) {
       const Division division(tile, limit(choice));
@@ -74,8 +94,7 @@ __device__ uint32_t choose_limit(const Params& p) {
     add_across_block(estimates[choice].steps, own[choice].steps);
     add_across_block(estimates[choice].long_works, own[choice].long_works);
     add_across_block(estimates[choice].parts, own[choice].parts);
-    const uint32_t longest = __reduce_max_sync(kWholeWarp, own[choice].longest);
-    if (threadIdx.x % 32 == 0) atomicMax(&estimates[choice].longest, longest);
+    max_across_block(estimates[choice].longest, own[choice].longest);
   }
   __syncthreads();
 
@@ -90,14 +109,16 @@ __device__ uint32_t choose_limit(const Params& p) {
   return best;
 }
 
-__global__ __launch_bounds__(kThreads) void schedule_works(const __grid_constant__ Params p) {
+__global__ __launch_bounds__(kThreads, 1) void schedule_works(const __grid_constant__ Params p) {
   __shared__ int sizes[kClasses], starts[kClasses], parts_taken, splits_taken;
+  let_next_kernel_start();
   prefetch_offsets(p);
+  const Tiles tiles{p};
   if (threadIdx.x < kClasses) sizes[threadIdx.x] = 0;
   if (threadIdx.x == 0) parts_taken = splits_taken = 0;
-  const uint32_t limit = choose_limit(p);
+  const uint32_t limit = choose_limit(p, tiles);
 
-  each_tile(p, [&](const Work& tile) {
+  tiles.each([&](const Work& tile) {
     const Division division(tile, limit);
     atomicAdd(sizes + division.length_class(), division.parts);
   });
@@ -116,7 +137,7 @@ __global__ __launch_bounds__(kThreads) void schedule_works(const __grid_constant
   }
   __syncthreads();
 
-  each_tile(p, [&](const Work& tile) {
+  tiles.each([&](const Work& tile) {
     const Division division(tile, limit);
     Work* works = p.works + atomicAdd(starts + division.length_class(), division.parts);
     if (division.parts == 1) {

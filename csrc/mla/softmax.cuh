@@ -18,10 +18,14 @@ __device__ inline int own_row(int band, int half) { return 16 * band + threadIdx
 // The maximum is exact, not lazy: the largest weight is then 1, which bfloat16 does not round.
 struct Softmax {
   int limit[2];  // a row's first unseen key, less this lane's first column
+  // A positive scale can wait until the maximum is subtracted. Any other is applied first.
+  bool scales_first;
+  float to_log2;
   float maximum[2] = {-INFINITY, -INFINITY};
   float total[2] = {};  // this lane's part
 
-  __device__ Softmax(const Params& p, const Work& work, int band) {
+  __device__ Softmax(const Params& p, const Work& work, int band)
+      : scales_first(!(p.scale > 0x1p-100f && p.scale < 0x1p100f)), to_log2(scales_first ? kLog2E : p.scale * kLog2E) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = uint32_t(work.first_row + min(own_row(band, half), work.rows - 1)) / uint32_t(p.heads);
@@ -32,11 +36,11 @@ struct Softmax {
   // Turns the scores of the keys from `key` on into the A operand of P·V. Returns what the output so far shrinks by.
   template <Dtype kDtype, int kCount>
   __device__ float2 weigh(const Params& p, float (&scores)[kCount], int key, uint32_t (&weights)[kCount / 2]) {
+    if (__any_sync(kWholeWarp, scales_first || min(limit[0], limit[1]) - key <= 2 * kCount - 7)) {
+      const float factor = scales_first ? p.scale : 1.0f;
 #pragma unroll
-    for (float& score : scores) score = __fmul_rn(score, p.scale);
-    if (__any_sync(kWholeWarp, min(limit[0], limit[1]) - key <= 2 * kCount - 7)) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] = i / 4 * 8 + i % 2 < limit[i / 2 % 2] - key ? scores[i] : -INFINITY;
+      for (int i = 0; i < kCount; ++i)
+        scores[i] = i / 4 * 8 + i % 2 < limit[i / 2 % 2] - key ? scores[i] * factor : -INFINITY;
     }
     float origin[2], decay[2];
 #pragma unroll
@@ -46,14 +50,14 @@ struct Softmax {
       for (int i = 2 * half; i < kCount; i += 4) largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
       largest = across_lanes<1, 4>(largest, fmaxf);
       origin[half] = largest == -INFINITY ? 0.0f : largest;
-      decay[half] = fast_exp2((maximum[half] - origin[half]) * kLog2E);
+      decay[half] = fast_exp2((maximum[half] - origin[half]) * to_log2);
       maximum[half] = largest;
       total[half] *= decay[half];
     }
 #pragma unroll
     for (int word = 0; word < kCount / 2; ++word) {
-      const float low = fast_exp2((scores[2 * word] - origin[word % 2]) * kLog2E);
-      const float high = fast_exp2((scores[2 * word + 1] - origin[word % 2]) * kLog2E);
+      const float low = fast_exp2((scores[2 * word] - origin[word % 2]) * to_log2);
+      const float high = fast_exp2((scores[2 * word + 1] - origin[word % 2]) * to_log2);
       total[word % 2] += low + high;
       weights[word] = pack(low, high, kDtype);
     }
@@ -72,8 +76,8 @@ struct Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // A part's is a natural logarithm, which cannot overflow.
-      const float lse =
-          work.part < 0 ? maximum[half] * kLog2E + __log2f(total[half]) : maximum[half] + __logf(total[half]);
+      const float top = maximum[half] * (scales_first ? 1.0f : p.scale);
+      const float lse = work.part < 0 ? top * kLog2E + __log2f(total[half]) : top + __logf(total[half]);
       if (threadIdx.x % 4 == 0 && own_row(band, half) < work.rows) target[own_row(band, half)] = bad ? NAN : lse;
     }
   }
