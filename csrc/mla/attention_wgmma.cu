@@ -136,13 +136,7 @@ struct Consumer {
   // Some block will take this work about a round from now, and can load its Q only once its last scores are in.
   __device__ void prefetch_query(int ticket) const {
     if (!p.counts || ticket >= p.counts->works) return;
-    const Source row = query_row(p, p.works[ticket], thread / 2);
-    if (!row.present) return;
-#pragma unroll
-    for (int panel = 0; panel <= kRopePanel; ++panel) {
-      const char* line = panel < kRopePanel ? row.latent + 128 * panel : row.rope;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(line + thread % 2 * 64));
-    }
+    prefetch_row<2>(query_row(p, p.works[ticket], thread / 2), thread % 2);
   }
 
   __device__ void follow() {
@@ -186,13 +180,13 @@ __global__ __launch_bounds__(384, 1) void mla_attention_wgmma(const __grid_const
   wait_for_previous_kernel();
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 96;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 112;");
     Producer{p, shared}.run();
   } else if (warpgroup == 1) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
     Consumer<kDtype>{p, shared}.lead();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 176;");
     Consumer<kDtype>{p, shared}.follow();
   }
 }

@@ -8,6 +8,8 @@ namespace attention::mla {
 
 struct Producer {
   static constexpr int kThreads = 128, kRowsAtOnce = kThreads / 8, kPasses = kRows / kRowsAtOnce;
+  // Early on, no other block has brought the keys into L2, so they are fetched there while their stage is still busy.
+  static constexpr int kColdSteps = 32;
 
   const Params& p;
   Shared& shared;
@@ -45,12 +47,14 @@ struct Producer {
   }
 
   // Takes this step's pages, and leaves the next's. Q's buffer comes free between the two halves.
-  __device__ void load_step(const Work& work, int key, int (&pages)[kPasses], bool with_query, bool& bad) {
+  __device__ void load_step(const Work& work, int key, int (&pages)[kPasses], bool with_query, bool cold, bool& bad) {
     Source sources[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)
       sources[pass] = cache_row(p, work, key + pass * kRowsAtOnce + row, pages[pass], bad);
     find_pages(work, key + kStepKeys, pages);
+#pragma unroll
+    for (int pass = 0; pass < kPasses && cold; ++pass) prefetch_row<8>(sources[pass], chunk);
 #pragma unroll
     for (const bool left : {true, false}) {
       const Double ring = left ? shared.left_ring() : shared.right_ring();
@@ -99,8 +103,10 @@ struct Producer {
       if (first) load_query(work);
       bool bad = false;
 #pragma unroll 1
-      for (int step = 0; step < work.steps(); ++step)
-        load_step(work, work.key_begin + step * kStepKeys, pages, step == 0 && !first, bad);
+      for (int step = 0; step < work.steps(); ++step) {
+        const bool cold = first && step >= 2 && step < kColdSteps;
+        load_step(work, work.key_begin + step * kStepKeys, pages, step == 0 && !first, cold, bad);
+      }
       first = false;
 
       int& drawn = shared.control.tickets[announced_at.stage];

@@ -56,12 +56,14 @@ __device__ inline Work work_at(const Params& p, int ticket) {
   return p.counts ? p.works[ticket] : tile_in(p, p.slots - 1 - ticket);
 }
 
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // The offsets are read one after another, so fetch the first of them all at once.
 __device__ inline void prefetch_offsets(const Params& p) {
   const int index = threadIdx.x % 32 * 8;
   if (index >= p.requests) return;
   for (const int32_t* offsets : {p.qo_indptr, p.kv_indptr, p.kv_lens}) {
-    if (offsets) asm volatile("prefetch.global.L2 [%0];" ::"l"(offsets + index));
+    if (offsets) prefetch(offsets + index);
   }
 }
 
@@ -70,6 +72,15 @@ struct Source {
   const char *latent, *rope;
   bool present;
 };
+
+// For one of the kLanes that share the row.
+template <int kLanes>
+__device__ void prefetch_row(const Source& row, int lane) {
+  if (!row.present) return;
+#pragma unroll
+  for (int offset = 0; offset < 2 * kLatent; offset += 64 * kLanes) prefetch(row.latent + 64 * lane + offset);
+  prefetch(row.rope + lane % 2 * 64);
+}
 
 __device__ inline Source query_row(const Params& p, const Work& work, int row) {
   const uint32_t index = work.first_row + min(row, work.rows - 1), heads = p.heads;

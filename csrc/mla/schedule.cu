@@ -51,12 +51,12 @@ struct Tiles {
 
 __device__ void add_across_block(uint32_t& sum, uint32_t own) {
   own = __reduce_add_sync(kWholeWarp, own);
-  if (threadIdx.x % 32 == 0) atomicAdd(&sum, own);
+  if (threadIdx.x % 32 == 0 && own > 0) atomicAdd(&sum, own);
 }
 
 __device__ void max_across_block(uint32_t& largest, uint32_t own) {
   own = __reduce_max_sync(kWholeWarp, own);
-  if (threadIdx.x % 32 == 0) atomicMax(&largest, own);
+  if (threadIdx.x % 32 == 0 && own > 0) atomicMax(&largest, own);
 }
 
 // The most steps that a work may have.
