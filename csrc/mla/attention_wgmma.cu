@@ -6,9 +6,8 @@
 //   2 sums the right 256.
 // Shared memory
 //   announcements and barriers | Q | two stages of the cache | the mail
-// Barriers: a Ring each for the announcements, Q, the stages' left halves with the rope, their right halves, and the
-// mail.
-//   A half is freed by the warpgroup that sums it, so that the halves load in turn and L2, the limit, is never idle.
+// Barriers: a Ring each for the announcements, Q, the stages' left halves with the rope, their right halves, and
+//   the mail. A half is freed by the warpgroup that sums it, so that the halves load in turn.
 #include <algorithm>
 
 #include "common/wgmma.cuh"
