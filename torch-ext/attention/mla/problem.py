@@ -11,12 +11,13 @@ from torch import Tensor
 from .._arguments import require_choice
 from .._checks import check_offsets, check_tensor
 from .._operand import Operand
+from .._tiling import ceil_div
+from ..exact.problem import STRATEGIES
 
 LATENT, ROPE = 512, 64
 # The default scale is that of the uncompressed heads.
 SCALE_DIM = 192
 HALVES = (torch.float16, torch.bfloat16)
-STRATEGIES = ("auto", "sm90", "sm80", "reference")
 
 
 class Call(NamedTuple):
@@ -50,7 +51,7 @@ class Call(NamedTuple):
             if not 0 <= keys <= (last - first) * page_size:
                 room = f"{(last - first) * page_size}, what its pages hold"
                 raise ValueError(f"kv_lens[{request}] is {keys}; it must be from 0 to {room}")
-            for index in (first + outside[first : first - (-keys // page_size)].nonzero()[:1, 0]).tolist():
+            for index in (first + outside[first : first + ceil_div(keys, page_size)].nonzero()[:1, 0]).tolist():
                 raise ValueError(f"kv_indices[{index}] is {indices[index]}; the cache has {pages} pages, from 0")
 
     def key_counts(self) -> list[int]:

@@ -7,11 +7,10 @@ from typing import Union
 from torch import Tensor
 
 from .._arguments import optional_number, require_flag, require_integer, require_string, require_tensor
-from .._library import autocast_inputs, may_skip_dispatcher
-from .._no_gradients import refuse_tangents
+from .._library import may_skip_dispatcher
 from .function_ops import Call, compute, sageattn_op, varlen_op
 from .plan import AUTOMATIC, FP8_FUNCTION, FP16_FUNCTION, SM90_FUNCTION, VARLEN_FUNCTION
-from .tensors import heads_first
+from .tensors import heads_first, inputs_of
 
 Result = Union[Tensor, tuple[Tensor, Tensor]]
 
@@ -143,7 +142,7 @@ def sageattn_varlen(
     Sequence b has rows `cu_seqlens[b]:cu_seqlens[b + 1]`, and its own means and scales. The offsets alone decide the
     work, so the maximum lengths are not read. The other arguments are `sageattn`'s.
     """
-    q, k, v = _inputs(VARLEN_FUNCTION, q, k, v)
+    q, k, v = inputs_of(VARLEN_FUNCTION, q=q, k=k, v=v)
     require_tensor("cu_seqlens_q", cu_seqlens_q)
     require_tensor("cu_seqlens_k", cu_seqlens_k)
     for name, length in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
@@ -152,14 +151,6 @@ def sageattn_varlen(
     causal, scale = require_flag("is_causal", is_causal), optional_number("sm_scale", sm_scale)
     out: Tensor = varlen_op(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, scale, require_flag("smooth_k", smooth_k))
     return out
-
-
-def _inputs(function: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-    require_tensor("q", q)
-    require_tensor("k", k)
-    require_tensor("v", v)
-    refuse_tangents(function, q, k, v)
-    return autocast_inputs(q, k, v)
 
 
 def _gather(
@@ -173,7 +164,7 @@ def _gather(
     return_lse: bool,
     smooth_k: bool,
 ) -> Call:
-    q, k, v = _inputs(function, q, k, v)
+    q, k, v = inputs_of(function, q=q, k=k, v=v)
     return Call(
         q,
         k,

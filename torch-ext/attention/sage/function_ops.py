@@ -53,13 +53,10 @@ class Call(NamedTuple):
 def compute(call: Call) -> tuple[Tensor, Tensor | None]:
     """The `sageattn` op's work. An eager call that nothing observes comes straight here."""
     q, k, v = call.rows()
-    gpu = gpu_of(q.device)
-    problem = call.problem((q, k, v), describe)
     if call.is_causal and k.shape[1] == v.shape[1] > q.shape[1]:
         # No query sees the later keys, so they must not reach the means and scales.
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
-        problem = call.problem((q, k, v), describe)
-    recipe = make_plan(problem, gpu)
+    recipe = make_plan(call.problem((q, k, v), describe), gpu_of(q.device))
     scale = resolve_scale("sm_scale", call.sm_scale, q.shape[3])
     result, lse = call.new_results(q)
     out = result.transpose(1, 2) if call.heads_first else result

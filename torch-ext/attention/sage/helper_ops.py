@@ -12,10 +12,10 @@ from .._library import define_op
 from .._no_gradients import refuse_backward
 from .._staging import readable
 from .._tiling import round_up
-from .formats import FP8, HALVES, LOG2_E, V_PADDING, Groups, Statistics
+from .formats import FP8, LOG2_E, V_PADDING, Groups, Statistics
 from .quantize_ops import BLOCKS, FLOATS, check_scale_max
 from .steps import steps_for
-from .tensors import channels, check_head_dim, check_size, rows_of, shape_in
+from .tensors import channels, check_size, checked_rows, rows_of, shape_in
 
 Quantized = tuple[Tensor, Tensor, Tensor, Tensor]
 SPANS = (16, 32, 64, 128)
@@ -27,15 +27,8 @@ def checked_span(name: str, span: int, block_name: str, block: int) -> int:
     return span
 
 
-def _checked_rows(name: str, tensor: Tensor, layout: bool, beside: Tensor) -> Tensor:
-    rows = rows_of(name, tensor, layout)
-    check_tensor(name, tensor, HALVES, beside)
-    check_head_dim(name, rows.shape[3])
-    return rows
-
-
 def _new_int8(name: str, tensor: Tensor, form: list[int], layout: bool, beside: Tensor) -> tuple[Tensor, Tensor]:
-    sequences, tokens, heads, _ = _checked_rows(name, tensor, layout, beside).shape
+    sequences, tokens, heads, _ = checked_rows(name, tensor, layout, beside).shape
     block, span, ways = form
     require_choice("the scales' ways", ways, (1, 4, 8))
     scales = Groups(checked_span("span", span, "block", block), ways).scales(tokens, block)
@@ -79,7 +72,7 @@ def _quantize_qk(
 
 
 def _sub_mean_fake(v: Tensor, layout: bool) -> tuple[Tensor, Tensor]:
-    sequences, _, heads, head_dim = _checked_rows("v", v, layout, v).shape
+    sequences, _, heads, head_dim = checked_rows("v", v, layout, v).shape
     return v.new_empty(v.shape, dtype=torch.float16), v.new_empty((sequences, heads, head_dim))
 
 
@@ -95,7 +88,7 @@ def _sub_mean(v: Tensor, layout: bool) -> tuple[Tensor, Tensor]:
 
 
 def _per_channel_fp8_fake(v: Tensor, layout: bool, limit: float, smooth: bool) -> tuple[Tensor, Tensor, Tensor]:
-    sequences, tokens, heads, head_dim = _checked_rows("v", v, layout, v).shape
+    sequences, tokens, heads, head_dim = checked_rows("v", v, layout, v).shape
     return (
         v.new_empty(shape_in(layout, sequences, head_dim, heads, round_up(tokens, V_PADDING)), dtype=FP8),
         v.new_empty((sequences, heads, head_dim), dtype=torch.float32),

@@ -5,11 +5,10 @@ from __future__ import annotations
 from torch import Tensor
 
 from .._arguments import optional_number, require_flag, require_tensor
-from .._library import autocast_inputs
 from .._no_gradients import refuse_tangents
 from .formats import Groups, key_groups, query_groups
 from .helper_ops import Quantized, checked_span, per_channel_fp8_op, quantize_qk_op, sub_mean_op
-from .tensors import heads_first
+from .tensors import heads_first, inputs_of
 
 
 def per_block_int8(
@@ -66,7 +65,7 @@ def per_thread_int8(
 
 def sub_mean(v: Tensor, tensor_layout: str = "HND") -> tuple[Tensor, Tensor]:
     """(v - mean in float16, mean). The mean is over tokens, (B, H, D) in v's dtype."""
-    centred, mean = sub_mean_op(*_inputs("sub_mean", v=v), heads_first(tensor_layout))
+    centred, mean = sub_mean_op(*inputs_of("sub_mean", v=v), heads_first(tensor_layout))
     return centred, mean
 
 
@@ -77,15 +76,10 @@ def per_channel_fp8(
     smooth_v, limit = require_flag("smooth_v", smooth_v), optional_number("scale_max", scale_max)
     if limit is None:
         raise TypeError("scale_max is None; it must be a number such as 448 or 2.25")
-    out, scale, mean = per_channel_fp8_op(*_inputs("per_channel_fp8", v=v), heads_first(tensor_layout), limit, smooth_v)
+    out, scale, mean = per_channel_fp8_op(
+        *inputs_of("per_channel_fp8", v=v), heads_first(tensor_layout), limit, smooth_v
+    )
     return out, scale, mean if smooth_v else None
-
-
-def _inputs(function: str, **tensors: Tensor) -> tuple[Tensor, ...]:
-    for name, tensor in tensors.items():
-        require_tensor(name, tensor)
-    refuse_tangents(function, *tensors.values())
-    return autocast_inputs(*tensors.values())
 
 
 def _quantize_qk(
@@ -98,7 +92,7 @@ def _quantize_qk(
     fold: bool = False,
     sm_scale: float | None = None,
 ) -> Quantized:
-    q, k = _inputs("quantize_qk", q=q, k=k)
+    q, k = inputs_of("quantize_qk", q=q, k=k)
     if km is not None:
         require_tensor("km", km)
         refuse_tangents("quantize_qk", km)

@@ -17,7 +17,7 @@ from .._staging import readable, writing
 from .._tiling import MAX_COUNT, round_up
 from .formats import FP8, HALVES, V_PADDING, Groups
 from .steps import steps_for
-from .tensors import channels, check_head_dim, check_size, rows_of, shape_in
+from .tensors import channels, check_head_dim, check_size, checked_rows, rows_of, shape_in
 
 # What is left to do once the arguments have passed the checks that a fake makes too.
 Work = Callable[[], None]
@@ -65,7 +65,7 @@ def quant_per_warp_int8_cuda(source: Tensor, output: Tensor, scale: Tensor, bloc
 
 @_op("Tensor input, Tensor mean, Tensor(a!) output")
 def sub_mean_cuda(source: Tensor, mean: Tensor, output: Tensor, layout: int) -> Work:
-    rows = _checked_rows(source, mean, layout)
+    rows = _checked_input(source, mean, layout)
     check_tensor("output", output, [torch.float16], source, source.shape)
 
     def work() -> None:
@@ -79,7 +79,7 @@ def sub_mean_cuda(source: Tensor, mean: Tensor, output: Tensor, layout: int) -> 
 
 @_op("Tensor input, Tensor(a!) output")
 def transpose_pad_permute_cuda(source: Tensor, output: Tensor, layout: int) -> Work:
-    rows = _checked_rows(source, None, layout)
+    rows = _checked_input(source, None, layout)
     sequences, tokens, heads, head_dim = rows.shape
     padded = rows_of("output", output, layout).shape[3]
     check_tensor("output", output, [source.dtype], source, shape_in(layout, sequences, head_dim, heads, padded))
@@ -124,7 +124,7 @@ def _to_int8(
     layout: int,
 ) -> Work:
     require_choice("block_size", block, BLOCKS)
-    rows, groups = _checked_rows(source, mean, layout), Groups(span)
+    rows, groups = _checked_input(source, mean, layout), Groups(span)
     sequences, tokens, heads, head_dim = rows.shape
     check_tensor("output", output, [torch.int8], source, source.shape)
     check_tensor("scale", scale, [torch.float32], source, (sequences, heads, groups.scales(tokens, block)))
@@ -169,11 +169,9 @@ def _to_fp8(
     return work
 
 
-def _checked_rows(source: Tensor, mean: Tensor | None, layout: int) -> Tensor:
-    rows = rows_of("input", source, layout)
+def _checked_input(source: Tensor, mean: Tensor | None, layout: int) -> Tensor:
+    rows = checked_rows("input", source, layout, source)
     sequences, _, heads, head_dim = rows.shape
-    check_tensor("input", source, HALVES, source)
-    check_head_dim("input", head_dim)
     if mean is not None:
         check_tensor("mean", mean, FLOATS, source, (sequences, heads, head_dim))
     return rows

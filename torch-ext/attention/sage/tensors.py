@@ -6,10 +6,21 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .._arguments import require_choice
+from .._arguments import require_choice, require_tensor
+from .._checks import check_tensor
+from .._library import autocast_inputs
+from .._no_gradients import refuse_tangents
 from .._staging import readable
 from .._tiling import MAX_COUNT, ceil_div
-from .formats import HEAD_DIMS, QUANTIZED_ROWS
+from .formats import HALVES, HEAD_DIMS, QUANTIZED_ROWS
+
+
+def inputs_of(function: str, **tensors: Tensor) -> tuple[Tensor, ...]:
+    """A public function's tensors, cast as autocast asks."""
+    for name, tensor in tensors.items():
+        require_tensor(name, tensor)
+    refuse_tangents(function, *tensors.values())
+    return autocast_inputs(*tensors.values())
 
 
 def heads_first(layout: str) -> bool:
@@ -23,6 +34,14 @@ def rows_of(name: str, tensor: Tensor, layout: int) -> Tensor:
     if tensor.dim() != 4:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be 4-D")
     return tensor.transpose(1, 2) if layout else tensor
+
+
+def checked_rows(name: str, tensor: Tensor, layout: int, beside: Tensor) -> Tensor:
+    """`rows_of` a 16-bit tensor that is to be quantized."""
+    rows = rows_of(name, tensor, layout)
+    check_tensor(name, tensor, HALVES, beside)
+    check_head_dim(name, rows.shape[3])
+    return rows
 
 
 def shape_in(layout: int, sequences: int, rows: int, heads: int, columns: int) -> tuple[int, ...]:
