@@ -175,6 +175,32 @@ def test_any_strides_and_garbage_around(lib, device, name):
         assert all(map(torch.equal, case.run(**views), expected))
 
 
+@each_kernel
+def test_offsets_past_32_bits(lib, device, name):
+    """The buffer is 8 GiB, of which only the used pages are ever touched."""
+    case = prepare(lib, name, *make_hnd(device, 1, 260, 260, 2, 2, 128), layout=0)
+    buffer, views = torch.empty(260 * 2**25, dtype=torch.uint8, device=device), {}
+    for index, key in enumerate(("query", "key", "value", "output")):
+        x = case.arguments[key]
+        rows = buffer.view(260, -1) if x.shape[1] == 260 else buffer.view(x.shape[1], -1)
+        views[key] = (
+            rows[:, 2**12 * index :][:, : x[0, 0].nbytes].view(x.dtype).unflatten(1, x.shape[2:])[None].copy_(x)
+        )
+    assert all(map(torch.equal, case.run(**views), case.run()))
+
+
+@each_kernel
+@pytest.mark.parametrize(("batch", "heads"), [(70000, 1), (1, 65536)])
+def test_more_than_65535_sequences_or_heads(lib, device, name, batch, heads):
+    case = prepare(lib, name, *make_hnd(device, 1, 2, 2, 1, 1))
+    many = {
+        key: x.expand(batch, heads, *x.shape[2:]) for key, x in case.arguments.items() if isinstance(x, torch.Tensor)
+    }
+    results = case.run(**many | {"output": many["output"].contiguous()})
+    for result, one in zip(results, case.run()):
+        torch.testing.assert_close(result, one.expand_as(result))
+
+
 def test_output_may_be_the_value(lib, device):
     case = prepare(lib, OPS[0], *make_hnd(device, 1, 1300, 1300, 2, 2, dtype=torch.float16))
     assert torch.equal(case.run()[0], case.run(output=case.arguments["value"])[0])

@@ -213,6 +213,28 @@ def test_ops_take_any_strides_and_empty_tensors(lib, device, name):
 
 
 @pytest.mark.parametrize("name", OPS)
+def test_ops_take_offsets_past_32_bits(lib, device, name):
+    """Each buffer is 4 GiB, of which only the used pages are ever touched."""
+
+    def far_apart(x):
+        if x.dim() < 4:
+            return x.clone()
+        return x.new_empty_strided(x.shape, (2**32 // x.itemsize, *x.stride()[1:])).copy_(x)
+
+    op, arguments = getattr(lib.ops, name), op_arguments(name, device)
+    assert all(map(same_bytes, call_on_copies(op, arguments, far_apart), call_on_copies(op, arguments)))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_ops_take_70000_sequences(lib, device, name):
+    op = getattr(lib.ops, name)
+    arguments = [x[:1, :1] if isinstance(x, torch.Tensor) else x for x in op_arguments(name, device, tokens=2)]
+    many = call_on_copies(op, arguments, lambda x: x.expand(70000, *x.shape[1:]).contiguous())
+    for result, one in zip(many, call_on_copies(op, arguments)):
+        assert same_bytes(result[::69999], torch.cat([one, one]))
+
+
+@pytest.mark.parametrize("name", OPS)
 def test_ops_follow_autocast(lib, device, name):
     op, (source, *others) = getattr(lib.ops, name), op_arguments(name, device)
     with torch.autocast(device, torch.bfloat16):
@@ -245,6 +267,19 @@ def test_helpers_compile_follow_autocast_and_refuse_gradients(lib, device, name)
             result[1].sum().backward()
     assert all(x.shape[0] == 0 for x in helper(*(x[:0] for x in inputs)))
     assert all(x.float().isfinite().all() for x in helper(*(x[:, :, :0] for x in inputs)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", HELPERS)
+def test_helpers_replay_on_new_inputs(lib, name):
+    helper, inputs = getattr(lib, name), make_hnd("cuda")[: 2 if name.endswith("int8") else 1]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = helper(*inputs)
+    for tensor in inputs:
+        tensor.normal_()
+    graph.replay()
+    assert all(map(same_bytes, results, helper(*inputs)))
 
 
 def test_the_helpers_ops_pass_opcheck(lib, device):

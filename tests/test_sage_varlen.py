@@ -65,6 +65,20 @@ def test_nothing_outside_a_sequence_reaches_it(lib, device):
     assert not torch.cat([out[:70], out[760:]]).any()
 
 
+def test_a_zero_channel_and_values_past_float16(lib, device):
+    q, k, v, *rest = packed(device, [0, 70, 700], [0, 600, 700])
+    v.fill_(131072)[..., 5] = 0
+    assert torch.equal(lib.sageattn_varlen(q.zero_(), k, v, *rest), v[:, :1].expand_as(q))
+
+
+def test_offsets_past_32_bits(lib, device):
+    """The buffer is 8 GiB, of which only the used pages are ever touched."""
+    arguments = packed(device, [0, 200, 260], [0, 200, 260])
+    buffer = torch.empty(260, 3, 2**24 // 3 // 8 * 8, dtype=torch.bfloat16, device=device)
+    views = [buffer[:, i, : x[0].numel()].view(x.shape).copy_(x) for i, x in enumerate(arguments[:3])]
+    assert torch.equal(lib.sageattn_varlen(*views, *arguments[3:]), lib.sageattn_varlen(*arguments))
+
+
 @pytest.mark.gpu
 def test_70000_sequences(lib):
     offsets = list(range(0, 140001, 2))
