@@ -63,6 +63,14 @@ def test_random_problems(lib, device, seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "accumulator"), [(FP16, "fp32"), (SM90, "fp32+fp32")])
 @pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize(("heads", "queries"), [(10, 960), (27, 1152), (31, 1152), (40, 2000), (43, 2000)])
+def test_a_last_round_of_cut_tiles(lib, name, accumulator, dim, heads, queries):
+    check(lib, name, accumulator, *make_hnd("cuda", 1, queries, 300, heads, 1, dim))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "accumulator"), [(FP16, "fp32"), (SM90, "fp32+fp32")])
+@pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize(("queries", "causal"), [(1152, False), (1100, False), (1100, True)])
 def test_many_tiles_for_each_block(lib, name, accumulator, dim, queries, causal):
     check(lib, name, accumulator, *make_hnd("cuda", 5, queries, 1300, 24, 8, dim), causal=causal)

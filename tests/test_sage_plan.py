@@ -1,5 +1,8 @@
 """What the quantized functions choose to run. None of this needs a GPU."""
 
+import itertools
+import random
+
 import pytest
 import torch
 from sage_oracle import FP8_MMA, FP16, SM90
@@ -48,3 +51,39 @@ def test_elsewhere_sageattn_always_quantizes(plan, capability, values):
 def test_a_function_names_the_capability_that_it_needs(plan, function, capability, needed):
     with pytest.raises(RuntimeError, match=f"{function} needs compute capability {needed}"):
         plan(function, 128, capability=capability, accumulator="fp32")
+
+
+@pytest.mark.parametrize("function", [SM90, FP16])
+def test_recorded_launches_share_only_scratch_that_is_dead(internal, plan, function):
+    gpu, launches = internal("_gpu").Gpu(internal("_gpu").HOPPER), []
+    recipe = plan(function, 5000, accumulator="fp32" if function == FP16 else "fp32+fp32")
+    operands = [*(torch.empty(2, 5000, 16, 128, device="meta", dtype=torch.bfloat16) for _ in "qkvo"), None]
+    recipe.take_steps(internal("sage.kernels").Kernels(gpu, launches.append), 0.1, *operands)
+    recording = internal("_launches").Recording(launches, operands, gpu)
+
+    spans, times = {}, {}
+    for time, (launch, (_, _, patches, _)) in enumerate(zip(launches, recording.launches, strict=True)):
+        assert [position for position, _, _ in patches] == list(launch.tensors())
+        for position, base, offset in patches:
+            tensor = launch.arguments[position]
+            if base < len(operands):
+                assert (tensor is operands[base], offset) == (True, 0)
+            else:
+                assert spans.setdefault(id(tensor), (offset, offset + tensor.nbytes))[0] == offset
+                times[id(tensor)] = (times.get(id(tensor), (time,))[0], time + 1)
+    for pair in itertools.combinations(spans, 2):
+        assert not all(max(x[key][0] for key in pair) < min(x[key][1] for key in pair) for x in (spans, times))
+    assert max(end for _, end in spans.values()) <= recording.scratch_bytes
+    assert recording.scratch_bytes < (3.03 if function == FP16 else 2.03) * operands[1].numel()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_cut_tiles_fit_one_round(internal, seed):
+    rng, gpu = random.Random(seed), internal("_gpu").Gpu(internal("_gpu").HOPPER)
+    for tiling in internal("sage.tilings").TILINGS * 50:
+        work = internal("_tiling").Workload(rng.randint(1, 90), 1, rng.randint(1, 9000), 999, False)
+        schedule, tail = tiling.order(work, gpu)
+        pieces = (schedule.tiles - tail.whole) * tail.pieces
+        assert 1 <= tail.pieces <= tiling.rows // 64
+        assert pieces <= gpu.multiprocessors
+        assert schedule.blocks == min(tail.whole + pieces, gpu.multiprocessors)

@@ -8,11 +8,22 @@ namespace attention {
 struct TileOrder {
   int32_t* counter;  // zeroed before the launch, or null to deal the tiles out in a fixed order
   int64_t row_tiles, tiles, section, blocks;
+  // Each tile after the first `whole` is cut into `pieces` of rows, so that the last round occupies more SMs.
+  int64_t whole, pieces;
+
+  __device__ int tickets() const { return whole + (tiles - whole) * pieces; }
+
+  // A ticket's tile, and its piece or -1.
+  __device__ int2 cut(int ticket) const {
+    if (ticket < whole) return make_int2(ticket, -1);
+    const uint32_t past = ticket - whole;
+    return make_int2(whole + past / uint32_t(pieces), past % uint32_t(pieces));
+  }
 
   // The slice (sequence * heads + head) and the row tile.
-  __device__ int2 locate(int ticket) const {
+  __device__ int2 locate(int tile) const {
     const uint32_t slices = uint32_t(tiles) / uint32_t(row_tiles), section_tiles = section * row_tiles;
-    const uint32_t left = tiles - 1 - ticket, end = slices - left / section_tiles * uint32_t(section);
+    const uint32_t left = tiles - 1 - tile, end = slices - left / section_tiles * uint32_t(section);
     const uint32_t width = min(end, uint32_t(section)), place = left % section_tiles;
     return make_int2(end - 1 - place % width, place / width);
   }

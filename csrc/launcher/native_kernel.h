@@ -26,13 +26,20 @@ struct NativeKernel {
   }
 };
 
-// A kernel that starts early, from compute capability 9.0 on, sets itself up under the one before it.
 struct Queue {
   cudaStream_t stream;
   bool starts_early;
 
   Queue(cudaStream_t stream, bool starts_early = false) : stream(stream), starts_early(starts_early) {}
 };
+
+// From compute capability 9.0 on, a kernel may start early, and set itself up under the one before it.
+inline Queue early(cudaStream_t stream) {
+  int device = 0, major = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  return {stream, major >= 9};
+}
 
 __device__ inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
@@ -47,6 +54,12 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
+// For a kernel that has nothing to set up.
+__device__ inline void take_turn() {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+}
+
 template <typename... Arguments>
 cudaError_t start(void (*kernel)(Arguments...), dim3 grid, int threads, int shared_bytes, Queue queue,
                   const Arguments&... arguments) {
@@ -57,9 +70,10 @@ cudaError_t start(void (*kernel)(Arguments...), dim3 grid, int threads, int shar
     if (status != cudaSuccess) return status;
   }
   void* pointers[] = {const_cast<Arguments*>(&arguments)...};
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), queue.stream, &early, queue.starts_early};
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid,         dim3(threads), size_t(shared_bytes),
+                                  queue.stream, &overlap,      queue.starts_early};
   return cudaLaunchKernelExC(&config, function, pointers);
 }
 

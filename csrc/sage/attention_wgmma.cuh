@@ -40,7 +40,7 @@ struct WgmmaAttention {
   static constexpr int kFlushedBytes = kFp8 && !kFlushesInRegisters ? kRows * kHeadDim * 4 : 0;
   static constexpr int kStages = std::min((226 * 1024 - kQueryBytes - kFlushedBytes) / kStageBytes, 8);
   // The bias tile is first because compute-sanitizer ignores its strides of zero, and expects memory after it.
-  static constexpr int kBiasAt = 0, kWorkAt = 128, kWorkRingAt = kWorkAt + 2 * 16,
+  static constexpr int kBiasAt = 0, kWorkAt = 128, kWorkRingAt = kWorkAt + 2 * 32,
                        kRingAt = kWorkRingAt + Ring<2>::kBytes;
   static constexpr int kStagesAt = 1024, kQueryAt = kStagesAt + kStages * kStageBytes,
                        kFlushedAt = kQueryAt + kQueryBytes;
@@ -53,7 +53,7 @@ struct WgmmaAttention {
 
   // No steps ends the kernel.
   struct alignas(16) Work {
-    int sequence, head, row, steps;
+    int sequence, head, row, end, steps;
   };
 
   const AttentionParams& p;
@@ -69,10 +69,9 @@ struct WgmmaAttention {
   __device__ Work& slot(WorkPosition at) const { return reinterpret_cast<Work*>(memory + kWorkAt)[at.stage]; }
   __device__ int kv_head(int head) const { return uint32_t(head) / (uint32_t(p.heads) / uint32_t(p.kv_heads)); }
 
-  // For `rows` rows from `row` on; at least 1.
-  __device__ int steps(int row, int rows) const {
-    const int queries = p.queries.length;
-    return row < queries ? ceil_div<uint32_t>(key_limit(p, min(row + rows, queries) - 1, p.keys.length), kKeys) : 1;
+  // For the rows from `row` up to `end`.
+  __device__ int steps(int row, int end) const {
+    return row < end ? ceil_div<uint32_t>(key_limit(p, end - 1, p.keys.length), kKeys) : 0;
   }
 
   __device__ void initialize() const {
@@ -89,13 +88,17 @@ struct WgmmaAttention {
 
   __device__ Work announce(int ticket, uint32_t done) const {
     Work work{};
-    if (ticket < p.order.tiles) {
-      const int2 place = p.order.locate(ticket);
+    if (ticket < p.order.tickets()) {
+      const auto [tile, piece] = p.order.cut(ticket);
+      const auto [slice, row_tile] = p.order.locate(tile);
+      const int rows = piece < 0 ? kRows : p.order.pieces < kConsumers ? 128 : 64;
+      const int first = row_tile * kRows + max(piece, 0) * rows;
+      const int end = min(min(first + rows, (row_tile + 1) * kRows), int(p.queries.length));
       const uint32_t heads = p.heads;
-      work = {int(place.x / heads), int(place.x % heads), place.y * kRows, steps(place.y * kRows, kRows)};
+      work = {int(slice / heads), int(slice % heads), first, end, max(steps(first, end), 1)};
       const int bytes = p.q_columns * (p.q_dtype == Dtype::kInt8 ? 1 : 2);
 #pragma unroll 1
-      for (int row = work.row + threadIdx.x; row < min(work.row + kRows, int(p.queries.length)); row += 32) {
+      for (int row = work.row + threadIdx.x; row < work.end; row += 32) {
         const char* q = p.q.at(work.sequence, row, work.head);
         asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(q), "l"(q + bytes - 1));
       }
@@ -182,9 +185,18 @@ struct WgmmaAttention {
     }
   }
 
-  __device__ void attend(const Work& work, int warp, Position& position) const {
+  // Stages that only other consumers' rows see.
+  __device__ void skip(int steps, Position& position) const {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, position = position.following()) {
+      ring().wait_filled(position);
+      ring().free(position);
+    }
+  }
+
+  __device__ void attend(const Work& work, int warp, int own_steps, Position& position) const {
     const Rows rows{{work.sequence, 0, int(p.queries.length)}, work.head, kv_head(work.head), work.row + 16 * warp};
-    const int keys = p.keys.length, own_steps = steps(work.row + warp / 4 * 64, 64);
+    const int keys = p.keys.length;
     const int unmasked_steps = uint32_t(key_limit(p, rows.first, keys)) / kKeys;
     KeyScales<kKeys> k_scales(p, {work.sequence, 0, keys}, rows.kv_head);
     Query<kHeadDim> q;
@@ -230,13 +242,7 @@ struct WgmmaAttention {
       if (!kIssuesEarly) end_step(true);
     }
     if (kIssuesEarly) end_step(true);
-
-    // Stages that only later rows see.
-#pragma unroll 1
-    for (int step = own_steps; step < work.steps; ++step, position = position.following()) {
-      ring().wait_filled(position);
-      ring().free(position);
-    }
+    skip(work.steps - own_steps, position);
     if (kFp8 && own_steps * kKeys > flush_keys) flushed.add_to(output, softmax.shift);
     finish(p, rows, softmax, output);
   }
@@ -246,10 +252,12 @@ struct WgmmaAttention {
     for (WorkPosition place;; place = place.following()) {
       work_ring().wait_filled(place);
       const Work read = slot(place);
-      const Work work{uniform(read.sequence), uniform(read.head), uniform(read.row), uniform(read.steps)};
+      const Work work{uniform(read.sequence), uniform(read.head), uniform(read.row), uniform(read.end),
+                      uniform(read.steps)};
       work_ring().free(place);
       if (work.steps == 0) return;
-      attend(work, warp, position);
+      const int row = work.row + warp / 4 * 64, own_steps = steps(row, min(row + 64, work.end));
+      own_steps > 0 ? attend(work, warp, own_steps, position) : skip(work.steps, position);
     }
   }
 };
@@ -264,6 +272,7 @@ __global__ __launch_bounds__(Kernel::kThreads, 1) void sage_attention_wgmma(cons
   extern __shared__ __align__(1024) char aligned_memory[];
   const Kernel kernel{p.attention, aligned_memory, uint32_t(uniform(shared_address(aligned_memory)))};
   kernel.initialize();
+  wait_for_previous_kernel();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Kernel::kProducerRegisters));
@@ -285,7 +294,8 @@ cudaError_t launch_wgmma(const AttentionParams& p, cudaStream_t stream) {
            : map_bytes(&params.v_map, p.v, sequences, keys, p.kv_heads, 2 * kHeadDim, kKeys, 128))) {
     return cudaErrorInvalidValue;
   }
-  return start(sage_attention_wgmma<Kernel>, p.order.blocks, Kernel::kThreads, Kernel::kSharedBytes, stream, params);
+  return start(sage_attention_wgmma<Kernel>, p.order.blocks, Kernel::kThreads, Kernel::kSharedBytes, early(stream),
+               params);
 }
 
 template <int kHeadDim, bool kFp8, int kConsumers>

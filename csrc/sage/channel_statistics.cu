@@ -50,6 +50,7 @@ template <int kHeadDim>
 __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __grid_constant__ Params p) {
   using Block = RowBlock<kHeadDim>;
   __shared__ Summary summaries[Block::kRowsAtOnce][8][Block::kLanes];
+  take_turn();
   const Job& job = p.jobs[blockIdx.y];
   const Block block(p.extent, kChunk);
   const int length = block.sequence.length, begin = block.tile * kChunk;
@@ -86,6 +87,7 @@ __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __
 }
 
 __global__ void combine_chunks(const __grid_constant__ Params p) {
+  take_turn();
   const Job& job = p.jobs[blockIdx.y];
   const int heads = p.extent.heads, head_dim = p.extent.head_dim;
   const Sequence sequence = p.extent.tokens[blockIdx.x / heads];
@@ -103,9 +105,10 @@ __global__ void combine_chunks(const __grid_constant__ Params p) {
 cudaError_t launch(const Params& p, cudaStream_t stream) {
   const Extent& extent = p.extent;
   const cudaError_t status = start(extent.head_dim == 64 ? summarize_chunks<64> : summarize_chunks<128>,
-                                   dim3(extent.blocks(kChunk), p.job_count), kQuantizeThreads, 0, stream, p);
+                                   dim3(extent.blocks(kChunk), p.job_count), kQuantizeThreads, 0, early(stream), p);
   if (status != cudaSuccess || extent.tokens.length <= kChunk) return status;
-  return start(combine_chunks, dim3(extent.tokens.count * extent.heads, p.job_count), extent.head_dim, 0, stream, p);
+  return start(combine_chunks, dim3(extent.tokens.count * extent.heads, p.job_count), extent.head_dim, 0, early(stream),
+               p);
 }
 
 const NativeKernel<Params, launch> instance("sage_channel_statistics");

@@ -18,6 +18,7 @@ struct Params {
 template <int kHeadDim>
 __global__ __launch_bounds__(kQuantizeThreads, 4) void to_float16(const __grid_constant__ Params p) {
   using Block = RowBlock<kHeadDim>;
+  take_turn();
   const Block block(p.extent, kQuantizedRows);
   const int first = block.tile * kQuantizedRows;
   if (first >= block.sequence.length) return;
@@ -55,6 +56,7 @@ __global__ __launch_bounds__(kQuantizeThreads, 4) void transpose(const __grid_co
     return &tile[position][chunk ^ (position / kPerLane % 4 * 2 + position % 2)];
   };
 
+  take_turn();
   // The padding gets blocks too.
   Extent padded = p.extent;
   padded.tokens.length = p.padded_tokens;
@@ -97,14 +99,14 @@ __global__ __launch_bounds__(kQuantizeThreads, 4) void transpose(const __grid_co
 
 cudaError_t launch_float16(const Params& p, cudaStream_t stream) {
   const auto kernel = p.extent.head_dim == 64 ? to_float16<64> : to_float16<128>;
-  return start(kernel, p.extent.blocks(kQuantizedRows), kQuantizeThreads, 0, stream, p);
+  return start(kernel, p.extent.blocks(kQuantizedRows), kQuantizeThreads, 0, early(stream), p);
 }
 
 template <bool kFp8>
 cudaError_t launch_transpose(const Params& p, cudaStream_t stream) {
   const int blocks = ceil_div(p.padded_tokens, kQuantizedRows) * p.extent.tokens.count * p.extent.heads;
   return start(p.extent.head_dim == 64 ? transpose<64, kFp8> : transpose<128, kFp8>, blocks, kQuantizeThreads, 0,
-               stream, p);
+               early(stream), p);
 }
 
 const NativeKernel<Params, launch_float16> float16("sage_to_float16");

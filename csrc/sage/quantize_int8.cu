@@ -13,6 +13,7 @@ struct Params {
   // Each `span` rows form `ways` groups, 1, 4 or 8; a row's group is its number % 8 * ways / 8.
   int64_t span, ways;
   int64_t scale_count;  // of a head; for packed sequences, of all their slots
+  int32_t* counter;     // to be zeroed for the attention kernel, or null
 
   static constexpr int kFloats = 1;
   float factor;
@@ -23,6 +24,8 @@ __global__ __launch_bounds__(kQuantizeThreads, 4) void quantize_int8(const __gri
   using Block = RowBlock<kHeadDim>;
   __shared__ uint32_t largest[kQuantizedRows / 2];
   __shared__ float inverses[kQuantizedRows / 2];
+  take_turn();
+  if (p.counter && blockIdx.x == 0 && threadIdx.x == 0) *p.counter = 0;
   const Block block(p.extent, kQuantizedRows);
   const int first = block.tile * kQuantizedRows;
   if (first >= block.sequence.length) return;
@@ -86,7 +89,7 @@ cudaError_t launch(const Params& p, cudaStream_t stream) {
   const auto kernel = p.input.dtype == Dtype::kBfloat16
                           ? (narrow ? quantize_int8<64, Dtype::kBfloat16> : quantize_int8<128, Dtype::kBfloat16>)
                           : (narrow ? quantize_int8<64, Dtype::kFloat16> : quantize_int8<128, Dtype::kFloat16>);
-  return start(kernel, p.extent.blocks(kQuantizedRows), kQuantizeThreads, 0, stream, p);
+  return start(kernel, p.extent.blocks(kQuantizedRows), kQuantizeThreads, 0, early(stream), p);
 }
 
 const NativeKernel<Params, launch> instance("sage_quantize_int8");

@@ -96,6 +96,7 @@ class Operands(NamedTuple):
     scale: float
     natural_lse: bool
     packing: Packing | None = None
+    counter: Tensor | None = None  # a zeroed int32 for the tile order, which spares a launch
 
     @property
     def per_thread(self) -> bool:

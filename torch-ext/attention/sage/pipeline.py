@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._gpu import Gpu, gpu_of
+from .._launches import Launch, Recording
 from .._staging import readable
 from .._tiling import round_up
 from .formats import FP8, QUANTIZED_ROWS, V_PADDING, Arithmetic, Groups, Operands, Packing, Statistics, key_groups
-from .steps import steps_for
+from .kernels import Kernels
+from .steps import Steps, steps_for
 
 # Q's scales cost nothing to keep, so "per thread" gives each row its own.
 EACH_ROW, EACH_WARP = Groups(8, 8), Groups(16)
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes, strides and dtype
 
 
 class Recipe(NamedTuple):
@@ -36,8 +42,30 @@ class Recipe(NamedTuple):
         packing: Packing | None = None,
     ) -> None:
         """`out` is a view of a new tensor. No input is empty."""
-        steps, arithmetic, head_dim = steps_for(q), self.arithmetic, self.head_dim
         q, k, v = readable(q), readable(k), readable(v)
+        result = out if out.shape[3] == v.shape[3] else out.new_zeros((*out.shape[:3], v.shape[3]))
+        gpu = gpu_of(q.device)
+        if gpu is None:
+            self.take_steps(steps_for(q), scale, q, k, v, result, lse, *(packing or ()))
+        else:
+            others = (k, v, result, lse, *(packing or ()))
+            layouts = (None if x is None else (x.shape, x.stride(), x.dtype) for x in (q, *others))
+            record(self, scale, gpu, *layouts).replay(q, others)
+        if result is not out:
+            out.copy_(result[..., : out.shape[3]])
+
+    def take_steps(
+        self,
+        steps: Steps,
+        scale: float,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor | None,
+        *packed: Tensor,
+    ) -> None:
+        arithmetic, head_dim, packing = self.arithmetic, self.head_dim, Packing(*packed) if packed else None
         batch, keys, heads, _ = k.shape
         offsets = None if packing is None else packing.keys
         sequences = batch if offsets is None else offsets.shape[0] - 1
@@ -60,7 +88,8 @@ class Recipe(NamedTuple):
         slotted = keys if offsets is None else keys + sequences * QUANTIZED_ROWS
         k_scale = k.new_empty((batch, heads, groups.scales(slotted, groups.span)), dtype=torch.float32)
         k_int8 = by_head(keys, head_dim, torch.int8)
-        steps.to_int8(k, k_int8, k_scale, groups, k_mean, 1.0, offsets)
+        counter = k.new_empty(1, dtype=torch.int32) if arithmetic.wgmma else None
+        steps.to_int8(k, k_int8, k_scale, groups, k_mean, 1.0, offsets, counter)
 
         values = v
         if arithmetic.fp8:
@@ -70,9 +99,8 @@ class Recipe(NamedTuple):
             values = by_head(keys, head_dim, torch.float16)
             steps.to_float16(v, values, v_mean, v_scale, offsets)
 
-        result = out if out.shape[3] == v.shape[3] else out.new_zeros((*out.shape[:3], v.shape[3]))
         operands = Operands(
-            *(arithmetic, q, k_int8, values, result, lse),
+            *(arithmetic, q, k_int8, values, out, lse),
             q_scale=None,
             k_scale=k_scale,
             q_groups=EACH_ROW if self.per_thread else EACH_WARP,
@@ -83,7 +111,15 @@ class Recipe(NamedTuple):
             scale=scale,
             natural_lse=True,
             packing=packing,
+            counter=counter,
         )
         steps.attend(operands)
-        if result is not out:
-            out.copy_(result[..., : out.shape[3]])
+
+
+@lru_cache(maxsize=1024)
+def record(recipe: Recipe, scale: float, gpu: Gpu, *layouts: Layout | None) -> Recording:
+    """Taking the steps costs the host more than a short call's kernels run, so it is done once for each layout."""
+    operands: list[Any] = [x and torch.empty_strided(x[0], x[1], dtype=x[2], device="meta") for x in layouts]
+    launches: list[Launch] = []
+    recipe.take_steps(Kernels(gpu, launches.append), scale, *operands)
+    return Recording(launches, operands, gpu)

@@ -40,9 +40,9 @@ SMALL_MEAN = 1 / 64
 SMALL_MEAN_UNASKED = 1 / 4
 
 # An H100's speeds, for choosing between the exact and the quantized call.
-EXACT_SCORES_PER_US = {64: 15200.0, 96: 11900.0, 128: 11100.0}  # of one SM, with a tiling of speed 1
+EXACT_SCORES_PER_US = {64: 15000.0, 96: 11900.0, 128: 11100.0}  # of one SM, with a tiling of speed 1
 BYTES_PER_US = 2.7e6
-QUANTIZING_US = 30.0  # whatever the size
+QUANTIZING_US = 14.0  # whatever the size
 
 
 class Problem(NamedTuple):

@@ -41,6 +41,7 @@ def to_int8(
     mean: Tensor | None = None,
     factor: float = 1.0,
     offsets: Tensor | None = None,
+    counter: Tensor | None = None,
 ) -> None:
     values = _centred(source, mean, out.shape[3]) * factor
     group = groups.of(torch.arange(source.shape[1]))

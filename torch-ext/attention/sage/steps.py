@@ -10,8 +10,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from . import kernels, recipe
+from .._gpu import gpu_of
+from . import recipe
 from .formats import Groups, Operands, Statistics
+from .kernels import Kernels
 
 
 class Steps(Protocol):
@@ -32,8 +34,9 @@ class Steps(Protocol):
         mean: Tensor | None = None,
         factor: float = 1.0,
         offsets: Tensor | None = None,
+        counter: Tensor | None = None,
     ) -> None:
-        """Quantize (source - mean) * factor, and write the scales."""
+        """Quantize (source - mean) * factor, and write the scales. A GPU zeroes `counter` on the way."""
 
     def to_float16(
         self, source: Tensor, out: Tensor, mean: Tensor | None, scale: Tensor | None, offsets: Tensor | None = None
@@ -53,4 +56,5 @@ class Steps(Protocol):
 
 
 def steps_for(tensor: Tensor) -> Steps:
-    return kernels if tensor.is_cuda else recipe
+    gpu = gpu_of(tensor.device)
+    return recipe if gpu is None else Kernels(gpu, lambda launch: launch.start(gpu, tensor.get_device()))
