@@ -1,5 +1,7 @@
 """MLA's errors and plans, and its functions as citizens of PyTorch."""
 
+import random
+
 import pytest
 import torch
 from mla_oracle import for_decode, make_batch
@@ -126,3 +128,13 @@ def test_the_kernel_follows_the_gpu(plan):
 
 def test_the_serving_example_runs(run_python):
     assert run_python("examples/mla_serving.py").splitlines()[-1] == "step 3: lengths [8, 43, 20], output (3, 16, 512)"
+
+
+def test_division_by_multiplication_is_exact(internal):
+    rng = random.Random(0)
+    for value in (*range(1, 300), 2**29 + 1, 2**30 - 2**10, *(rng.randrange(1, 2**30) for _ in range(300))):
+        _, multiplier, shift = internal("mla.kernels").divisor(value)
+        assert multiplier < 2**32
+        multiple = (2**31 - 1) // value * value
+        for number in (0, value - 1, value, multiple - 1, multiple, 2**31 - 1, rng.randrange(2**31)):
+            assert 2 * number * multiplier >> 32 + shift == number // value

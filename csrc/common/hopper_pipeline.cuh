@@ -54,14 +54,22 @@ struct Ring {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(filled(use)) : "memory");
   }
 
-  // Called by a whole warp.
-  __device__ void free(Position use) const {
-    asm volatile(
-        "{.reg .pred leader; elect.sync _|leader, -1; @leader mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(freed(use))
-        : "memory");
+  // These two are called by a whole warp, and count once.
+  __device__ void publish_for_warp(Position use) const {
+    __syncwarp();
+    arrive_once(filled(use));
   }
 
+  __device__ void free(Position use) const { arrive_once(freed(use)); }
+
  private:
+  __device__ static void arrive_once(uint32_t barrier) {
+    asm volatile("{.reg .pred leader; elect.sync _|leader, -1; @leader mbarrier.arrive.shared.b64 _, [%0];}"
+                 :
+                 : "r"(barrier)
+                 : "memory");
+  }
+
   __device__ static void wait(uint32_t barrier, uint32_t parity) {
     asm volatile(
         "{.reg .pred done;\n"

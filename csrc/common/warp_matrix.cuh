@@ -12,9 +12,11 @@ __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_g
 // Tells the compiler that a warp's lanes agree, so that it can use uniform registers.
 __device__ inline int uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 
-// Copies 16 bytes, or writes zeros without reading.
-__device__ inline void copy_async(uint32_t target, const void* source, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(present ? 16 : 0));
+// Copies 16 bytes from kOffset past `source`, or writes zeros without reading.
+template <int kOffset = 0>
+__device__ void copy_async(uint32_t target, const void* source, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1 + %3], 16, %2;" ::"r"(target), "l"(source), "r"(present ? 16 : 0),
+               "n"(kOffset));
 }
 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -33,6 +35,13 @@ __device__ void load_matrices(uint32_t* words, uint32_t address) {
                  : "r"(address)
                  : "memory");
   }
+}
+
+// The reverse, from compute capability 9.0 on.
+__device__ inline void store_matrices(uint32_t address, const uint32_t (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 #define ATTENTION_MMA_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])

@@ -74,6 +74,15 @@ __device__ void e4m3(float (&d)[kCount], const uint32_t* a, uint64_t b, bool acc
   WGMMA_FROM_REGISTERS("k32.f32.e4m3.e4m3", ", 1, 1");
 }
 
+template <Dtype kDtype, int kCount>
+__device__ void from_registers(float (&d)[kCount], const uint32_t* a, uint64_t b, bool accumulate) {
+  if constexpr (kDtype == Dtype::kBfloat16) {
+    WGMMA_FROM_REGISTERS("k16.f32.bf16.bf16", ", 1, 1, 0");
+  } else {
+    WGMMA_FROM_REGISTERS("k16.f32.f16.f16", ", 1, 1, 0");
+  }
+}
+
 // A row of b is one step in depth.
 template <Dtype kDtype, int kCount>
 __device__ void transposed(float (&d)[kCount], const uint32_t* a, uint64_t b, bool accumulate) {

@@ -5,6 +5,7 @@
 //   The four add their partial scores through shared memory, each takes the softmax, and each sums 128 output columns.
 // Shared memory: two stages of 32 keys, filled by cp.async | the partial scores. 89 KB.
 // Barriers: two __syncthreads a step: this stage is filled and the other free; the partial scores are written.
+#include "common/store_rows.cuh"
 #include "common/warp_matrix.cuh"
 #include "launcher/native_kernel.h"
 #include "requests.cuh"
@@ -129,7 +130,15 @@ __global__ __launch_bounds__(kThreads, 1) void mla_attention_mma(const __grid_co
   }
 
   bad = __syncthreads_or(bad);
-  store_output<kDtype>(p, work, band, quarter * kColumns, output, softmax.close(), bad);
+  const float2 inverse = softmax.close();
+  scale_rows(output, bad ? float2{NAN, NAN} : inverse);
+  if (work.part >= 0) store_part(p, work, band, quarter * kColumns, output);
+#pragma unroll
+  for (int half = 0; half < 2 && work.part < 0; ++half) {
+    const int own = own_row(band, half);
+    store_row<kDtype>(p.by_token(p.out, work.first_row + own) + 2 * quarter * kColumns, own < work.rows ? kColumns : 0,
+                      output, half);
+  }
   if (quarter == 0) softmax.store_lse(p, work, band, bad);
 }
 

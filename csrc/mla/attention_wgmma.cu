@@ -2,12 +2,14 @@
 //
 // Warpgroups
 //   0 is the producer: it picks works, and gathers Q and the cache's rows by cp.async.
-//   1 takes S = Q·Kᵀ and the softmax, mails P to 2, and sums the left 256 output columns.
-//   2 sums the right 256.
+//   1, the leader, takes S = Q·Kᵀ and the softmax, mails P, and sums the left 128 output columns. It has the right part
+//   of
+//     Q in registers, so shared memory is read less and has room for a third stage.
+//   2, the follower, sums the right 384, while the leader is at its next softmax.
 // Shared memory
-//   announcements and barriers | Q | two stages of the cache | the mail
-// Barriers: a Ring each for the announcements, Q, the stages' left halves with the rope, their right halves, and
-//   the mail. A half is freed by the warpgroup that sums it, so that the halves load in turn.
+//   announcements and barriers | Q's left part | two left parts of the cache | three right parts | the mail
+// Barriers: a Ring for each of those, and one for the follower's turn. A part is freed by the warpgroup that sums it.
+//   Q's right part passes through the cache's ring, and is freed by the leader.
 #include <algorithm>
 
 #include "common/wgmma.cuh"
@@ -18,16 +20,26 @@
 namespace attention::mla {
 namespace {
 
-template <Dtype kDtype>
+// What both consumers do, each for its kBlocks times 128 output columns.
+template <Dtype kDtype, int kBlocks>
 struct Consumer {
   const Params& p;
   Shared& shared;
   const int thread = threadIdx.x % 128, band = uniform(thread / 32);
-  Single::Position query_at, mail_at;
-  Double::Position stage_at, announced_at;
-  float output[2][64];
+  Single::Position mail_at;
+  Double::Position announced_at;
+  Triple::Position right_at;
+  float output[kBlocks][64];
 
-  __device__ uint32_t stage() const { return wgmma::locate(shared_address(shared.stages[stage_at.stage])); }
+  __device__ Consumer(const Params& p, Shared& shared) : p(p), shared(shared) {}
+
+  __device__ static uint32_t locate(const char* part) { return wgmma::locate(shared_address(part)); }
+
+  // Where this lane points ldmatrix or stmatrix for the i-th 16 columns of its warp's rows.
+  __device__ uint32_t matrices_at(const char* part, int i) const {
+    const int chunk = (i % 4 * 2 + thread / 16 % 2) ^ thread % 8;
+    return shared_address(part) + i / 4 * kPanelBytes + 128 * (16 * band + thread % 16) + 16 * chunk;
+  }
 
   __device__ Announcement receive() {
     shared.work_ring().wait_filled(announced_at);
@@ -38,132 +50,199 @@ struct Consumer {
     return received;
   }
 
-  // Waits for a half of a stage, and issues its part of Q·Kᵀ. Copies that a barrier has counted need no proxy fence.
-  __device__ void score(float (&scores)[kStepKeys / 2], bool left) {
-    const uint32_t q = wgmma::locate(shared_address(shared.query));
-    (left ? shared.left_ring() : shared.right_ring()).wait_filled(stage_at);
-    wgmma::fence();
-#pragma unroll
-    for (int i = 0; i < 4 * (kHalfPanels + left); ++i) {
-      const int panel = i / 4 == kHalfPanels ? kRopePanel : (left ? 0 : kHalfPanels) + i / 4;
-      const int offset = panel * kPanelBytes + i % 4 * 32;
-      wgmma::from_shared<kDtype>(scores, wgmma::describe(q, offset, 128), wgmma::describe(stage(), offset, 128),
-                                 !left || i > 0);
-    }
+  __device__ void free_right() {
+    shared.right_ring().free(right_at);
+    right_at = right_at.following();
   }
 
-  // Issues this warpgroup's half of P·V.
-  __device__ void gather(uint32_t (&weights)[kStepKeys / 4], float2 decay, bool first, bool left) {
-    if (!first && shrinks(decay)) scale_rows(output[0], decay), scale_rows(output[1], decay);
-    wgmma::pin(weights), wgmma::pin(output[0]), wgmma::pin(output[1]);
+  __device__ void pin_output() {
+#pragma unroll
+    for (auto& block : output) wgmma::pin(block);
+  }
+
+  __device__ void shrink(float2 decay) {
+    if (!shrinks(decay)) return;
+#pragma unroll
+    for (auto& block : output) scale_rows(block, decay);
+  }
+
+  // Issues P·V.
+  __device__ void gather(uint32_t (&weights)[kStepKeys / 4], const char* part, bool first) {
+    wgmma::pin(weights), pin_output();
     wgmma::fence();
 #pragma unroll
     for (int i = 0; i < kStepKeys / 16; ++i) {
 #pragma unroll
-      for (int pair = 0; pair < 2; ++pair) {
-        const int offset = ((left ? 0 : kHalfPanels) + 2 * pair) * kPanelBytes + 16 * 128 * i;
-        wgmma::transposed<kDtype>(output[pair], weights + 4 * i, wgmma::describe(stage(), offset, 128, kPanelBytes),
-                                  !first || i > 0);
+      for (int block = 0; block < kBlocks; ++block) {
+        const uint64_t v = wgmma::describe(locate(part), 2 * block * kPanelBytes + 16 * 128 * i, 128, kPanelBytes);
+        wgmma::transposed<kDtype>(output[block], weights + 4 * i, v, !first || i > 0);
       }
     }
     wgmma::commit();
   }
 
-  // Waits for that, and frees its half of the stage.
-  __device__ void end_step(bool left) {
-    wgmma::wait<0>();
-    wgmma::pin(output[0]), wgmma::pin(output[1]);
-    (left ? shared.left_ring() : shared.right_ring()).free(stage_at);
-    stage_at = stage_at.following();
-  }
-
-  __device__ void store(const Work& work, float2 inverse, bool bad, bool left) {
+  // Whole lines are stored by way of `part`, which this warpgroup has summed and not yet freed.
+  __device__ void store(const Work& work, int column, float2 inverse, bool bad, char* part) {
+    asm volatile("bar.sync %0, 128;" ::"n"(1 + kBlocks) : "memory");
+    if (16 * band >= work.rows) return;
 #pragma unroll
-    for (int pair = 0; pair < 2; ++pair)
-      store_output<kDtype>(p, work, band, (left ? 0 : kLatent / 2) + 128 * pair, output[pair], inverse, bad);
+    for (auto& block : output) scale_rows(block, bad ? float2{NAN, NAN} : inverse);
+    if (work.part >= 0) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) store_part(p, work, band, column + 128 * block, output[block]);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * kBlocks; ++i) {
+      const float* values = output[i / 8] + i % 8 * 8;
+      const auto word = [&](int j) { return pack(values[2 * j], values[2 * j + 1], kDtype); };
+      store_matrices(matrices_at(part, i), {word(0), word(1), word(2), word(3)});
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (int pass = 0; pass < 4; ++pass) {
+      const int row = 16 * band + 4 * pass + thread % 32 / 8, chunk = thread % 8;
+      const uint4* source = reinterpret_cast<const uint4*>(part + 128 * row) + (chunk ^ row % 8);
+      uint4* target = reinterpret_cast<uint4*>(p.by_token(p.out, work.first_row + row) + 2 * column) + chunk;
+      if (row >= work.rows) break;
+#pragma unroll
+      for (int panel = 0; panel < 2 * kBlocks; ++panel) __stcg(target + 8 * panel, source[panel * kPanelBytes / 16]);
+    }
+    __syncwarp();
+  }
+};
+
+template <Dtype kDtype>
+struct Leader : Consumer<kDtype, kLeftPanels / 2> {
+  using Base = Consumer<kDtype, kLeftPanels / 2>;
+  using Base::Base, Base::p, Base::shared, Base::thread, Base::band, Base::mail_at, Base::right_at, Base::locate;
+  Double::Position left_at;
+  uint32_t query[16 * kRightPanels];
+
+  __device__ void load_query() {
+    shared.right_ring().wait_filled(right_at);
+#pragma unroll
+    for (int i = 0; i < 4 * kRightPanels; ++i)
+      load_matrices<false>(query + 4 * i, this->matrices_at(shared.right[right_at.stage], i));
+    wgmma::pin(query);
+    this->free_right();
   }
 
-  __device__ void write_mail(const uint32_t (&weights)[kStepKeys / 4], float2 decay, float2 inverse) {
+  // Issues Q·Kᵀ. Copies that a barrier has counted need no proxy fence, and Q's left part lands before the cache's.
+  __device__ void score(float (&scores)[kStepKeys / 2]) {
+    const auto depth = [](const char* part, int i) {
+      return wgmma::describe(locate(part), i / 4 * kPanelBytes + i % 4 * 32, 128);
+    };
+    shared.right_ring().wait_filled(right_at);
+    wgmma::fence();
+#pragma unroll
+    for (int i = 0; i < 4 * kRightPanels; ++i)
+      wgmma::from_registers<kDtype>(scores, query + 4 * i, depth(shared.right[right_at.stage], i), i > 0);
+    shared.left_ring().wait_filled(left_at);
+    wgmma::fence();
+#pragma unroll
+    for (int i = 0; i < 4 * (kLeftPanels + 1); ++i)
+      wgmma::from_shared<kDtype>(scores, depth(shared.query, i), depth(shared.left[left_at.stage], i), true);
+    wgmma::commit();
+    right_at = right_at.following();
+  }
+
+  __device__ void mail(const uint32_t (&weights)[kStepKeys / 4], float2 decay, float2 inverse) {
     shared.mail_ring().wait_freed(mail_at);
 #pragma unroll
     for (int i = 0; i < kStepKeys / 4; i += 4) {
       shared.mail.weights[i / 4][thread] = {weights[i], weights[i + 1], weights[i + 2], weights[i + 3]};
     }
     shared.mail.factors[thread] = {decay.x, decay.y, inverse.x, inverse.y};
-  }
-
-  // Mail is held until the next scores are in, so that the tensor cores have the right half to sum under their softmax.
-  __device__ void send() {
-    shared.mail_ring().publish(mail_at);
+    shared.mail_ring().publish_for_warp(mail_at);
     mail_at = mail_at.following();
   }
 
-  __device__ void lead() {
-    for (Work work = receive().work; work.rows > 0;) {
+  __device__ void free_left() {
+    shared.left_ring().free(left_at);
+    left_at = left_at.following();
+  }
+
+  // The follower waits for the next scores, so that the tensor cores have its sums to do under their softmax.
+  __device__ void give_turn() { shared.turn_ring().publish_for_warp({}); }
+
+  __device__ void run() {
+    for (Work work = this->receive().work; work.rows > 0;) {
       Softmax softmax(p, work, band);
       const int steps = uniform(work.steps());
       float2 inverse = {};
-      shared.query_ring().wait_filled(query_at);
+      load_query();
       __builtin_assume(steps > 0);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
         const bool last = step + 1 == steps;
         float scores[kStepKeys / 2];
         uint32_t weights[kStepKeys / 4];
-        score(scores, true);
-        score(scores, false);
-        wgmma::commit();
+        score(scores);
+        if (step > 0) give_turn();
         wgmma::wait<0>();
         wgmma::pin(scores);
-        if (step > 0) send();
-        if (last) shared.query_ring().free(query_at);
+        if (last) shared.query_ring().free({});
         const float2 decay = softmax.weigh<kDtype>(p, scores, work.key_begin + step * kStepKeys, weights);
-        gather(weights, decay, step == 0, true);
+        if (step > 0) this->shrink(decay);
+        this->gather(weights, shared.left[left_at.stage], step == 0);
         if (last) inverse = softmax.close();
-        write_mail(weights, decay, inverse);
-        if (last) send();
-        end_step(true);
+        mail(weights, decay, inverse);
+        if (last) give_turn();
+        wgmma::wait<0>();
+        this->pin_output();
+        if (!last) free_left();
       }
-      query_at = query_at.following();
-      const Announcement next = receive();
+      const Announcement next = this->receive();
       softmax.store_lse(p, work, band, next.previous_bad);
-      store(work, inverse, next.previous_bad, true);
+      this->store(work, 0, inverse, next.previous_bad, shared.left[left_at.stage]);
+      free_left();
       work = next.work;
     }
   }
+};
 
-  // Some block will take this work about a round from now, and can load its Q only once its last scores are in.
-  __device__ void prefetch_query(int ticket) const {
-    if (!p.counts || ticket >= p.counts->works) return;
-    prefetch_row<2>(query_row(p, p.works[ticket], thread / 2), thread % 2);
+template <Dtype kDtype>
+struct Follower : Consumer<kDtype, kRightPanels / 2> {
+  using Base = Consumer<kDtype, kRightPanels / 2>;
+  using Base::Base, Base::shared, Base::thread, Base::mail_at, Base::right_at;
+
+  // Mail also says that the right part has landed.
+  __device__ float4 step(bool first) {
+    shared.mail_ring().wait_filled(mail_at);
+    const float4 factors = shared.mail.factors[thread];
+    if (!first) this->shrink({factors.x, factors.y});
+    uint32_t weights[kStepKeys / 4];
+#pragma unroll
+    for (int i = 0; i < kStepKeys / 4; i += 4) {
+      const uint4 four = shared.mail.weights[i / 4][thread];
+      weights[i] = four.x, weights[i + 1] = four.y, weights[i + 2] = four.z, weights[i + 3] = four.w;
+    }
+    shared.turn_ring().wait_filled(mail_at);
+    __syncwarp();
+    shared.mail_ring().free(mail_at);
+    mail_at = mail_at.following();
+    this->gather(weights, shared.right[right_at.stage], first);
+    wgmma::wait<0>();
+    this->pin_output();
+    return factors;
   }
 
-  __device__ void follow() {
-    for (Announcement current = receive(); current.work.rows > 0;) {
-      const Work work = current.work;
+  __device__ void run() {
+    for (Work work = this->receive().work; work.rows > 0;) {
       const int steps = uniform(work.steps());
       float4 factors;
+      right_at = right_at.following();  // past Q
       __builtin_assume(steps > 0);
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step) {
-        uint32_t weights[kStepKeys / 4];
-        shared.right_ring().wait_filled(stage_at);
-        shared.mail_ring().wait_filled(mail_at);
-#pragma unroll
-        for (int i = 0; i < kStepKeys / 4; i += 4) {
-          const uint4 four = shared.mail.weights[i / 4][thread];
-          weights[i] = four.x, weights[i + 1] = four.y, weights[i + 2] = four.z, weights[i + 3] = four.w;
-        }
-        factors = shared.mail.factors[thread];
-        __syncwarp();
-        shared.mail_ring().free(mail_at);
-        mail_at = mail_at.following();
-        gather(weights, {factors.x, factors.y}, step == 0, false);
-        end_step(false);
-        if (step == 0) prefetch_query(current.ticket + gridDim.x);
+      for (int done = 0; done < steps; ++done) {
+        factors = step(done == 0);
+        if (done + 1 < steps) this->free_right();
       }
-      current = receive();
-      store(work, {factors.z, factors.w}, current.previous_bad, false);
+      const Announcement next = this->receive();
+      this->store(work, 64 * kLeftPanels, {factors.z, factors.w}, next.previous_bad, shared.right[right_at.stage]);
+      this->free_right();
+      work = next.work;
     }
   }
 };
@@ -173,20 +252,20 @@ __global__ __launch_bounds__(384, 1) void mla_attention_wgmma(const __grid_const
   extern __shared__ __align__(1024) char aligned_memory[];
   Shared& shared = *reinterpret_cast<Shared*>(aligned_memory);
   if (!p.counts && threadIdx.x >= 352) prefetch_offsets(p);
+  if (threadIdx.x >= 128) prefetch_pages(p, blockIdx.x * 256 + threadIdx.x - 128);
   if (threadIdx.x == 0) shared.initialize();
   __syncthreads();
-  let_next_kernel_start();
-  wait_for_previous_kernel();
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 112;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
     Producer{p, shared}.run();
   } else if (warpgroup == 1) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
-    Consumer<kDtype>{p, shared}.lead();
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    Leader<kDtype>(p, shared).run();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 176;");
-    Consumer<kDtype>{p, shared}.follow();
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    if (p.counts) prefetch_key(p, threadIdx.x % 128 * gridDim.x + blockIdx.x);
+    Follower<kDtype>(p, shared).run();
   }
 }
 

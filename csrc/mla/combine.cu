@@ -1,42 +1,58 @@
-// Merges the parts of each split tile, in the order of their keys. A block takes one row at a time.
+// Merges the parts of each split tile, in the order of their keys. A warp takes a quarter of a row at a time.
 #include "launcher/native_kernel.h"
 #include "softmax.cuh"
 
 namespace attention::mla {
 namespace {
 
-constexpr int kThreads = kLatent / 4, kBlocksForEachSm = 8;
+constexpr int kQuarters = 4, kThreads = 128, kBlocksForEachSm = 4, kPartsAtOnce = 16;
 
-__global__ __launch_bounds__(kThreads) void combine_parts(const __grid_constant__ Params p) {
-  wait_for_previous_kernel();
-  const int part_rows = p.part_rows, rows = p.counts->splits * part_rows;
-  for (int index = blockIdx.x; index < rows; index += gridDim.x) {
-    const Split split = p.splits[index / part_rows];
+__global__ __launch_bounds__(kThreads, kBlocksForEachSm) void combine_parts(const __grid_constant__ Params p) {
+  // The schedule is complete before this kernel can start; only the parts are not.
+  const int part_rows = p.part_rows, rows = __ldcg(&p.counts->splits) * part_rows;
+  for (int item = threadIdx.x / 32 * gridDim.x + blockIdx.x; item < rows * kQuarters;
+       item += kThreads / 32 * gridDim.x) {
+    const int index = item / kQuarters, column = item % kQuarters * (kLatent / kQuarters) + threadIdx.x % 32 * 4;
+    const int4 fields = __ldcg(reinterpret_cast<const int4*>(p.splits + index / part_rows));
+    const Split split{fields.x, fields.y, fields.z, fields.w};
     const int row = index % part_rows, first = split.first_part * part_rows + row;
     if (row >= split.rows) continue;
-
-    float largest = -INFINITY;
-    for (int part = threadIdx.x % 32; part < split.parts; part += 32)
-      largest = fmaxf(largest, p.part_lse[first + part * part_rows]);
-    largest = across_lanes<1, 32>(largest, fmaxf);
-    const float origin = largest == -INFINITY ? 0.0f : largest;
+    wait_for_previous_kernel();
 
     float4 sum = {};
-    float total = 0.0f;
-#pragma unroll 16
-    for (int part = 0; part < split.parts; ++part) {
-      const int64_t at = first + part * part_rows;
-      const float weight = fast_exp2((p.part_lse[at] - origin) * kLog2E);
-      const float4 four = reinterpret_cast<const float4*>(p.part_out + at * kLatent)[threadIdx.x];
-      sum = {sum.x + weight * four.x, sum.y + weight * four.y, sum.z + weight * four.z, sum.w + weight * four.w};
-      total += weight;
+    float total = 0.0f, largest = -INFINITY, origin = 0.0f;
+#pragma unroll 1
+    for (int begin = 0; begin < split.parts; begin += kPartsAtOnce) {
+      const int own = begin + threadIdx.x % kPartsAtOnce;
+      const float lse = own < split.parts ? __ldcg(p.part_lse + first + own * part_rows) : -INFINITY;
+      const float4* source =
+          reinterpret_cast<const float4*>(p.part_out + (first + begin * part_rows) * kLatent + column);
+      float4 fours[kPartsAtOnce];
+#pragma unroll
+      for (int i = 0; i < kPartsAtOnce; ++i)
+        fours[i] = begin + i < split.parts ? __ldcg(source + i * part_rows * (kLatent / 4)) : float4{};
+
+      const float previous = largest;
+      largest = fmaxf(largest, across_lanes<1, kPartsAtOnce>(lse, fmaxf));
+      origin = largest == -INFINITY ? 0.0f : largest;
+      const float decay = fast_exp2((previous - origin) * kLog2E), own_weight = fast_exp2((lse - origin) * kLog2E);
+      sum = {sum.x * decay, sum.y * decay, sum.z * decay, sum.w * decay};
+      total *= decay;
+#pragma unroll
+      for (int i = 0; i < kPartsAtOnce; ++i) {
+        const float weight = __shfl_sync(kWholeWarp, own_weight, i);
+        const float4& four = fours[i];
+        sum = {sum.x + weight * four.x, sum.y + weight * four.y, sum.z + weight * four.z, sum.w + weight * four.w};
+        total += weight;
+      }
     }
-    const float inverse = total == 0 ? 0.0f : 1.0f / total;
-    const int target = split.first_row + row, heads = p.heads;
-    p.out.at<uint2>(0, target / heads, target % heads)[threadIdx.x] = {pack(sum.x * inverse, sum.y * inverse, p.dtype),
-                                                                       pack(sum.z * inverse, sum.w * inverse, p.dtype)};
-    if (threadIdx.x == 0) p.lse[target] = origin * kLog2E + __log2f(total);
+    const float inverse = total == 0 ? 0.0f : __fdividef(1.0f, total);
+    reinterpret_cast<uint2*>(p.by_token(p.out, split.first_row + row))[column / 4] = {
+        pack(sum.x * inverse, sum.y * inverse, p.dtype), pack(sum.z * inverse, sum.w * inverse, p.dtype)};
+    if (column == 0) p.lse[split.first_row + row] = origin * kLog2E + __log2f(total);
   }
+  // What follows in the stream waits for this kernel alone.
+  wait_for_previous_kernel();
 }
 
 }  // namespace

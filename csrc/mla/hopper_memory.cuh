@@ -8,16 +8,17 @@
 namespace attention::mla {
 
 constexpr int kRows = 64;
-// A tile of Q or of the cache is 9 panels of 64 rows by 64 columns, swizzled over 128 bytes. The last is the rope's.
-constexpr int kPanelBytes = 64 * 128, kHalfPanels = kLatent / 128, kRopePanel = 2 * kHalfPanels;
-constexpr int kTileBytes = (kRopePanel + 1) * kPanelBytes;
+// A tile of Q or of the cache is 9 panels of 64 rows by 64 columns, swizzled over 128 bytes. Its left part has the
+// first two and the rope's; its right part has the other six.
+constexpr int kPanelBytes = 64 * 128, kLeftPanels = 2, kRightPanels = kLatent / 64 - kLeftPanels;
+constexpr int kLeftBytes = (kLeftPanels + 1) * kPanelBytes, kRightBytes = kRightPanels * kPanelBytes;
 
 using Single = Ring<1>;
 using Double = Ring<2>;
+using Triple = Ring<3>;
 
 struct Announcement {
-  Work work;  // no rows: the kernel ends
-  int ticket;
+  Work work;         // no rows: the kernel ends
   int previous_bad;  // known only once all of the previous work's pages are read
 };
 
@@ -31,23 +32,25 @@ struct Shared {
   struct alignas(1024) {
     Announcement announcements[2];
     int tickets[2];
-    uint64_t work[4], query[2], left[4], right[4], mail[2];
+    uint64_t work[4], query[2], left[4], right[6], mail[2], turn[2];
   } control;
-  char query[kTileBytes], stages[2][kTileBytes];
+  char query[kLeftBytes], left[2][kLeftBytes], right[3][kRightBytes];
   Mail mail;
 
   __device__ Double work_ring() { return {shared_address(control.work)}; }
   __device__ Single query_ring() { return {shared_address(control.query)}; }
   __device__ Double left_ring() { return {shared_address(control.left)}; }
-  __device__ Double right_ring() { return {shared_address(control.right)}; }
+  __device__ Triple right_ring() { return {shared_address(control.right)}; }
   __device__ Single mail_ring() { return {shared_address(control.mail)}; }
+  __device__ Single turn_ring() { return {shared_address(control.turn)}; }
 
   __device__ void initialize() {
     work_ring().initialize(8);
     query_ring().initialize(4, 128);
     left_ring().initialize(4, 128);
     right_ring().initialize(4, 128);
-    mail_ring().initialize(4, 128);
+    mail_ring().initialize(4, 4);
+    turn_ring().initialize(4, 4);
   }
 };
 static_assert(sizeof(Shared) <= 227 * 1024);

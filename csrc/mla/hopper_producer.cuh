@@ -1,74 +1,100 @@
 // The Hopper kernel's first warpgroup: it picks works, and gathers their rows. Eight lanes copy a row of a panel.
 #pragma once
 
+#include <utility>
+
 #include "hopper_memory.cuh"
 #include "requests.cuh"
 
 namespace attention::mla {
 
+// The rows of a tile that one warp copies, four in each pass. Lane l finds the address of the warp's row l % 16: of its
+// latent columns if l < 16, else of its rope. The lanes that copy a row ask it for that.
+struct WarpRows {
+  static constexpr int kPasses = 4, kRowsAtOnce = kRows / kPasses;
+  uint64_t own;
+  uint32_t present;  // bit 4 * pass is for the row that this lane copies
+
+  __device__ static int own_row() {
+    return threadIdx.x % 16 / 4 * kRowsAtOnce + threadIdx.x / 32 * 4 + threadIdx.x % 4;
+  }
+
+  __device__ static WarpRows of(const Source& row) {
+    return {reinterpret_cast<uint64_t>(threadIdx.x & 16 ? row.rope : row.latent),
+            __ballot_sync(kWholeWarp, row.present) >> threadIdx.x % 32 / 8};
+  }
+
+  // Copies kCount panels from kFirst on, of the latent columns or of the rope.
+  template <int kFirst, int kCount>
+  __device__ void copy(const char* panels, bool rope, int rows) const {
+    const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
+    const uint32_t target = shared_address(panels) + row * 128 + 16 * (chunk ^ row % 8);
+    const char* sources[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      sources[pass] =
+          reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, own, 16 * rope + 4 * pass + row % 4)) + 16 * chunk;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (pass * kRowsAtOnce >= rows) break;
+      [&]<int... kPanel>(std::integer_sequence<int, kPanel...>) {
+        (copy_async<128 * (kFirst + kPanel)>(target + pass * kRowsAtOnce * 128 + kPanel * kPanelBytes, sources[pass],
+                                             present >> 4 * pass & 1),
+         ...);
+      }(std::make_integer_sequence<int, kCount>());
+    }
+  }
+};
+
+// Memory would be idle while the schedule is made, so each of some threads brings a key of the page table into L2.
+__device__ inline void prefetch_key(const Params& p, int key) {
+  const int entry = p.page_size.quotient(key);
+  if (entry >= p.index_count) return;
+  const uint32_t page = __ldg(p.kv_indices + entry);
+  if (entry >= __ldg(p.kv_indptr + p.requests) || page >= p.pages) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.by_page(p.latent, page, key)), "n"(2 * kLatent));
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.by_page(p.rope, page, key)), "n"(2 * kRope));
+}
+
 struct Producer {
-  static constexpr int kThreads = 128, kRowsAtOnce = kThreads / 8, kPasses = kRows / kRowsAtOnce;
-  // Early on, no other block has brought the keys into L2, so they are fetched there while their stage is still busy.
-  static constexpr int kColdSteps = 32;
+  static constexpr int kThreads = 128;
 
   const Params& p;
   Shared& shared;
-  const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
   Single::Position query_at;
-  Double::Position stage_at, announced_at;
+  Double::Position left_at, announced_at;
+  Triple::Position right_at;
 
-  // The left half comes with the rope.
-  __device__ void copy_half(const char* tile, int pass, const Source& source, bool left) const {
-    const uint32_t target = shared_address(tile) + (pass * kRowsAtOnce + row) * 128 + 16 * (chunk ^ row % 8);
-#pragma unroll
-    for (int i = 0; i < kHalfPanels; ++i) {
-      const int panel = left ? i : kHalfPanels + i;
-      copy_async(target + panel * kPanelBytes, source.latent + 16 * chunk + 128 * panel, source.present);
-    }
-    if (left) copy_async(target + kRopePanel * kPanelBytes, source.rope + 16 * chunk, source.present);
+  // In both, rows past the first `count` may keep anything.
+  __device__ void fill_right(const WarpRows& rows, int count) {
+    shared.right_ring().wait_freed(right_at);
+    rows.copy<kLeftPanels, kRightPanels>(shared.right[right_at.stage], false, count);
+    shared.right_ring().publish_copies(right_at);
+    right_at = right_at.following();
   }
 
-  __device__ void load_query(const Work& work) {
-    shared.query_ring().wait_freed(query_at);
-    // Rows past the work's end may keep anything: no other row depends on them.
-#pragma unroll 1
-    for (int pass = 0; pass * kRowsAtOnce < work.rows; ++pass) {
-      const Source source = query_row(p, work, pass * kRowsAtOnce + row);
-      copy_half(shared.query, pass, source, true);
-      copy_half(shared.query, pass, source, false);
-    }
-    shared.query_ring().publish_copies(query_at);
-    query_at = query_at.following();
+  template <int kStages>
+  __device__ static void fill_left(Ring<kStages> ring, typename Ring<kStages>::Position& at,
+                                   const char (*parts)[kLeftBytes], const WarpRows& rows, int count) {
+    ring.wait_freed(at);
+    rows.copy<0, kLeftPanels>(parts[at.stage], false, count);
+    rows.copy<0, 1>(parts[at.stage] + kLeftPanels * kPanelBytes, true, count);
+    ring.publish_copies(at);
+    at = at.following();
   }
 
-  __device__ void find_pages(const Work& work, int key, int (&pages)[kPasses]) const {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) pages[pass] = page_of(p, work, key + pass * kRowsAtOnce + row);
+  __device__ void load_query(const WarpRows& rows, int count) {
+    fill_right(rows, count);
+    fill_left(shared.query_ring(), query_at, &shared.query, rows, count);
   }
 
-  // Takes this step's pages, and leaves the next's. Q's buffer comes free between the two halves.
-  __device__ void load_step(const Work& work, int key, int (&pages)[kPasses], bool with_query, bool cold, bool& bad) {
-    Source sources[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass)
-      sources[pass] = cache_row(p, work, key + pass * kRowsAtOnce + row, pages[pass], bad);
-    find_pages(work, key + kStepKeys, pages);
-#pragma unroll
-    for (int pass = 0; pass < kPasses && cold; ++pass) prefetch_row<8>(sources[pass], chunk);
-#pragma unroll
-    for (const bool left : {true, false}) {
-      const Double ring = left ? shared.left_ring() : shared.right_ring();
-      ring.wait_freed(stage_at);
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) copy_half(shared.stages[stage_at.stage], pass, sources[pass], left);
-      ring.publish_copies(stage_at);
-      if (left && with_query) load_query(work);
-    }
-    stage_at = stage_at.following();
+  __device__ void load_keys(const WarpRows& rows) {
+    fill_right(rows, kRows);
+    fill_left(shared.left_ring(), left_at, shared.left, rows, kRows);
   }
 
   __device__ void announce(const Announcement& announcement) {
-    if (threadIdx.x < 32) {
+    if (uniform(threadIdx.x / 32) == 0) {
       shared.work_ring().wait_freed(announced_at);
       if (elected()) {
         shared.control.announcements[announced_at.stage] = announcement;
@@ -88,33 +114,41 @@ struct Producer {
     return any;
   }
 
+  __device__ static Work in_uniform_registers(const Work& work) {
+    return {uniform(work.first_row), uniform(work.rows),        uniform(work.diagonal),   uniform(work.key_begin),
+            uniform(work.key_end),   uniform(work.checked_end), uniform(work.first_page), uniform(work.part)};
+  }
+
   __device__ void run() {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
     const int count = work_count(p);
-    bool first = true, previous_bad = false;
-    for (int ticket = blockIdx.x; ticket < count;) {
-      const Work work = work_at(p, ticket);
-      const int own_ticket = ticket;
+    bool previous_bad = false;
+    // The first ticket is always a work or an empty slot, so its load need not wait for the count's.
+    int ticket = blockIdx.x;
+    do {
+      const Work work = in_uniform_registers(work_at(p, ticket));
       ticket += gridDim.x;
       if (work.rows == 0) continue;
-      int pages[kPasses];
-      find_pages(work, work.key_begin, pages);
-      announce({work, own_ticket, previous_bad});
-      // At first Q's buffer is free, and its load can overlap that of the pages.
-      if (first) load_query(work);
+      int key = work.key_begin + WarpRows::own_row(), page = page_of(p, work, key);
+      announce({work, previous_bad});
+      load_query(WarpRows::of(query_row(p, work, WarpRows::own_row())), work.rows);
       bool bad = false;
+      int taken = 0;
 #pragma unroll 1
-      for (int step = 0; step < work.steps(); ++step) {
-        const bool cold = first && step >= 2 && step < kColdSteps;
-        load_step(work, work.key_begin + step * kStepKeys, pages, step == 0 && !first, cold, bad);
+      for (int left = work.steps(); left > 0; --left, key += kStepKeys) {
+        const WarpRows rows = WarpRows::of(cache_row(p, work, key, page, bad));
+        page = page_of(p, work, key + kStepKeys);
+        if (left == 1 && p.counts && threadIdx.x == 0) taken = atomicAdd(&p.counts->taken, 1);
+        load_keys(rows);
       }
-      first = false;
 
       int& drawn = shared.control.tickets[announced_at.stage];
-      if (p.counts && threadIdx.x == 0) drawn = gridDim.x + atomicAdd(&p.counts->taken, 1);
+      if (threadIdx.x == 0) drawn = gridDim.x + taken;
       previous_bad = any_in_warpgroup(finds_later_fault<kThreads>(p, work, threadIdx.x) || bad);
-      if (p.counts) ticket = drawn;
-    }
-    announce({{}, 0, previous_bad});
+      if (p.counts) ticket = uniform(drawn);
+    } while (ticket < uniform(count));
+    announce({{}, previous_bad});
     wait_for_copies();
   }
 };

@@ -32,6 +32,14 @@ struct Counts {
   int taken;  // works drawn after each block's first
 };
 
+// Divides numbers below 2^31 by a multiplication.
+struct Divisor {
+  int64_t value, multiplier, shift;
+
+  __device__ uint32_t quotient(uint32_t number) const { return __umulhi(2 * number, multiplier) >> uint32_t(shift); }
+  __device__ uint32_t remainder(uint32_t number) const { return number - quotient(number) * uint32_t(value); }
+};
+
 // What all kernels take; `mla/kernels.py` fills it in.
 struct Params {
   View q_latent, q_rope, out;  // a row is a token
@@ -39,7 +47,8 @@ struct Params {
   float* lse;                  // contiguous
   const int32_t* qo_indptr;    // null if each request has one token
   const int32_t *kv_indptr, *kv_indices, *kv_lens;
-  int64_t requests, tokens, heads, index_count, pages, page_size;
+  int64_t requests, tokens, index_count, pages;
+  Divisor heads, page_size;
   int64_t causal;
   Dtype dtype;
   int64_t tile_rows, slots;
@@ -53,6 +62,16 @@ struct Params {
 
   static constexpr int kFloats = 1;
   float scale;
+
+  // A row of Q or of the output.
+  __device__ char* by_token(const View& view, uint32_t row) const {
+    return view.data + heads.quotient(row) * uint64_t(view.row_stride) +
+           heads.remainder(row) * uint64_t(view.head_stride);
+  }
+
+  __device__ char* by_page(const View& view, uint32_t page, uint32_t key) const {
+    return view.data + page * uint64_t(view.sequence_stride) + page_size.remainder(key) * uint64_t(view.row_stride);
+  }
 };
 
 // Each is a launch: before and after the attention kernel.

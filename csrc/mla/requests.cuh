@@ -11,12 +11,12 @@ __device__ inline int span_start(const Params& p, int span) {
   return (span == 0               ? 0
           : span > p.requests + 1 ? tokens
                                   : min(max(__ldg(p.qo_indptr + span - 1), 0), tokens)) *
-         int(p.heads);
+         int(p.heads.value);
 }
 
 // A slot's whole tile. Span i starts at slot span_start / tile_rows + i, so bisection finds it without a prefix sum.
 __device__ inline Work tile_in(const Params& p, int slot) {
-  const int heads = p.heads, tile_rows = p.tile_rows;
+  const int heads = p.heads.value, tile_rows = p.tile_rows;
   int request, begin, end, tile;
   if (p.qo_indptr) {
     const int tile_bits = __ffs(tile_rows) - 1;
@@ -37,15 +37,16 @@ __device__ inline Work tile_in(const Params& p, int slot) {
   work.rows = min(end - work.first_row, tile_rows);
   if (request < 0 || request >= p.requests) return work;
   const int first = __ldg(p.kv_indptr + request), last = __ldg(p.kv_indptr + request + 1);
-  const int64_t room = (int64_t(last) - first) * p.page_size, keys = p.kv_lens ? __ldg(p.kv_lens + request) : room;
+  const int64_t room = (int64_t(last) - first) * p.page_size.value,
+                keys = p.kv_lens ? __ldg(p.kv_lens + request) : room;
   if (first < 0 || last > p.index_count || keys < 0 || keys > room) {
     work.checked_end = -1;
     return work;
   }
   work.first_page = first;
   work.checked_end = keys;
-  work.diagonal = p.causal ? keys - end / heads + 1 : keys;
-  work.key_end = max(min((work.first_row + work.rows - 1) / heads + work.diagonal, int(keys)), 0);
+  work.diagonal = p.causal ? keys - p.heads.quotient(end) + 1 : keys;
+  work.key_end = max(min(int(p.heads.quotient(work.first_row + work.rows - 1)) + work.diagonal, int(keys)), 0);
   return work;
 }
 
@@ -67,46 +68,41 @@ __device__ inline void prefetch_offsets(const Params& p) {
   }
 }
 
+// The start of the page table, 64 bytes for each of some threads, while the works are not yet known.
+__device__ inline void prefetch_pages(const Params& p, int thread) {
+  if (16 * thread < p.index_count) prefetch(p.kv_indices + 16 * thread);
+}
+
 // A row of Q or of the cache.
 struct Source {
   const char *latent, *rope;
   bool present;
 };
 
-// For one of the kLanes that share the row.
-template <int kLanes>
-__device__ void prefetch_row(const Source& row, int lane) {
-  if (!row.present) return;
-#pragma unroll
-  for (int offset = 0; offset < 2 * kLatent; offset += 64 * kLanes) prefetch(row.latent + 64 * lane + offset);
-  prefetch(row.rope + lane % 2 * 64);
-}
-
 __device__ inline Source query_row(const Params& p, const Work& work, int row) {
-  const uint32_t index = work.first_row + min(row, work.rows - 1), heads = p.heads;
-  return {p.q_latent.at(0, index / heads, index % heads), p.q_rope.at(0, index / heads, index % heads),
-          row < work.rows};
+  const int index = work.first_row + min(row, work.rows - 1);
+  return {p.by_token(p.q_latent, index), p.by_token(p.q_rope, index), row < work.rows};
 }
 
 // Apart from `cache_row`, so that the load can be issued early.
 __device__ inline int page_of(const Params& p, const Work& work, int key) {
-  return key < work.key_end ? __ldg(p.kv_indices + work.first_page + uint32_t(key) / uint32_t(p.page_size)) : 0;
+  const int32_t* entry = p.kv_indices + (work.first_page + p.page_size.quotient(key));
+  return key < work.key_end ? __ldg(entry) : 0;
 }
 
 __device__ inline Source cache_row(const Params& p, const Work& work, int key, int page, bool& bad) {
   const bool wanted = key < work.key_end, present = wanted && uint32_t(page) < uint32_t(p.pages);
   bad |= wanted && !present;
-  const int safe_page = present ? page : 0, row = present ? uint32_t(key) % uint32_t(p.page_size) : 0;
-  return {p.latent.at(safe_page, row, 0), p.rope.at(safe_page, row, 0), present};
+  const int safe_page = present ? page : 0;
+  return {p.by_page(p.latent, safe_page, key), p.by_page(p.rope, safe_page, key), present};
 }
 
 // Whether this thread, of kThreads, finds a fault past the keys that the work reads. Any spoils the whole request.
 template <int kThreads>
 __device__ bool finds_later_fault(const Params& p, const Work& work, int thread) {
-  const uint32_t page_size = p.page_size;
-  const int end = work.checked_end > work.key_end ? (work.checked_end - 1) / page_size + 1 : 0;
+  const int end = work.checked_end > work.key_end ? p.page_size.quotient(work.checked_end - 1) + 1 : 0;
   uint32_t largest = 0;
-  const int first = work.key_end / page_size + thread;
+  const int first = p.page_size.quotient(work.key_end) + thread;
 #pragma unroll 8
   for (int index = first; index < end; index += kThreads) {
     largest = max(largest, uint32_t(__ldg(p.kv_indices + work.first_page + index)));

@@ -1,5 +1,6 @@
 // One block divides the work: it splits the tiles that would outlast the rest, and lists all works, longest first.
 // Results depend on the splits, which integer sums decide, and not on the order, which atomics do.
+#include <algorithm>
 #include <climits>
 
 #include "launcher/native_kernel.h"
@@ -8,7 +9,7 @@
 namespace attention::mla {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kMaxThreads = 1024;
 // In steps: starting and storing a work, and the shortest split that repays it.
 constexpr int kOverhead = 2, kMinSteps = 2;
 // Works may last 1, 1/2 or 1/3 of a block's fair share, and an eighth more.
@@ -32,19 +33,22 @@ struct Division {
   __device__ int length_class() const { return kClasses - 1 - ((__float_as_int(float(steps)) >> 21) - (127 << 2)); }
 };
 
+// One copy serves all callers: this kernel spends much of its time fetching its own code.
+__device__ __noinline__ Work find_tile(const Params& p, int slot) { return tile_in(p, slot); }
+
 // This thread's tiles. The first is found once, as most batches have no more.
 struct Tiles {
   const Params& p;
   const int first_slot = p.slots - 1 - threadIdx.x;
-  const Work first = first_slot >= 0 ? tile_in(p, first_slot) : Work{};
+  const Work first = first_slot >= 0 ? find_tile(p, first_slot) : Work{};
 
   template <typename Visit>
   __device__ void each(Visit visit) const {
     Work tile = first;
 #pragma unroll 1
-    for (int slot = first_slot;; tile = tile_in(p, slot)) {
+    for (int slot = first_slot;; tile = find_tile(p, slot)) {
       if (tile.rows > 0) visit(tile);
-      if ((slot -= kThreads) < 0) return;
+      if ((slot -= int(blockDim.x)) < 0) return;
     }
   }
 };
@@ -109,7 +113,7 @@ __device__ uint32_t choose_limit(const Params& p, const Tiles& tiles) {
   return best;
 }
 
-__global__ __launch_bounds__(kThreads, 1) void schedule_works(const __grid_constant__ Params p) {
+__global__ __launch_bounds__(kMaxThreads, 1) void schedule_works(const __grid_constant__ Params p) {
   __shared__ int sizes[kClasses], starts[kClasses], parts_taken, splits_taken;
   let_next_kernel_start();
   prefetch_offsets(p);
@@ -146,6 +150,7 @@ __global__ __launch_bounds__(kThreads, 1) void schedule_works(const __grid_const
     }
     const int first_part = atomicAdd(&parts_taken, division.parts), keys = division.steps * kStepKeys;
     p.splits[atomicAdd(&splits_taken, 1)] = {tile.first_row, tile.rows, first_part, division.parts};
+#pragma unroll 1
     for (int part = 0; part < division.parts; ++part) {
       Work work = tile;
       work.part = first_part + part;
@@ -155,11 +160,18 @@ __global__ __launch_bounds__(kThreads, 1) void schedule_works(const __grid_const
     }
   });
   __syncthreads();
-  if (threadIdx.x == 0) *p.counts = {starts[kClasses - 1], splits_taken, 0};
+  const int count = starts[kClasses - 1];
+  if (threadIdx.x == 0) *p.counts = {count, splits_taken, 0};
+  // Each block's first work is read before the count.
+#pragma unroll 1
+  for (int ticket = count + threadIdx.x; ticket < min(p.blocks, p.slots + p.max_parts); ticket += blockDim.x)
+    p.works[ticket] = {};
 }
 
 }  // namespace
 
-cudaError_t schedule(const Params& p, cudaStream_t stream) { return start(schedule_works, 1, kThreads, 0, stream, p); }
+cudaError_t schedule(const Params& p, cudaStream_t stream) {
+  return start(schedule_works, 1, std::clamp<int>(ceil_div(p.slots, 32) * 32, kClasses, kMaxThreads), 0, stream, p);
+}
 
 }  // namespace attention::mla

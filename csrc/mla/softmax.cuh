@@ -5,7 +5,6 @@
 
 #include <cmath>
 
-#include "common/store_rows.cuh"
 #include "params.cuh"
 
 namespace attention::mla {
@@ -28,7 +27,7 @@ struct Softmax {
       : scales_first(!(p.scale > 0x1p-100f && p.scale < 0x1p100f)), to_log2(scales_first ? kLog2E : p.scale * kLog2E) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int token = uint32_t(work.first_row + min(own_row(band, half), work.rows - 1)) / uint32_t(p.heads);
+      const int token = p.heads.quotient(work.first_row + min(own_row(band, half), work.rows - 1));
       limit[half] = min(token + work.diagonal, work.key_end) - threadIdx.x % 4 * 2;
     }
   }
@@ -91,24 +90,17 @@ __device__ void scale_rows(float (&output)[kCount], float2 factors) {
 
 __device__ inline bool shrinks(float2 decay) { return __any_sync(kWholeWarp, decay.x != 1.0f || decay.y != 1.0f); }
 
-template <Dtype kDtype, int kCount>
-__device__ void store_output(const Params& p, const Work& work, int band, int column, float (&output)[kCount],
-                             float2 inverse, bool bad) {
-  if (16 * band >= work.rows) return;
-  scale_rows(output, bad ? float2{NAN, NAN} : inverse);
+// A split's result stays in float32.
+template <int kCount>
+__device__ void store_part(const Params& p, const Work& work, int band, int column, const float (&output)[kCount]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = own_row(band, half);
-    if (work.part < 0) {
-      const uint32_t index = work.first_row + row, heads = p.heads;
-      store_row<kDtype>(p.out.at(0, index / heads, index % heads) + 2 * column, row < work.rows ? 2 * kCount : 0,
-                        output, half);
-    } else if (row < work.rows) {
-      float2* target =
-          reinterpret_cast<float2*>(p.part_out + (work.part * p.part_rows + row) * kLatent + column) + threadIdx.x % 4;
+    if (row >= work.rows) return;
+    float* target = p.part_out + (work.part * p.part_rows + row) * kLatent + column + threadIdx.x % 4 * 2;
 #pragma unroll
-      for (int i = 0; i < kCount; i += 4) target[i] = {output[i + 2 * half], output[i + 2 * half + 1]};
-    }
+    for (int i = 0; i < kCount; i += 4)
+      *reinterpret_cast<float2*>(target + 2 * i) = {output[i + 2 * half], output[i + 2 * half + 1]};
   }
 }
 

@@ -58,11 +58,18 @@ class Launch:
     @cached_property
     def _sizes(self) -> tuple[int, ...]:
         problem = self.problem
+        (tokens, heads, _), (pages, page_size, _) = problem.q_nope.shape, problem.ckv_cache.shape
         return (
-            *(problem.requests, *problem.q_nope.shape[:2], problem.kv_indices.shape[0], *problem.ckv_cache.shape[:2]),
+            *(problem.requests, tokens, problem.kv_indices.shape[0], pages, *divisor(heads), *divisor(page_size)),
             *(problem.causal, DTYPE_CODES[problem.q_nope.dtype], TILE_ROWS[self.strategy], self.slots),
             self.gpu.multiprocessors,
         )
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """`Divisor` in csrc/mla/params.cuh."""
+    shift = (value - 1).bit_length()
+    return value, 2 ** (31 + shift) // value + 1, shift
 
 
 def _by_token(tensor: Tensor) -> tuple[int, ...]:
