@@ -124,8 +124,7 @@ __global__ __launch_bounds__(kThreads, 1) void mla_attention_mma(const __grid_co
     add_quarters(reinterpret_cast<float4*>(memory + kScoresAt), band, quarter, scores);
     if (!active) continue;
     uint32_t weights[kKeys / 4];
-    const float2 decay = softmax.weigh<kDtype>(p, scores, key, weights);
-    if (shrinks(decay)) scale_rows(output, decay);
+    softmax.weigh<kDtype>(p, scores, key, weights, [&](float2 decay) { scale_rows(output, decay); });
     gather<kDtype>(weights, stage(key), quarter, output);
   }
 

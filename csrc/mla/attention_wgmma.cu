@@ -61,7 +61,6 @@ struct Consumer {
   }
 
   __device__ void shrink(float2 decay) {
-    if (!shrinks(decay)) return;
 #pragma unroll
     for (auto& block : output) scale_rows(block, decay);
   }
@@ -183,8 +182,7 @@ struct Leader : Consumer<kDtype, kLeftPanels / 2> {
         wgmma::wait<0>();
         wgmma::pin(scores);
         if (last) shared.query_ring().free({});
-        const float2 decay = softmax.weigh<kDtype>(p, scores, work.key_begin + step * kStepKeys, weights);
-        if (step > 0) this->shrink(decay);
+        const float2 decay = softmax.weigh<kDtype>(p, scores, work.key_begin + step * kStepKeys, weights, [&](float2 by) { this->shrink(by); });
         this->gather(weights, shared.left[left_at.stage], step == 0);
         if (last) inverse = softmax.close();
         mail(weights, decay, inverse);
@@ -211,7 +209,7 @@ struct Follower : Consumer<kDtype, kRightPanels / 2> {
   __device__ float4 step(bool first) {
     shared.mail_ring().wait_filled(mail_at);
     const float4 factors = shared.mail.factors[thread];
-    if (!first) this->shrink({factors.x, factors.y});
+    if (!first && __any_sync(kWholeWarp, factors.x != 1.0f || factors.y != 1.0f)) this->shrink({factors.x, factors.y});
     uint32_t weights[kStepKeys / 4];
 #pragma unroll
     for (int i = 0; i < kStepKeys / 4; i += 4) {
@@ -264,7 +262,7 @@ __global__ __launch_bounds__(384, 1) void mla_attention_wgmma(const __grid_const
     Leader<kDtype>(p, shared).run();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-    if (p.counts) prefetch_key(p, threadIdx.x % 128 * gridDim.x + blockIdx.x);
+    if (p.counts) prefetch_inputs(p, threadIdx.x % 128);
     Follower<kDtype>(p, shared).run();
   }
 }

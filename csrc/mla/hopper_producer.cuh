@@ -46,14 +46,28 @@ struct WarpRows {
   }
 };
 
-// Memory would be idle while the schedule is made, so each of some threads brings a key of the page table into L2.
-__device__ inline void prefetch_key(const Params& p, int key) {
-  const int entry = p.page_size.quotient(key);
-  if (entry >= p.index_count) return;
-  const uint32_t page = __ldg(p.kv_indices + entry);
-  if (entry >= __ldg(p.kv_indptr + p.requests) || page >= p.pages) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.by_page(p.latent, page, key)), "n"(2 * kLatent));
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p.by_page(p.rope, page, key)), "n"(2 * kRope));
+#ifndef PK
+#define PK 64
+#endif
+#ifndef PQ
+#define PQ 16
+#endif
+// Memory would be idle while the schedule is made, so each block brings some rows of Q and of the cache into L2. More
+// would hold up the loads that follow.
+__device__ inline void prefetch_inputs(const Params& p, int thread) {
+  constexpr int kKeys = PK, kQueries = PQ;
+  const int index = (thread < kKeys ? thread : thread - kKeys) * gridDim.x + blockIdx.x;
+  Source row{};
+  if (thread < kKeys) {
+    const int entry = p.page_size.quotient(index);
+    const uint32_t page = entry < p.index_count ? __ldg(p.kv_indices + entry) : p.pages;
+    row = {p.by_page(p.latent, page, index), p.by_page(p.rope, page, index), entry < __ldg(p.kv_indptr + p.requests) && page < p.pages};
+  } else if (thread < kKeys + kQueries) {
+    row = {p.by_token(p.q_latent, index), p.by_token(p.q_rope, index), index < p.tokens * p.heads.value};
+  }
+  if (!row.present) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row.latent), "n"(2 * kLatent));
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row.rope), "n"(2 * kRope));
 }
 
 struct Producer {

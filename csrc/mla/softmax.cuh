@@ -16,12 +16,17 @@ __device__ inline int own_row(int band, int half) { return 16 * band + threadIdx
 
 // The maximum is exact, not lazy: the largest weight is then 1, which bfloat16 does not round.
 struct Softmax {
+  // Past this, the rounding of maximum * scale would show in the weights, so the subtraction must come first.
+  static constexpr float kMaxFusedShift = 256.0f;
+
   int limit[2];  // a row's first unseen key, less this lane's first column
   // A positive scale can wait until the maximum is subtracted. Any other is applied first.
   bool scales_first;
   float to_log2;
   float maximum[2] = {-INFINITY, -INFINITY};
   float total[2] = {};  // this lane's part
+  float shift[2] = {};  // a weight is exp2(score * to_log2 + shift)
+  bool subtracts_first = false;
 
   __device__ Softmax(const Params& p, const Work& work, int band)
       : scales_first(!(p.scale > 0x1p-100f && p.scale < 0x1p100f)), to_log2(scales_first ? kLog2E : p.scale * kLog2E) {
@@ -32,31 +37,46 @@ struct Softmax {
     }
   }
 
-  // Turns the scores of the keys from `key` on into the A operand of P·V. Returns what the output so far shrinks by.
-  template <Dtype kDtype, int kCount>
-  __device__ float2 weigh(const Params& p, float (&scores)[kCount], int key, uint32_t (&weights)[kCount / 2]) {
+  // Turns the scores of the keys from `key` on into the A operand of P·V. Returns what the output so far shrinks by,
+  // which `shrink` is told if any row's maximum has moved.
+  template <Dtype kDtype, int kCount, typename Shrink>
+  __device__ float2 weigh(const Params& p, float (&scores)[kCount], int key, uint32_t (&weights)[kCount / 2], Shrink shrink) {
     if (__any_sync(kWholeWarp, scales_first || min(limit[0], limit[1]) - key <= 2 * kCount - 7)) {
       const float factor = scales_first ? p.scale : 1.0f;
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
         scores[i] = i / 4 * 8 + i % 2 < limit[i / 2 % 2] - key ? scores[i] * factor : -INFINITY;
     }
-    float origin[2], decay[2];
+    float largest[2], decay[] = {1.0f, 1.0f};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float largest = maximum[half];
+      largest[half] = maximum[half];
 #pragma unroll
-      for (int i = 2 * half; i < kCount; i += 4) largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
-      largest = across_lanes<1, 4>(largest, fmaxf);
-      origin[half] = largest == -INFINITY ? 0.0f : largest;
-      decay[half] = fast_exp2((maximum[half] - origin[half]) * to_log2);
-      maximum[half] = largest;
-      total[half] *= decay[half];
+      for (int i = 2 * half; i < kCount; i += 4) largest[half] = fmaxf(largest[half], fmaxf(scores[i], scores[i + 1]));
+    }
+    if (__any_sync(kWholeWarp, subtracts_first || largest[0] > maximum[0] || largest[1] > maximum[1])) {
+      float origin[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float next = across_lanes<1, 4>(largest[half], fmaxf);
+        origin[half] = next == -INFINITY ? 0.0f : next;
+        decay[half] = fast_exp2((maximum[half] - origin[half]) * to_log2);
+        maximum[half] = next;
+        total[half] *= decay[half];
+        shift[half] = -origin[half] * to_log2;
+      }
+      subtracts_first = __any_sync(kWholeWarp, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kMaxFusedShift);
+      if (__builtin_expect(subtracts_first, 0)) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) scores[i] -= origin[i / 2 % 2];
+        shift[0] = shift[1] = 0.0f;
+      }
+      shrink(float2{decay[0], decay[1]});
     }
 #pragma unroll
     for (int word = 0; word < kCount / 2; ++word) {
-      const float low = fast_exp2((scores[2 * word] - origin[word % 2]) * to_log2);
-      const float high = fast_exp2((scores[2 * word + 1] - origin[word % 2]) * to_log2);
+      const float low = fast_exp2(fmaf(scores[2 * word], to_log2, shift[word % 2]));
+      const float high = fast_exp2(fmaf(scores[2 * word + 1], to_log2, shift[word % 2]));
       total[word % 2] += low + high;
       weights[word] = pack(low, high, kDtype);
     }
@@ -87,8 +107,6 @@ __device__ void scale_rows(float (&output)[kCount], float2 factors) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) output[i] *= i / 2 % 2 ? factors.y : factors.x;
 }
-
-__device__ inline bool shrinks(float2 decay) { return __any_sync(kWholeWarp, decay.x != 1.0f || decay.y != 1.0f); }
 
 // A split's result stays in float32.
 template <int kCount>
