@@ -11,14 +11,14 @@ from builder.local import load_build
 from . import plot, report
 from .shapes import GRID, MODELS, OFF_GRID
 
-SUITES = ("exact", "quantized", "mla")
+SUITES = ("exact", "options", "sm80", "quantized", "mla")
 
 
 def measure(suites: list[str]) -> dict[str, Any]:
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a GPU, and torch sees none.")
     # Imported late: they need Triton's timer, which a CPU build of torch lacks.
-    from . import forward, mla, overheads, quantized
+    from . import forward, mla, options, overheads, quantized
 
     lib = load_build()
     torch.manual_seed(0)
@@ -36,6 +36,12 @@ def measure(suites: list[str]) -> dict[str, Any]:
             "grid": [forward.measure(lib, shape) for shape in GRID],
             "off_grid": [forward.measure(lib, shape) for shape in OFF_GRID],
         }
+    if "options" in suites:
+        print("Timing masks, windows and float32", file=sys.stderr, flush=True)
+        results["options"] = options.measure(lib)
+    if "sm80" in suites:
+        print("Timing the mma.sync kernel", file=sys.stderr, flush=True)
+        results["sm80"] = [forward.measure_sm80(lib, shape) for shape in GRID if shape.length == 4096]
     if "quantized" in suites:
         print("Timing quantized attention", file=sys.stderr, flush=True)
         results["quantized"] = {

@@ -1,12 +1,23 @@
 """Throughput of exact attention."""
 
 from dataclasses import asdict
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from .peers import BASELINE, Contender, available_peers, recorded_ratios
 from .shapes import GRID, Shape
 from .timing import throughputs
+
+
+def measure_sm80(lib: ModuleType, shape: Shape) -> dict[str, Any]:
+    """The mma.sync kernel, beside the peer that uses the same instructions."""
+    attend = partial(lib.attention, strategy="sm80")
+    contenders = {
+        "sm80": Contender(lambda q, k, v, causal: attend(q, k, v, causal=causal)),
+        "FA2": available_peers()["FA2"],
+    }
+    return {**asdict(shape), "tflops": throughputs(contenders, shape), "carried": []}
 
 
 def measure(lib: ModuleType, shape: Shape) -> dict[str, Any]:

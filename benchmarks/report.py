@@ -26,6 +26,11 @@ def tables(results: dict[str, Any]) -> str:
             parts.append(_throughput(rows, [("ours", peer) for peer in _names(rows)[1:]], ("ours", BASELINE)))
         costs = [[name, form.format(exact["overheads"][key])] for key, (name, form) in _OVERHEADS.items()]
         parts.append(table(["Cost", ""], costs))
+    if options := results.get("options"):
+        parts += ["## Masks and windows", *_masks(options["masks"], options["windows"])]
+        parts += ["## float32", _float32(options["float32"]), _float32(options["float32_odd"])]
+    if sm80 := results.get("sm80"):
+        parts += ["## The mma.sync kernel", _throughput(sm80, [("sm80", "FA2")], ("sm80", "FA2"))]
     if quantized := results.get("quantized"):
         parts.append("## Quantized attention\n\n![Quantized attention on the grid](quantized.png)")
         for rows in (quantized["grid"], quantized["models"]):
@@ -67,11 +72,43 @@ def _throughput(rows: list[Row], pairs: list[tuple[str, str]], headline: tuple[s
     for ours, peer in pairs:
         if ratios := _ratios(rows, ours, peer):
             mark = "*" * any(peer in row["carried"] for row in rows)
-            summaries.append(
-                f"- {ours} / {peer}{mark}: {statistics.geometric_mean(ratios):.2f}, worst row {min(ratios):.2f}"
-            )
+            summaries.append(_summary(f"{ours} / {peer}{mark}", ratios))
     header = [*map(str.capitalize, labels), "B", "S", "Heads", "D", "Causal", *names, " / ".join(headline)]
     return table(header, lines) + "\n\n" + "\n".join(summaries)
+
+
+def _summary(name: str, ratios: list[float]) -> str:
+    return f"- {name}: {statistics.geometric_mean(ratios):.2f}, worst row {min(ratios):.2f}"
+
+
+def _masks(masks: list[Row], windows: list[Row]) -> list[str]:
+    ratios = [row[BASELINE] / row["ours"] for row in masks]
+    masked = [[x["name"], f"{x['ours']:.0f}", f"{x[BASELINE]:.0f}", f"{ratio:.2f}"] for x, ratio in zip(masks, ratios)]
+    windowed = [
+        [str(x["head_dim"]), f"{x['window']:.0f}", f"{x['causal']:.0f}", f"{x['window'] / x['causal']:.3f}"]
+        for x in windows
+    ]
+    return [
+        table(["Mask", "ours, µs", "cuDNN, µs", "Ratio"], masked),
+        _summary("ours / cuDNN", ratios),
+        table(["D", "Window, µs", "Causal, µs", "Share"], windowed),
+    ]
+
+
+def _float32(rows: list[Row]) -> str:
+    ratios = [min(row["efficient"], row["matmuls"]) / row["ours"] for row in rows]
+    lines = [
+        [
+            *map(str, row["sizes"]),
+            *(f"{row[name]:.1f}" for name in ("ours", "efficient", "matmuls")),
+            f"{ratio:.2f}",
+            f"{row['error']:.1e}",
+            f"{row['scratch'] / 1e6:.1f}",
+        ]
+        for row, ratio in zip(rows, ratios)
+    ]
+    header = ["M", "N", "d", "ours, µs", "efficient, µs", "matmuls, µs", "Ratio", "Error", "Scratch, MB"]
+    return table(header, lines) + "\n\n" + _summary("ours / the faster of those", ratios)
 
 
 def _mla(workloads: list[Row], serving: list[Row]) -> list[str]:
@@ -92,7 +129,7 @@ def _mla(workloads: list[Row], serving: list[Row]) -> list[str]:
     ]
     return [
         table([*map(str.capitalize, sizes), "ours, µs", "FlashInfer, µs", "Ratio", "TFLOP/s"], timed),
-        f"- ours / FlashInfer*: {statistics.geometric_mean(ratios):.2f}, worst row {min(ratios):.2f}",
+        _summary("ours / FlashInfer*", ratios),
         table(["Batch", "µs", "TFLOP/s", "Cache read, TB/s"], served),
     ]
 

@@ -7,7 +7,7 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
-from cute_kernels.instances import INSTANCES
+from cute_kernels.instances import ARCHS, INSTANCES
 
 from .manifest import CACHE, ROOT, BuildError, Manifest
 from .toolkit import Toolkit
@@ -21,11 +21,12 @@ def compile_extension(
     """Bring the extension up to date, and return its file."""
     major, minor = manifest.torch_abi
     nvcc_flags = {source.path: flags for source in manifest.cuda_sources if (flags := source.nvcc_flags(archs))}
+    served = {ARCHS[int(arch.partition(".")[0])] for arch in archs}
     variables: dict[str, Iterable[object]] = {
         "PYTHON": [python],
         "EXTENSION_NAME": [name],
         "TORCH_ABI": [f"0x{major:02x}{minor:02x}{0:012x}"],
-        "INSTANCES": [instance.name for instance in INSTANCES if instance.arch in archs],
+        "INSTANCES": [instance.name for instance in INSTANCES if instance.arch in served],
         "SOURCES": [path for path in manifest.sources if path.suffix == ".cpp"],
         "NVCC": [toolkit.root / "bin" / "nvcc"],
         "CUDA_SOURCES": nvcc_flags,

@@ -3,15 +3,35 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Union
 
 WARPGROUP_ROWS = 64
+HALVES = ("bfloat16", "float16")
+MASK_DTYPES = ("bool", "float16", "bfloat16", "float32")
+# What serves each major compute capability. Kernels that are not Hopper's own are built for all of them.
+ARCHS = {8: "8.0", 9: "9.0a", 10: "10.0", 12: "12.0"}
+# What a forward kernel takes: `causal` alone; a window and sinks too; a mask and a softcap as well.
+PLAIN, WINDOWED, GENERAL = range(3)
+
+
+class _Scoped:
+    scope: int
+
+    @property
+    def general(self) -> bool:
+        return self.scope == GENERAL
+
+
+def _suffix(arch: str) -> str:
+    return "for_" + arch.replace(".", "")
 
 
 @dataclass(frozen=True)
-class Sm90Forward:
+class Sm90Forward(_Scoped):
     arch: ClassVar[str] = "9.0a"
-    module: ClassVar[str] = "sm90.forward"
+    module: ClassVar[str] = "forward"
+    family: ClassVar[str] = "sm90"
+    blocks_per_sm: ClassVar[int] = 1
 
     dtype: str
     head_dim: int
@@ -24,6 +44,7 @@ class Sm90Forward:
     q_in_registers: bool = False
     staged_output: bool = True  # through shared memory and TMA, where there is room
     speed: float = 1.0  # on long sequences, relative to the other tilings of these head sizes
+    scope: int = PLAIN
 
     @property
     def tile_rows(self) -> int:
@@ -32,18 +53,117 @@ class Sm90Forward:
     @property
     def opens_early(self) -> bool:
         """Whether the next tile's Q can be at hand before this tile ends."""
-        return self.q_in_registers or self.q_stages > 1
+        return (self.q_in_registers or self.q_stages > 1) and self.scope != WINDOWED
 
     @property
     def name(self) -> str:
-        return f"sm90_forward_{self.dtype}_d{self.head_dim}_v{self.value_dim}_{self.tile_rows}x{self.tile_keys}"
+        return _forward_name(self)
+
+
+@dataclass(frozen=True)
+class Sm80Forward(_Scoped):
+    module: ClassVar[str] = "forward"
+    family: ClassVar[str] = "sm80"
+    speed: ClassVar[float] = 1.0
+
+    arch: str
+    dtype: str
+    head_dim: int
+    value_dim: int
+    warps: int
+    bands: int  # of 16 query rows, for each warp
+    tile_keys: int
+    blocks_per_sm: int  # that its registers leave room for
+    q_in_registers: bool = False
+    scope: int = PLAIN
+
+    @property
+    def tile_rows(self) -> int:
+        return 16 * self.warps * self.bands
+
+    @property
+    def name(self) -> str:
+        return f"{_forward_name(self)}_{_suffix(self.arch)}"
+
+
+@dataclass(frozen=True)
+class Float32Forward(_Scoped):
+    module: ClassVar[str] = "forward"
+    dtype: ClassVar[str] = "float32"
+
+    arch: str
+    wgmma: bool
+    head_dim: int
+    value_dim: int  # a wider V takes two launches
+    warpgroups: int
+    tile_keys: int
+    blocks_per_sm: int
+    speed: float  # scores for each nanosecond of an H100's SM, on long sequences
+    stages: int = 0  # of K or V, which are then as wide, and split by an earlier kernel
+    scope: int = PLAIN
+
+    @property
+    def streams(self) -> bool:
+        """Whether it is meant for inputs that are read once, and so need not stay in L2."""
+        return self.wgmma and self.blocks_per_sm > 1
+
+    @property
+    def image_bytes(self) -> int:
+        """Of a split tile of K or V, with its rows' sizes."""
+        return 4 * self.tile_keys * (self.head_dim + 1)
+
+    @property
+    def family(self) -> str:
+        return "sm90" if self.wgmma else "sm80"
+
+    @property
+    def tile_rows(self) -> int:
+        return self.warpgroups * WARPGROUP_ROWS
+
+    @property
+    def name(self) -> str:
+        return (
+            _forward_name(self) + "_staged" * (self.stages > 0)
+            if self.wgmma
+            else f"{_forward_name(self)}_{_suffix(self.arch)}"
+        )
+
+
+ForwardInstance = Union[Sm90Forward, Sm80Forward, Float32Forward]
+
+
+def _forward_name(x: ForwardInstance) -> str:
+    kind = ("forward", "windowed", "general")[x.scope]
+    return f"{x.family}_{kind}_{x.dtype}_d{x.head_dim}_v{x.value_dim}_{x.tile_rows}x{x.tile_keys}"
+
+
+@dataclass(frozen=True)
+class ListTiles:
+    module: ClassVar[str] = "list_tiles"
+
+    arch: str
+
+    @property
+    def name(self) -> str:
+        return f"list_tiles_{_suffix(self.arch)}"
+
+
+@dataclass(frozen=True)
+class Combine:
+    module: ClassVar[str] = "float32.combine"
+
+    arch: str
+
+    @property
+    def name(self) -> str:
+        return f"combine_{_suffix(self.arch)}"
 
 
 # More warpgroups hide more softmax and load K and V less often, but have fewer registers each and waste more on
 # short sequences.
 SM90_FORWARD = tuple(
     instance
-    for dtype in ("bfloat16", "float16")
+    for dtype in HALVES
     for instance in (
         Sm90Forward(dtype, 64, 64, 2, 128, k_stages=4, v_stages=4, q_in_registers=True),
         Sm90Forward(dtype, 64, 64, 3, 128, q_stages=2, speed=1.17),
@@ -55,7 +175,52 @@ SM90_FORWARD = tuple(
         Sm90Forward(dtype, 192, 128, 2, 96, q_in_registers=True),
         Sm90Forward(dtype, 192, 192, 2, 80),
         Sm90Forward(dtype, 256, 256, 2, 80, staged_output=False),
+        Sm90Forward(dtype, 64, 64, 4, 64, q_stages=2, k_stages=6, v_stages=6, scope=WINDOWED),
+        Sm90Forward(dtype, 128, 128, 3, 64, k_stages=4, v_stages=4, scope=WINDOWED),
+        Sm90Forward(dtype, 64, 64, 2, 128, k_stages=3, v_stages=3, q_in_registers=True, scope=GENERAL),
+        Sm90Forward(dtype, 128, 128, 2, 128, staged_output=False, scope=GENERAL),
+        Sm90Forward(dtype, 256, 256, 2, 64, staged_output=False, scope=GENERAL),
     )
 )
 
-INSTANCES = SM90_FORWARD
+SM80_FORWARD = tuple(
+    instance
+    for arch in ARCHS.values()
+    for dtype in HALVES
+    for instance in (
+        Sm80Forward(arch, dtype, 64, 64, 4, 2, 64, 2, q_in_registers=True),
+        Sm80Forward(arch, dtype, 96, 96, 4, 2, 64, 2),
+        Sm80Forward(arch, dtype, 128, 128, 4, 2, 64, 2),
+        Sm80Forward(arch, dtype, 192, 192, 4, 1, 64, 2, q_in_registers=True),
+        Sm80Forward(arch, dtype, 256, 256, 4, 1, 64, 2),
+        Sm80Forward(arch, dtype, 64, 64, 4, 1, 64, 3, q_in_registers=True, scope=GENERAL),
+        Sm80Forward(arch, dtype, 128, 128, 4, 1, 64, 2, q_in_registers=True, scope=GENERAL),
+        Sm80Forward(arch, dtype, 256, 256, 4, 1, 32, 2, scope=GENERAL),
+    )
+)
+
+FLOAT32_FORWARD = (
+    Float32Forward("9.0a", True, 32, 32, 1, 64, 4, 5.2),
+    Float32Forward("9.0a", True, 32, 32, 4, 64, 1, 7.5, stages=4),
+    Float32Forward("9.0a", True, 64, 64, 1, 32, 4, 2.6),
+    Float32Forward("9.0a", True, 64, 64, 3, 64, 1, 4.9, stages=4),
+    Float32Forward("9.0a", True, 96, 96, 2, 64, 1, 2.8),
+    Float32Forward("9.0a", True, 96, 96, 3, 64, 1, 3.8, stages=4),
+    Float32Forward("9.0a", True, 128, 128, 1, 32, 2, 1.5),
+    Float32Forward("9.0a", True, 128, 128, 2, 32, 1, 2.0),
+    Float32Forward("9.0a", True, 128, 128, 2, 64, 1, 3.0, stages=4),
+    Float32Forward("9.0a", True, 64, 64, 1, 32, 3, 2.5, scope=GENERAL),
+    Float32Forward("9.0a", True, 64, 64, 3, 64, 1, 4.7, stages=4, scope=GENERAL),
+    Float32Forward("9.0a", True, 128, 128, 1, 32, 2, 1.55, scope=GENERAL),
+    Float32Forward("9.0a", True, 128, 128, 2, 64, 1, 2.8, stages=3, scope=GENERAL),
+    Float32Forward("9.0a", True, 256, 128, 1, 32, 1, 0.7, scope=GENERAL),
+    *(
+        Float32Forward(arch, False, *sizes, scope=GENERAL)
+        for arch in ARCHS.values()
+        for sizes in ((64, 64, 1, 64, 2, 2.1), (128, 128, 1, 32, 2, 1.1), (256, 128, 1, 16, 2, 0.6))
+    ),
+)
+
+FORWARD: tuple[ForwardInstance, ...] = (*SM90_FORWARD, *SM80_FORWARD, *FLOAT32_FORWARD)
+HELPERS: tuple[ListTiles | Combine, ...] = (*map(ListTiles, ARCHS.values()), *map(Combine, ARCHS.values()))
+INSTANCES = (*FORWARD, *HELPERS)

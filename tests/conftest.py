@@ -1,3 +1,4 @@
+import functools
 import importlib
 import subprocess
 import sys
@@ -10,6 +11,11 @@ from builder.manifest import ROOT
 
 
 def pytest_collection_modifyitems(items):
+    def is_repeat(item):
+        chosen = getattr(item, "callspec", None)
+        return chosen and (chosen.params.get("device"), chosen.params.get("each_family")) == ("cpu", "sm80")
+
+    items[:] = [item for item in items if not is_repeat(item)]
     if not torch.cuda.is_available():
         reason = "no GPU here"
     elif torch.cuda.get_device_capability() != (9, 0):
@@ -37,6 +43,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["auto", "sm80"])
+def each_family(request, lib, monkeypatch):
+    """Runs a test on the GPU a second time, with the mma.sync kernels as `attention`'s default."""
+    monkeypatch.setattr(lib, "attention", functools.partial(lib.attention, strategy=request.param))
+
+
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 def dtype(request):
     return request.param
@@ -45,6 +57,14 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def release_large_buffers():
+    """Several test processes may share one GPU."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

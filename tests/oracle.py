@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 LSE_TOLERANCE = 2e-5
+FLOAT32_ERROR = 2e-6
 
 
 def plain_attention(q, k, v, scale=None, *, causal=False, mask=None, window=None, softcap=None, sinks=None):
@@ -34,18 +35,32 @@ def plain_attention(q, k, v, scale=None, *, causal=False, mask=None, window=None
     return torch.einsum("bhqk,bkhd->bqhd", weights, v), scores.logsumexp(-1)
 
 
-def assert_matches(out, lse, q, k, v, **options):
+def assert_close_to(out, exact, plain):
     """The worst row may err twice as much as plain attention's in the same dtype.
 
     On few rows the plain result can be lucky, so its error counts as at least one rounding of the largest output.
+    The float32 kernels keep 22 bits, and may err by FLOAT32_ERROR in each row, relative to the largest.
     """
-    exact, exact_lse = plain_attention(q.double(), k.double(), v.double(), **options)
-    assert (out.shape, out.dtype) == (exact.shape, q.dtype)
+    assert (out.shape, out.dtype) == (exact.shape, plain.dtype)
     assert torch.equal(out.isnan(), exact.isnan())
     assert torch.equal(out.isinf(), exact.isinf())
-    plain, _ = plain_attention(q, k, v, **options)
-    rounding = torch.finfo(q.dtype).eps / 2 * _largest(exact)
-    assert _largest(out - exact) <= 2 * max(_largest(plain - exact), rounding)
+    if out.is_cuda and out.dtype == torch.float32:
+        error, plain_error, size = (
+            _largest(x.nan_to_num(0, 0, 0).norm(dim=-1)) for x in (out - exact, plain - exact, exact)
+        )
+        assert error <= max(2 * plain_error, FLOAT32_ERROR * size)
+    else:
+        rounding = torch.finfo(out.dtype).eps / 2 * _largest(exact)
+        assert _largest(out - exact) <= 2 * max(_largest(plain - exact), rounding)
+
+
+def relative_l2(out, exact):
+    return ((out - exact).norm() / exact.norm()).item()
+
+
+def assert_matches(out, lse, q, k, v, **options):
+    exact, exact_lse = plain_attention(q.double(), k.double(), v.double(), **options)
+    assert_close_to(out, exact, plain_attention(q, k, v, **options)[0])
     if lse is not None:
         assert lse.dtype == torch.float32
         torch.testing.assert_close(lse.double(), exact_lse, rtol=LSE_TOLERANCE, atol=LSE_TOLERANCE, equal_nan=True)
@@ -65,9 +80,9 @@ def poisoned_memory():
         torch._C._set_deterministic_algorithms(False)
 
 
-def check(lib, q, k, v, strategy="auto", **options):
+def check(lib, q, k, v, **options):
     with poisoned_memory():
-        out, lse = lib.attention(q, k, v, return_lse=True, strategy=strategy, **options)
+        out, lse = lib.attention(q, k, v, return_lse=True, **options)
     assert out.is_contiguous()
     assert_matches(out, lse, q, k, v, **options)
     return out, lse
@@ -83,6 +98,16 @@ def make_qkv(device, batch=2, queries=70, keys=150, heads=4, kv_heads=2, dim=64,
         randn(device, batch, keys, kv_heads, dim, dtype=dtype),
         randn(device, batch, keys, kv_heads, value_dim or dim, dtype=dtype),
     )
+
+
+def in_random_layout(rng, tensor):
+    """The same values with permuted dimensions, gaps and an offset, in a buffer of NaN, or of True."""
+    order = rng.choice([(0, 1, 2, 3), (0, 2, 1, 3), (1, 0, 2, 3), (2, 1, 0, 3), tuple(rng.sample(range(4), 4))])
+    step = rng.choice([1, 8, 8])
+    margins = [rng.randrange(2) * (step if dim == 3 else 1) for dim in range(4)]
+    buffer = tensor.new_full([tensor.shape[dim] + 2 * margins[dim] for dim in order], math.nan)
+    view = buffer.permute([order.index(dim) for dim in range(4)])
+    return view[tuple(slice(margin, margin + size) for margin, size in zip(margins, tensor.shape))].copy_(tensor)
 
 
 def per_key(values, like):

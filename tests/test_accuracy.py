@@ -5,7 +5,9 @@ import random
 
 import pytest
 import torch
-from oracle import assert_matches, check, make_qkv, poisoned_memory, randn
+from oracle import assert_matches, check, in_random_layout, make_qkv, poisoned_memory, randn
+
+pytestmark = pytest.mark.usefixtures("each_family")
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -29,16 +31,6 @@ def test_every_head_size(lib):
         check(lib, *make_qkv("cuda", dim=dim, value_dim=dim * 77 % 256 + 1))
 
 
-def _in_random_layout(rng, tensor):
-    """The same values with permuted dimensions, gaps and an offset, in a buffer of NaN."""
-    order = rng.choice([(0, 1, 2, 3), (0, 2, 1, 3), (1, 0, 2, 3), (2, 1, 0, 3), tuple(rng.sample(range(4), 4))])
-    step = rng.choice([1, 8, 8])
-    margins = [rng.randrange(2) * (step if dim == 3 else 1) for dim in range(4)]
-    buffer = tensor.new_full([tensor.shape[dim] + 2 * margins[dim] for dim in order], math.nan)
-    view = buffer.permute([order.index(dim) for dim in range(4)])
-    return view[tuple(slice(margin, margin + size) for margin, size in zip(margins, tensor.shape))].copy_(tensor)
-
-
 @pytest.mark.edge
 @pytest.mark.parametrize("case", range(60))
 def test_random_calls(lib, device, case):
@@ -47,11 +39,11 @@ def test_random_calls(lib, device, case):
     dim, value_dim = (rng.choice([64, 96, 128, 192, 256, 8 * rng.randint(1, 32), rng.randint(1, 256)]) for _ in "dv")
     kv_heads, dtype = rng.randint(1, 3), rng.choice([torch.bfloat16, torch.float16])
     shape = (rng.randint(1, 3), queries, keys, kv_heads * rng.randint(1, 3), kv_heads, dim, value_dim)
-    q, k, v = (_in_random_layout(rng, x) for x in make_qkv(device, *shape, dtype=dtype))
+    q, k, v = (in_random_layout(rng, x) for x in make_qkv(device, *shape, dtype=dtype))
     options = {"causal": rng.random() < 0.5, "scale": rng.choice([None, None, 0.02, -0.3, 1.0])}
     expected, _ = check(lib, q, k, v, **options)
 
-    out = _in_random_layout(rng, torch.full_like(expected, math.nan))
+    out = in_random_layout(rng, torch.full_like(expected, math.nan))
     with poisoned_memory():
         assert lib.attention(q, k, v, out=out, **options) is out
     assert torch.equal(out, expected)

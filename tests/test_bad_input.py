@@ -84,10 +84,18 @@ def test_tensors_on_different_devices(lib):
         lib.attention(q, k, v.cpu())
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (12, 0)])
-def test_a_gpu_without_a_kernel(lib, capability):
-    with pytest.raises(RuntimeError, match=rf"capability 9\.0, not {capability[0]}\.{capability[1]}"):
-        lib.explain(*make_qkv("meta"), capability=capability)
+@pytest.mark.parametrize(
+    ("capability", "strategy", "message"),
+    [
+        ((7, 5), "auto", "8.0 or later, but meta has 7.5"),
+        ((8, 0), "sm90", "9.0, but meta has 8.0"),
+        ((12, 0), "sm90", "9.0, but meta has 12.0"),
+        ((11, 0), "auto", "8.x, 9.x, 10.x, 12.x, not 11.0"),
+    ],
+)
+def test_a_gpu_without_a_kernel(lib, capability, strategy, message):
+    with pytest.raises(RuntimeError, match=f"compute capability {message}"):
+        lib.explain(*make_qkv("meta"), strategy=strategy, capability=capability)
 
 
 def test_a_kernel_missing_from_the_build(internal):

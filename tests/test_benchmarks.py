@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
-from benchmarks import peers
+from benchmarks import peers, report
 from benchmarks.__main__ import main
 from benchmarks.shapes import GRID
 
@@ -20,6 +20,17 @@ def test_sage_s_speed_is_as_recorded_on_the_grid_and_grows_with_length(monkeypat
     assert 0.78 < peers.sage_ratios(between)["Sage2"] < 1.19 < peers.sage_ratios(grouped)["Sage2"]
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H200")
     assert peers.sage_ratios(GRID[0]) == {}
+
+
+def test_float32_is_compared_with_the_faster_route():
+    rows = [
+        {"sizes": [1, 2, 3], "ours": 10, "efficient": efficient, "matmuls": 80, "error": 3e-7, "scratch": 0}
+        for efficient in (20, 500)
+    ]
+    masks, windows = [{"name": "M", "ours": 2, "cuDNN": 5}], [{"head_dim": 64, "window": 1, "causal": 8}]
+    options = {"masks": masks, "windows": windows, "float32": rows, "float32_odd": rows}
+    text = report.tables({"machine": {"gpu": "G", "torch": "T", "cudnn": "C"}, "options": options})
+    assert all(part in text for part in ("the faster of those: 4.00, worst row 2.00", "cuDNN: 2.50", "| 0.125 |"))
 
 
 def test_redraws_a_run(monkeypatch, tmp_path):

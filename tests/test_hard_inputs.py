@@ -6,6 +6,8 @@ import pytest
 import torch
 from oracle import check, make_qkv, per_key, randn
 
+pytestmark = pytest.mark.usefixtures("each_family")
+
 
 def assert_rows(out, values):
     """Every channel of query i holds values[i]."""
@@ -101,7 +103,7 @@ def test_grouped_heads(lib, device, heads, kv_heads):
 def test_masks_are_honoured(lib, device, kept, expected):
     q, k, v = make_qkv(device, queries=3, keys=len(kept))
     mask = torch.tensor(kept, dtype=torch.bool, device=device)
-    out = lib.attention(q.zero_(), k, per_key(range(len(kept)), v), mask=mask, strategy="reference")
+    out = lib.attention(q.zero_(), k, per_key(range(len(kept)), v), mask=mask)
     assert_rows(out, [expected] * 3)
 
 

@@ -11,10 +11,18 @@ import pytest
 import torch
 
 from builder.extension import DIRECTORY
-from cute_kernels.instances import SM90_FORWARD
+from cute_kernels.instances import FLOAT32_FORWARD, INSTANCES, SM80_FORWARD, SM90_FORWARD
 
-pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="the CUDA variant needs a CUDA build of torch")
-each_instance = pytest.mark.parametrize("instance", SM90_FORWARD, ids=lambda instance: instance.name)
+pytestmark = [
+    pytest.mark.skipif(torch.version.cuda is None, reason="the CUDA variant needs a CUDA build of torch"),
+    pytest.mark.skipif(not DIRECTORY.exists(), reason="the build was made elsewhere"),
+]
+# Bytes: room for some addresses, but not for an accumulator.
+FEW_SPILLS = 124
+
+
+def each(instances):
+    return pytest.mark.parametrize("instance", instances, ids=lambda instance: instance.name)
 
 
 def tool(name):
@@ -28,8 +36,6 @@ def disassemble(cubin):
 def kernels_of(source, arch, directory):
     """The machine code of each kernel in a CUDA C++ file, by its mangled name."""
     compiled = DIRECTORY / "kernels" / f"{source.replace('/', '_')}.o"
-    if not compiled.exists():
-        pytest.skip("the build was made elsewhere")
     subprocess.run([tool("cuobjdump"), "-xelf", "all", compiled], cwd=directory, capture_output=True, check=True)
     cubin = next(directory.glob(f"*.sm_{arch}.cubin"), None) or pytest.skip(f"the build left out {arch}")
     return {code.partition(":")[0]: code for code in disassemble(cubin).split("\n.text.")[1:]}
@@ -40,24 +46,54 @@ def between_products(code):
     return code[code.index("MMA") : code.rindex("MMA")]
 
 
-@each_instance
-def test_the_build_holds_the_instance(internal, instance):
-    assert internal("_gpu").find_kernel(instance.name, internal("_gpu").HOPPER) >= 0
+def cubin_of(instance):
+    if instance.name not in (DIRECTORY / "kernels" / "kernel_table.cpp").read_text():
+        pytest.skip(f"the build left out {instance.arch}")
+    return DIRECTORY / "kernels" / f"{instance.name}.cubin"
 
 
-@each_instance
+def spilled_bytes(instance):
+    usage = subprocess.run(
+        [tool("cuobjdump"), "-res-usage", cubin_of(instance)], capture_output=True, text=True, check=True
+    )
+    return max(map(int, re.findall(r"STACK:(\d+)", usage.stdout)))
+
+
+def test_the_build_holds_each_instance_of_its_architectures(internal):
+    built = {instance.arch for instance in INSTANCES if internal("_gpu")._EXTENSION.find_kernel(instance.name) >= 0}
+    assert built
+    for instance in INSTANCES:
+        assert instance.arch not in built or internal("_gpu").find_kernel(instance.name, internal("_gpu").HOPPER) >= 0
+
+
+@each(SM80_FORWARD)
+def test_uses_mma_sync_and_asynchronous_copies(instance):
+    code = disassemble(cubin_of(instance))
+    assert set(re.findall(r"H\w?MMA[.\w]+", code)) == {"HMMA.16816.F32" + ".BF16" * (instance.dtype == "bfloat16")}
+    assert all(instruction in code for instruction in ("LDGSTS", "LDSM"))
+    assert spilled_bytes(instance) <= FEW_SPILLS
+
+
+@each(FLOAT32_FORWARD)
+def test_float32_takes_three_float16_products(instance):
+    code, depth = disassemble(cubin_of(instance)), instance.head_dim + instance.value_dim
+    if instance.wgmma:
+        assert len(re.findall(r"HGMMA\.64x\d+x16\.F32 ", code)) == 3 * (instance.head_dim + instance.tile_keys) // 16
+        assert code.count("WARPGROUP.DEPBAR") == 2
+    else:
+        assert code.count("HMMA.16816.F32 ") == 3 * depth * instance.tile_keys // (16 * 8)
+    assert spilled_bytes(instance) <= (0 if instance.stages else FEW_SPILLS)
+
+
+@each(SM90_FORWARD)
 def test_uses_tma_and_asynchronous_wgmma_without_spills(instance):
-    cubin = DIRECTORY / "kernels" / f"{instance.name}.cubin"
-    if not cubin.exists():
-        pytest.skip("the build was made elsewhere")
-    code = disassemble(cubin)
-
+    code = disassemble(cubin_of(instance))
     products = re.findall(r"HGMMA\.64x(\d+)x16\.F32(\.BF16)?", code)
     kind = ".BF16" if instance.dtype == "bfloat16" else ""
     assert set(products) == {(str(instance.tile_keys), kind), (str(instance.value_dim), kind)}
     assert "UTMALDG" in code
     assert "USETMAXREG" in code
-    assert not re.search(r"\b(STL|LDL)\b", code), "registers spill"
+    assert spilled_bytes(instance) <= (FEW_SPILLS if instance.general else 0)
     # When ptxas gives up on overlapping them, it waits after every single wgmma.
     assert code.count("WARPGROUP.DEPBAR") < len(products) / 2
 

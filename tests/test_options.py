@@ -1,13 +1,15 @@
-"""Masks, windows, softcap, sinks and float32: the PyTorch implementation runs them, and the kernel refuses them."""
+"""Masks, windows, softcap, sinks and float32, together."""
 
 import math
 import random
 
 import pytest
 import torch
-from oracle import check, make_qkv, randn
+from oracle import assert_matches, check, make_qkv, randn
 
 
+@pytest.mark.edge
+@pytest.mark.usefixtures("each_family")
 @pytest.mark.parametrize("case", range(40))
 def test_random_combinations(lib, device, case):
     rng = random.Random(case)
@@ -21,7 +23,6 @@ def test_random_combinations(lib, device, case):
         q,
         k,
         v,
-        strategy="auto" if device == "cpu" else "reference",
         causal=rng.random() < 0.5,
         mask=rng.choice([None, bias, bias > 0, bias.masked_fill(bias < 0, -math.inf)]),
         window=rng.choice([None, (rng.choice([-1, 0, 30, 700, 2**40]), rng.choice([-1, 0, 30, 700, 2**40]))]),
@@ -30,26 +31,36 @@ def test_random_combinations(lib, device, case):
     )
 
 
+@pytest.mark.usefixtures("each_family")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("keys", [0, 2])
-def test_a_row_with_no_key_has_its_sink_as_lse(lib, keys):
-    sinks = torch.tensor([0.5, -3.0, 1e30, -math.inf])
-    out, lse = lib.attention(*make_qkv("cpu", queries=5, keys=keys), causal=True, sinks=sinks, return_lse=True)
+def test_a_row_with_no_key_has_its_sink_as_lse(lib, device, dtype, keys):
+    sinks = torch.tensor([0.5, -3.0, 1e30, -math.inf], device=device)
+    inputs = make_qkv(device, queries=5, keys=keys, dtype=dtype)
+    out, lse = lib.attention(*inputs, causal=True, sinks=sinks, return_lse=True)
     assert (out[:, :3] == 0).all()
     assert torch.equal(lse[..., :3], sinks[:, None].expand(2, 4, 3))
 
 
-@pytest.mark.parametrize("place", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_options_without_a_kernel_are_refused_by_name(lib, place):
-    function = lib.explain if place == "meta" else lib.attention
-    q, k, v = make_qkv(place)
-    options = {"mask": randn(place, 150) > 0, "window": (8, 0), "softcap": 30.0, "sinks": randn(place, 4)}
-    for name, value in options.items():
-        with pytest.raises(NotImplementedError, match=f"no GPU kernel for {name}"):
-            function(q, k, v, **{name: value})
-    with pytest.raises(NotImplementedError, match="float32"):
-        function(q.float(), k.float(), v.float())
-    with pytest.raises(NotImplementedError, match="sm80"):
-        function(q, k, v, strategy="sm80")
+@pytest.mark.usefixtures("each_family")
+@pytest.mark.parametrize("softcap", [2e-38, 1e-3, 1e4, 3e38])
+def test_any_softcap(lib, device, softcap):
+    q, k, v = make_qkv(device)
+    out, lse = lib.attention(q, k, v, softcap=softcap, return_lse=True)
+    assert_matches(out, lse, q, k, v, softcap=softcap if softcap < 1e38 else None)
+
+
+@pytest.mark.usefixtures("each_family")
+@pytest.mark.parametrize("scale", [0.0, -0.125, 4.0, -1e30])
+def test_any_scale_with_options(lib, device, scale):
+    q, k, v = make_qkv(device, queries=200, keys=333)
+    check(lib, q.round(), k.round(), v, scale=scale, window=(150, 3), mask=randn(device, 200, 333) > 0)
+
+
+def test_the_reference_runs_on_any_device(lib, device):
+    q, k, v = make_qkv(device)
+    options = {"mask": randn(device, 70, 150), "window": (40, 9), "softcap": 5.0, "sinks": randn(device, 4)}
+    assert_matches(*lib.attention(q, k, v, return_lse=True, strategy="reference", **options), q, k, v, **options)
 
 
 def test_an_unbounded_window_is_no_window(lib, device):

@@ -21,7 +21,8 @@ from builder.toolkit import inspect_toolkit
 def test_public_names(lib):
     sage = ["sageattn", "sageattn_varlen", FP16, FP8_MMA, SM90]
     helpers = ["per_block_int8", "per_warp_int8", "per_thread_int8", "sub_mean", "per_channel_fp8"]
-    assert set(lib.__all__) == {"attention", "explain", "ops", "mla_paged_prefill", "mla_paged_decode", *sage, *helpers}
+    exact = ["attention", "explain", "softmax_attention", "scaled_dot_product_attention"]
+    assert set(lib.__all__) == {*exact, "ops", "mla_paged_prefill", "mla_paged_decode", *sage, *helpers}
     assert all(callable(getattr(lib, name)) for name in lib.__all__ if name != "ops")
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from oracle import make_qkv, randn
 
-from cute_kernels.instances import SM90_FORWARD
+from cute_kernels.instances import FORWARD, GENERAL, PLAIN, WINDOWED
 
 
 def test_explain_prints_the_plan(lib):
@@ -56,27 +56,54 @@ def test_explain_tells_of_copies_into_out(lib):
         assert "converted to float32" in str(lib.explain(q, k, v, out=torch.empty_like(q)))
 
 
-def test_random_plans_cover_their_problem_and_use_every_instance(lib):
+@pytest.mark.parametrize(
+    ("capability", "arch"), [((8, 6), "8.0"), ((9, 0), "9.0a"), ((10, 3), "10.0"), ((12, 0), "12.0")]
+)
+def test_random_plans_cover_their_problem_and_use_every_instance(lib, capability, arch):
     rng = random.Random(0)
     used = set()
-    for _ in range(1500):
+    for _ in range(4000):
         batch, kv_heads, group = rng.choice([1, 2, 33]), rng.choice([1, 8]), rng.choice([1, 7])
         queries, keys = (int(2 ** rng.uniform(0, 16)) for _ in range(2))
-        dim = rng.randint(1, 256)
+        dim = rng.randint(1, rng.choice([128, 256]))
         value_dim = rng.choice([dim, rng.randint(1, 256)])
-        dtype = rng.choice([torch.bfloat16, torch.float16])
+        dtype = rng.choice([torch.bfloat16, torch.float16, torch.float32])
         shapes = [(queries, kv_heads * group, dim), (keys, kv_heads, dim), (keys, kv_heads, value_dim)]
         inputs = [torch.empty(batch, *shape, dtype=dtype, device="meta") for shape in shapes]
-        method = lib.explain(*inputs, causal=rng.random() < 0.5).method
+        options = {
+            "causal": rng.random() < 0.5,
+            "softcap": rng.choice([None, None, 9.0]),
+            "strategy": rng.choice(["auto", "sm80"]),
+        }
+        options["window"] = rng.choice([None, None, (300, 0)])
+        method = lib.explain(*inputs, **options, capability=capability).method
         instance, schedule = method.instance, method.schedule
         assert getattr(torch, instance.dtype) == dtype
         assert instance.head_dim >= dim
-        assert instance.value_dim >= value_dim
+        assert instance.value_dim >= (min(value_dim, 128) if dtype == torch.float32 else value_dim)
+        assert instance.scope >= (GENERAL if options["softcap"] else WINDOWED if options["window"] else PLAIN)
         assert 0 <= schedule.row_tiles * instance.tile_rows - queries < instance.tile_rows
-        assert 1 <= schedule.blocks <= min(schedule.tiles, 132)
+        assert schedule.blocks in (min(schedule.tiles, 132), schedule.tiles * method.splits)
+        assert method.splits <= max(8, 9 * 132 // schedule.tiles)
         assert 1 <= schedule.section <= batch * kv_heads * group
         used.add(instance.name)
-    assert used == {instance.name for instance in SM90_FORWARD}
+    assert used == {instance.name for instance in FORWARD if instance.arch == arch}
+
+
+def test_few_float32_queries_split_their_keys(lib):
+    few, many = (lib.explain(*make_qkv("meta", 1, queries, 16384, 1, 1, dtype=torch.float32)) for queries in (1, 2**17))
+    assert (few.method.splits >= 64, many.method.splits) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "causal", "lists"),
+    [((1024,), False, 1), ((2, 1, 1, 1024), False, 2), ((2, 1, 1, 1024), True, 16), ((4, 1024, 1024), False, 32)],
+)
+def test_a_mask_s_lists_are_broadcast_like_it(lib, shape, causal, lists):
+    mask = torch.empty(shape, dtype=torch.bool, device="meta")
+    for given in (mask, mask.expand(2, 4, 1024, 1024)):
+        text = str(lib.explain(*make_qkv("meta", 2, 1024, 1024), mask=given, causal=causal))
+        assert f"read in place; a first launch lists the key tiles that it leaves, in {lists * 9 * 4} bytes" in text
 
 
 def test_a_small_problem_gets_small_tiles(lib):

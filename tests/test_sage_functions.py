@@ -127,3 +127,16 @@ def test_sageattn_is_exact_on_short_sequences_and_quantizes_long_ones(lib):
         lib.sageattn(*(x.transpose(1, 2) for x in short), "NHD"), lib.attention(*(x.transpose(1, 2) for x in short))
     )
     assert torch.equal(lib.sageattn(*long), getattr(lib, SM90)(*long))
+
+
+@pytest.mark.parametrize("layout", ["HND", "NHD"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_sageattn_hands_a_mask_to_the_exact_kernel(lib, device, layout, compiled):
+    q, k, v = make_hnd(device, 2, 130, 300)
+    function = (
+        torch.compile(lib.sageattn, fullgraph=True, dynamic=True, backend="aot_eager") if compiled else lib.sageattn
+    )
+    for mask, causal in ((randn(device, 2, 1, 130, 300) > 0, True), (randn(device, 300), False)):
+        out = function(*(in_layout(x, layout) for x in (q, k, v)), layout, causal, attn_mask=mask)
+        expected = lib.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)
+        assert torch.equal(in_layout(out, layout), expected)

@@ -33,8 +33,10 @@ def test_on_hopper_sageattn_quantizes_only_where_it_pays(plan, dim):
 @pytest.mark.parametrize(
     ("capability", "values"), [((8, 0), "fp16"), ((8, 6), "fp16"), ((8, 9), "fp8"), ((10, 0), "fp16"), ((12, 0), "fp8")]
 )
-def test_elsewhere_sageattn_always_quantizes(plan, capability, values):
-    arithmetic = plan("sageattn", 16, capability=capability).arithmetic
+def test_elsewhere_too_sageattn_quantizes_only_long_sequences(plan, capability, values):
+    assert plan("sageattn", 256, capability=capability) is None
+    assert plan("sageattn", 1, 65536, capability=capability) is None
+    arithmetic = plan("sageattn", 8192, capability=capability).arithmetic
     assert (arithmetic.values, arithmetic.wgmma) == (values, False)
 
 

@@ -98,7 +98,7 @@ def test_queues_on_the_current_stream_without_waiting(lib, name):
 @pytest.mark.parametrize(
     ("name", "change", "options", "error", "message"),
     [
-        ("sageattn", None, {"attn_mask": torch.ones(1, dtype=torch.bool)}, NotImplementedError, "attn_mask"),
+        ("sageattn", None, {"attn_mask": torch.ones(1, dtype=torch.int32)}, TypeError, "attn_mask is int32"),
         ("sageattn", None, {"dropout_p": 0.1}, NotImplementedError, "dropout_p is 0.1"),
         ("sageattn", None, {"is_casual": True}, TypeError, "is_casual"),
         ("sageattn", None, {"scale": 0.1, "sm_scale": 0.1}, ValueError, "scale and sm_scale are both set"),

@@ -25,9 +25,9 @@ def test_opcheck(internal, device, return_lse):
     torch.library.opcheck(ops.attention, (q.requires_grad_(), k, v), options, test_utils=without_backward)
 
 
-def test_opcheck_with_every_option(internal):
-    options = {"mask": randn("cpu", 70, 150), "window_left": 40, "softcap": 5.0, "sinks": randn("cpu", 4)}
-    torch.library.opcheck(internal("_ops").ops.attention, make_qkv("cpu"), options)
+def test_opcheck_with_every_option(internal, device):
+    options = {"mask": randn(device, 70, 150), "window_left": 40, "softcap": 5.0, "sinks": randn(device, 4)}
+    torch.library.opcheck(internal("_ops").ops.attention, make_qkv(device), options)
 
 
 def test_one_graph_serves_all_lengths(lib, device):
@@ -47,11 +47,11 @@ def test_compiled_result_has_eager_strides(lib, device, dim):
     assert torch.equal(compiled, eager)
 
 
-def test_compiles_with_every_option(lib):
+def test_compiles_with_every_option(lib, device):
     compiled = torch.compile(lib.attention, fullgraph=True, dynamic=True, backend="aot_eager")
     for length, scale in ((70, 0.1), (90, 0.3)):
-        q, k, v = make_qkv("cpu", queries=length)
-        options = {"mask": randn("cpu", length, 150), "window": (length, 9), "softcap": 5.0, "sinks": randn("cpu", 4)}
+        q, k, v = make_qkv(device, queries=length)
+        options = {"mask": randn(device, length, 150), "window": (length, 9), "softcap": 5.0, "sinks": randn(device, 4)}
         assert torch.equal(compiled(q, k, v, scale, **options), lib.attention(q, k, v, scale, **options))
 
 

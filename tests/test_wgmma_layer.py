@@ -10,6 +10,8 @@ cutlass = pytest.importorskip("cutlass", reason="needs the CuTe DSL")
 
 import cutlass.cute as cute  # noqa: E402
 
+from cute_kernels.common.fragments import make_accumulator  # noqa: E402
+from cute_kernels.common.tiles import Shared, TileLayout  # noqa: E402
 from cute_kernels.sm90 import wgmma  # noqa: E402
 
 
@@ -29,12 +31,12 @@ def ptx(tmp_path_factory):
 
     def compile_product(order="ab", transposed=False, **options):
         def body(address):
-            a_layout = wgmma.TileLayout(cutlass.BFloat16, *((32, 64) if transposed else (64, 32)), stages=2)
+            a_layout = TileLayout(cutlass.BFloat16, *((32, 64) if transposed else (64, 32)), stages=2)
             operands = {
-                "a": wgmma.Shared(a_layout, address, transposed),
-                "b": wgmma.Shared(wgmma.TileLayout(cutlass.BFloat16, 96, 32, stages=3), address + a_layout.bytes),
+                "a": Shared(a_layout, address, transposed),
+                "b": Shared(TileLayout(cutlass.BFloat16, 96, 32, stages=3), address + a_layout.bytes),
             }
-            accumulator = wgmma.make_accumulator(96)
+            accumulator = make_accumulator(96)
             accumulator.fill(1.0)
             wgmma.product(accumulator, *(operands[name] for name in order), **options)
 
@@ -69,5 +71,5 @@ def test_the_rows_operand_must_have_64_rows(ptx):
 
 @pytest.mark.parametrize(("columns", "swizzle", "panels"), [(64, 128, 1), (96, 64, 3), (80, 32, 5), (256, 128, 4)])
 def test_layouts_take_the_widest_swizzle_and_no_padding(columns, swizzle, panels):
-    layout = wgmma.TileLayout(cutlass.Float16, 80, columns, stages=2)
+    layout = TileLayout(cutlass.Float16, 80, columns, stages=2)
     assert (layout.swizzle_bytes, layout.panels, layout.bytes) == (swizzle, panels, 2 * 80 * columns * 2)

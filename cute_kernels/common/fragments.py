@@ -3,13 +3,29 @@
 In each 16x8 block, lane l has rows l//4 and l//4 + 8, and columns 2*(l%4) and the next.
 """
 
+from collections.abc import Callable
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 Dtype = type[cutlass.Numeric]
 ELEMENT_BYTES = 2
+WARP_ROWS = 16
 ROWS = 2
+CHAINS = 2
+
+Combine = Callable[[Float32, Float32], Float32]
+
+
+def element_type(name: str) -> Dtype:
+    types: dict[str, Dtype] = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
+    return types[name]
+
+
+def make_accumulator(columns: int) -> cute.Tensor:
+    """One thread's share of a float32 result that is `columns` wide."""
+    return cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
 
 
 def by_rows(accumulator: cute.Tensor) -> cute.Tensor:
@@ -49,6 +65,28 @@ def pack(low: Float32, high: Float32, dtype: Dtype) -> Int32:
         read_only_args=[high, low],
         has_side_effects=False,
     )
+
+
+def add(a: Float32, b: Float32) -> Float32:
+    return a + b
+
+
+def fold(values: list[Float32], combine: Combine) -> Float32:
+    """Along a few independent chains, so that no instruction waits for the one before."""
+    chains = values[:CHAINS]
+    for index, value in enumerate(values[CHAINS:]):
+        chains[index % CHAINS] = combine(chains[index % CHAINS], value)
+    total = chains[0]
+    for value in chains[1:]:
+        total = combine(total, value)
+    return total
+
+
+def across_lanes(value: Float32, combine: Combine, lanes: int = 4) -> Float32:
+    """Combine each run of so many lanes; by default, the four that share a row."""
+    for bit in range(lanes.bit_length() - 1):
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, 1 << bit))
+    return value
 
 
 def select(condition: cutlass.Boolean, if_true: cutlass.Numeric, if_false: cutlass.Numeric) -> cutlass.Numeric:

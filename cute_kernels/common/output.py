@@ -6,7 +6,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from .fragments import ELEMENT_BYTES, ROWS, Dtype, first_row, make_packed, pack, select
+from .access import Rows, store
+from .fragments import ELEMENT_BYTES, ROWS, Dtype, first_column, first_row, make_packed, pack, select
 
 
 def normalize(output: cute.Tensor, factors: list[Float32], dtype: Dtype) -> cute.Tensor:
@@ -20,11 +21,7 @@ def normalize(output: cute.Tensor, factors: list[Float32], dtype: Dtype) -> cute
 
 
 class Results(NamedTuple):
-    out: Int64  # address of (B, Sq, H, Dv), in 16-byte aligned rows
-    sequence_stride: Int64
-    row_stride: Int64
-    head_stride: Int64
-    columns: Int32  # a multiple of 8
+    out: Rows  # whole 16-byte vectors of columns
     lse: Int64  # address of contiguous (B, H, Sq), or 0
     heads: Int32
     queries: Int32
@@ -34,11 +31,10 @@ class Results(NamedTuple):
         lane = cute.arch.lane_idx()
         odd = (lane & 1) != 0
         column = (lane & 1) * 8 + (lane & 2) * 2
-        start = Int64(sequence) * self.sequence_stride + Int64(head) * self.head_stride + Int64(column)
         for row in range(ROWS):
             index = warp_row + first_row() + 8 * row
-            address = self.out + (start + Int64(index) * self.row_stride) * ELEMENT_BYTES
-            limit = select(index < self.queries, self.columns - column, Int32(0))
+            address = self.out.at(sequence, index, head, ELEMENT_BYTES) + Int64(column * ELEMENT_BYTES)
+            limit = select(index < self.queries, self.out.columns - column, Int32(0))
             for block in range(0, cute.size(packed, [1]), 2):
                 left, right = packed[row, block], packed[row, block + 1]
                 traded = cute.arch.shuffle_sync_bfly(select(odd, left, right), 1)
@@ -47,6 +43,17 @@ class Results(NamedTuple):
                     read_only_args=[address, select(odd, traded, left), select(odd, right, traded)],
                     predicate=limit > 8 * block,
                 )
+
+    def store_floats(
+        self, output: cute.Tensor, factors: list[Float32], sequence: Int32, head: Int32, warp_row: Int32
+    ) -> None:
+        for row, factor in enumerate(factors):
+            index = warp_row + first_row() + 8 * row
+            address = self.out.at(sequence, index, head, 4) + Int64(first_column() * 4)
+            limit = select(index < self.queries, self.out.columns - first_column(), Int32(0))
+            for block in range(cute.size(output, [1]) // 2):
+                values = [output[row, 2 * block + half] * factor for half in range(2)]
+                store("global", address + 32 * block, values, limit > 8 * block)
 
     @cute.jit
     def store_lse(self, lses: list[Float32], sequence: Int32, head: Int32, warp_row: Int32) -> None:

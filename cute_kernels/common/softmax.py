@@ -7,47 +7,52 @@ scores, which are still in registers, with the maximum as the new reference.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32
 
-from .fragments import ROWS, Dtype, pack, select
+from .fragments import ROWS, Dtype, across_lanes, add, fold, pack, select
 
 # float16 weights must stay in range. bfloat16 ones need only leave the float32 output room for large values.
 MAX_TILE_SUM = {cutlass.Float16: 2.0**15, cutlass.BFloat16: 2.0**24}
 # Past this, the rounding of reference*scale would show in the weights, so the subtraction must come first.
 MAX_FUSED_SHIFT = 2.0**10
-CHAINS = 2
 SAMPLED_COLUMNS = 8  # for each of a row's four lanes
-
-
-def _reduce(values: list[Float32], combine: Callable[[Float32, Float32], Float32]) -> Float32:
-    """Fold along a few independent chains, so that no instruction waits for the one before."""
-    chains = values[:CHAINS]
-    for index, value in enumerate(values[CHAINS:]):
-        chains[index % CHAINS] = combine(chains[index % CHAINS], value)
-    total = chains[0]
-    for value in chains[1:]:
-        total = combine(total, value)
-    return total
-
-
-def _across_row(value: Float32, combine: Callable[[Float32, Float32], Float32]) -> Float32:
-    """Combine the four lanes that share a row."""
-    for distance in (1, 2):
-        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
-    return value
-
-
-def _add(a: Float32, b: Float32) -> Float32:
-    return a + b
+LOG2_E = math.log2(math.e)
 
 
 def _exp2(exponent: Float32) -> Float32:
     return cute.math.exp2(exponent, fastmath=True)
+
+
+def exp(exponent: Float32) -> Float32:
+    return _exp2(exponent * LOG2_E)
+
+
+def origin_for(top: Float32) -> Float32:
+    """What to subtract from a row's scores. Before its first key the top is -inf, which cannot be taken from itself."""
+    return select(top == -math.inf, Float32(0.0), top)
+
+
+class Closed(NamedTuple):
+    """A finished row, with its sink."""
+
+    factor: Float32  # normalises the output; 0 if the row saw no key
+    top: Float32
+    total: Float32  # of exp(score - top)
+
+    @staticmethod
+    def of(reference: Float32, total: Float32, sink: Float32) -> "Closed":
+        top = cute.arch.fmax(reference, sink)
+        share = exp(reference - origin_for(top))
+        whole = total * share + exp(sink - origin_for(top))
+        return Closed(select(whole == 0.0, Float32(0.0), share / whole), top, whole)
+
+    def lse(self) -> Float32:
+        return self.top + cute.math.log2(self.total, fastmath=True) * math.log(2)
 
 
 @dataclass(frozen=True)
@@ -69,10 +74,12 @@ class Softmax:
         """The score that gets weight 0."""
         return self._sign() * Float32(-math.inf)
 
-    def start(self, scores: cute.Tensor) -> None:
-        """Begin new rows, with a reference from a few of their first scores."""
+    def start(self, scores: cute.Tensor, from_end: bool = False) -> None:
+        """Begin new rows, with a reference from a few of their scores: the first, or the last, which a window shows."""
+        columns = range(cute.size(scores, [1]))
+        sampled = columns[-SAMPLED_COLUMNS:] if from_end else columns[:SAMPLED_COLUMNS]
         for row in range(ROWS):
-            self._set_reference(row, self._maximum(scores, row, SAMPLED_COLUMNS))
+            self._set_reference(row, self._maximum(scores, row, sampled))
             self.total[row] = Float32(0.0)
 
     @cute.jit
@@ -89,20 +96,26 @@ class Softmax:
         """Each row's normalising factor and natural-log lse: 0 and -inf if it saw no key."""
         factors, lses = [], []
         for row in range(ROWS):
-            total = _across_row(self.total[row], _add)
+            total = across_lanes(self.total[row], add)
             unseen = total == 0.0
             factors.append(select(unseen, Float32(0.0), cute.arch.rcp_approx(total)))
             lse = self.reference[row] * self._sign() * scale + cute.math.log2(total, fastmath=True) * math.log(2)
             lses.append(select(unseen, Float32(-math.inf), lse))
         return factors, lses
 
+    def finish_beside(self, sink: Float32, scale: Float32) -> tuple[list[Float32], list[Float32]]:
+        """`finish` with one more logit in the denominator."""
+        tops = [select(x == -math.inf, x, x * cute.math.abs(scale)) for x in (self.reference[0], self.reference[1])]
+        rows = [Closed.of(top, across_lanes(self.total[row], add), sink) for row, top in enumerate(tops)]
+        return [row.factor for row in rows], [row.lse() for row in rows]
+
     def _sign(self) -> Float32:
         return select(self.scale_log2 < 0.0, Float32(-1.0), Float32(1.0))
 
-    def _maximum(self, scores: cute.Tensor, row: int, columns: int) -> Float32:
+    def _maximum(self, scores: cute.Tensor, row: int, columns: range) -> Float32:
         sign = self._sign()
-        signed = [scores[row, column] * sign for column in range(columns)]
-        return _across_row(_reduce(signed, cute.arch.fmax), cute.arch.fmax)
+        signed = [scores[row, column] * sign for column in columns]
+        return across_lanes(fold(signed, cute.arch.fmax), cute.arch.fmax)
 
     def _set_reference(self, row: int, reference: Float32) -> None:
         shift = -reference * cute.math.abs(self.scale_log2)
@@ -119,7 +132,7 @@ class Softmax:
     def _round_and_sum(self, values: list[Float32], weights: cute.Tensor, row: int) -> Float32:
         for block in range(len(values) // 2):
             weights[row, block] = pack(values[2 * block], values[2 * block + 1], self.dtype)
-        return _reduce(values, _add)
+        return fold(values, add)
 
     def _keep_reference(self, *sums: Float32) -> None:
         for row, tile_sum in enumerate(sums):
@@ -130,7 +143,7 @@ class Softmax:
         sign, magnitude = self._sign(), cute.math.abs(self.scale_log2)
         for row in range(ROWS):
             previous = self.reference[row]
-            reference = cute.arch.fmax(previous, self._maximum(scores, row, columns))
+            reference = cute.arch.fmax(previous, self._maximum(scores, row, range(columns)))
             self._set_reference(row, reference)
             origin = select(reference == -math.inf, Float32(0.0), -reference)
             values = [_exp2(cute.math.fma(scores[row, column], sign, origin) * magnitude) for column in range(columns)]

@@ -7,7 +7,7 @@ Warps
     one's softmax runs under the others' products.
 
 Shared memory (`forward_memory`)
-    Q for each consumer | K stages | V stages | output staging for each warp | work slots | barriers
+    Q for each consumer | K stages | V stages | each warp's output | its rows of the mask | work slots | barriers
 
 Barriers: a `Ring` of filled and freed barriers for each of
     work   filled by the producer's store; freed once read
@@ -18,12 +18,10 @@ Barriers: a `Ring` of filled and freed barriers for each of
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, GridConstant, Int32, Int64
+from cutlass import GridConstant, Int32
 from cutlass.experimental.cuda import TensorMap
 
-from ..common.mask import Visibility
-from ..common.output import Results
-from ..common.tile_order import TileOrder
+from ..common.arguments import Forward
 from ..instances import Sm90Forward
 from . import tma
 from .forward_consumer import Consumer
@@ -32,6 +30,7 @@ from .forward_producer import Producer
 
 # Registers a thread for the producer and for a consumer, by the number of consumer warpgroups.
 REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
+GENERAL_REGISTERS = (40, 232)
 
 
 @cute.kernel
@@ -41,12 +40,7 @@ def attention_forward(
     k_map: GridConstant[TensorMap],
     v_map: GridConstant[TensorMap],
     out_map: GridConstant[TensorMap],
-    results: Results,
-    visibility: Visibility,
-    order: TileOrder,
-    group_size: Int32,
-    scale: Float32,
-    scale_log2: Float32,
+    args: Forward,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     memory = Memory.carve(config)
@@ -59,79 +53,29 @@ def attention_forward(
     cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
 
+    registers = GENERAL_REGISTERS if cutlass.const_expr(config.general) else REGISTERS[config.warpgroups]
     if warp < WARPS_PER_GROUP:
-        cute.arch.setmaxregister_decrease(REGISTERS[config.warpgroups][0])
+        cute.arch.setmaxregister_decrease(registers[0])
         if warp == 0:
             with cute.arch.elect_one():
-                Producer(config, memory, q_map, k_map, v_map, visibility, order, group_size).run()
+                Producer(config, memory, q_map, k_map, v_map, args).run()
     else:
-        cute.arch.setmaxregister_increase(REGISTERS[config.warpgroups][1])
-        Consumer(config, memory, out_map, results, visibility, scale, scale_log2, warp - WARPS_PER_GROUP).run()
+        cute.arch.setmaxregister_increase(registers[1])
+        Consumer(config, memory, out_map, args, warp - WARPS_PER_GROUP).run()
 
 
-@cute.jit
-def launch(
-    config: cutlass.Constexpr[Sm90Forward],
-    q: Int64,
-    k: Int64,
-    v: Int64,
-    out: Int64,
-    lse: Int64,
-    counter: Int64,
-    sequences: Int64,
-    queries: Int64,
-    keys: Int64,
-    heads: Int64,
-    kv_heads: Int64,
-    head_dim: Int64,
-    value_dim: Int64,
-    out_dim: Int64,
-    q_sequence_stride: Int64,
-    q_row_stride: Int64,
-    q_head_stride: Int64,
-    k_sequence_stride: Int64,
-    k_row_stride: Int64,
-    k_head_stride: Int64,
-    v_sequence_stride: Int64,
-    v_row_stride: Int64,
-    v_head_stride: Int64,
-    out_sequence_stride: Int64,
-    out_row_stride: Int64,
-    out_head_stride: Int64,
-    diagonal: Int64,
-    row_tiles: Int64,
-    section: Int64,
-    blocks: Int64,
-    scale: Float32,
-    scale_log2: Float32,
-    stream: cuda.CUstream,
-) -> None:
-    """Addresses, then integers, then floats, as the launcher passes them. Strides count elements."""
-    layouts = Layouts.of(config)
-    q_strides = (q_sequence_stride, q_row_stride, q_head_stride)
-    k_strides = (k_sequence_stride, k_row_stride, k_head_stride)
-    v_strides = (v_sequence_stride, v_row_stride, v_head_stride)
-    out_strides = (out_sequence_stride, out_row_stride, out_head_stride)
+def start(config: Sm90Forward, args: Forward, blocks: Int32, stream: cuda.CUstream) -> None:
+    layouts, heads = Layouts.of(config), args.order.heads
+    sequences, queries, keys = args.order.slices // heads, args.visibility.queries, args.visibility.keys
     attention_forward(
         config,
-        tma.describe(q, (sequences, queries, heads, head_dim), q_strides, layouts.q),
-        tma.describe(k, (sequences, keys, kv_heads, head_dim), k_strides, layouts.k),
-        tma.describe(v, (sequences, keys, kv_heads, value_dim), v_strides, layouts.v),
-        tma.describe(out, (sequences, queries, heads, out_dim), out_strides, layouts.out),
-        Results(out, *out_strides, Int32(out_dim), lse, Int32(heads), Int32(queries)),
-        Visibility(Int32(queries), Int32(keys), Int32(diagonal)),
-        TileOrder(
-            Int32(sequences * heads),
-            Int32(heads),
-            Int32(row_tiles),
-            Int32(section),
-            cute.make_ptr(Int32, counter, cutlass.AddressSpace.gmem),
-        ),
-        Int32(heads // kv_heads),
-        scale,
-        scale_log2,
+        tma.describe(args.q, sequences, queries, heads, layouts.q),
+        tma.describe(args.k, sequences, keys, heads // args.group_size, layouts.k),
+        tma.describe(args.v, sequences, keys, heads // args.group_size, layouts.v),
+        tma.describe(args.results.out, sequences, queries, heads, layouts.out),
+        args,
     ).launch(
-        grid=(Int32(blocks), 1, 1),
+        grid=(blocks, 1, 1),
         block=((config.warpgroups + 1) * cute.arch.THREADS_PER_WARPGROUP, 1, 1),
         smem=shared_bytes(config),
         min_blocks_per_mp=1,

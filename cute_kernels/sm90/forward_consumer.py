@@ -7,13 +7,17 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 from cutlass.experimental.cuda import TensorMap
 
-from ..common.fragments import by_rows, make_packed
-from ..common.mask import Visibility
-from ..common.output import Results, normalize
-from ..common.softmax import Softmax
-from ..instances import WARPGROUP_ROWS, Sm90Forward
+from ..common.access import wait_for_copies
+from ..common.arguments import Forward
+from ..common.fragments import WARP_ROWS, by_rows, element_type, make_accumulator, make_packed, select
+from ..common.mask import buffer_bytes
+from ..common.options import KeyTiles, Options, sink_of
+from ..common.output import normalize
+from ..common.softmax import LOG2_E, Softmax
+from ..common.tiles import Shared, load_operand, store_operand
+from ..instances import PLAIN, WARPGROUP_ROWS, WINDOWED, Sm90Forward
 from . import tma, wgmma
-from .forward_memory import WARP_ROWS, WARPS_PER_GROUP, Layouts, Memory, Work, element_type
+from .forward_memory import WARPS_PER_GROUP, Layouts, Memory, Work
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,7 @@ class Consumer:
     config: Sm90Forward
     memory: Memory
     out_map: TensorMap
-    results: Results
-    visibility: Visibility
-    scale: Float32
-    scale_log2: Float32
+    args: Forward
     warp: Int32  # among the consumers' warps
 
     @property
@@ -35,20 +36,19 @@ class Consumer:
     def run(self) -> None:
         config, memory = self.config, self.memory
         q = make_packed(config.head_dim)
-        scores = wgmma.make_accumulator(config.tile_keys)
+        scores = make_accumulator(config.tile_keys)
         done = Uint32(0)  # tiles
         use = Uint32(0)  # key tiles
         sequence, head, row, key_tiles = memory.receive(done)
+        key_tiles, use = self._reach_window(row, key_tiles, use)
         self._open(scores, q, key_tiles, done, use)
         wgmma.wait_for_products()
         while key_tiles > 0:
             work = Work(sequence, head, row, key_tiles)
-            output = wgmma.make_accumulator(config.value_dim)
+            output = make_accumulator(config.value_dim)
             weights = make_packed(config.tile_keys)
-            softmax = Softmax.create(element_type(config), self.scale_log2)
-            tiles = self.visibility.tiles_touched(
-                row + self.warpgroup * WARPGROUP_ROWS, WARPGROUP_ROWS, config.tile_keys
-            )
+            softmax = Softmax.create(element_type(config.dtype), self._scale_log2())
+            tiles = self._own_tiles(work)
             self._attend(work, tiles, q, scores, weights, output, softmax, done, use)
 
             last = use + Uint32(tiles - 1)
@@ -72,6 +72,7 @@ class Consumer:
                 self._skip(last, use)
                 sequence, head, row, key_tiles = memory.receive(done)
                 self._store(work, output, softmax)
+                key_tiles, use = self._reach_window(row, key_tiles, use)
                 self._open(scores, q, key_tiles, done, use)
             wgmma.wait_for_products()
         # Shared memory must outlive the stores that read it.
@@ -85,7 +86,7 @@ class Consumer:
             self.memory.k_ring.wait_filled(use)
         if cutlass.const_expr(self.config.q_in_registers):
             tile = self._shared_q(done)
-            wgmma.load_operand(q, tile.layout, tile.address, (self.warp & (WARPS_PER_GROUP - 1)) * WARP_ROWS)
+            load_operand(q, tile.layout, tile.address, (self.warp & (WARPS_PER_GROUP - 1)) * WARP_ROWS)
         self._score(scores, q, done, use)
 
     @cute.jit
@@ -105,17 +106,28 @@ class Consumer:
         config, memory = self.config, self.memory
         q_ring = memory.q_ring(self.warpgroup)
         warp_row = work.row + self.warp * WARP_ROWS
-        unmasked = self.visibility.tiles_unmasked(warp_row, config.tile_keys)
+        visibility = self.args.visibility
+        unmasked = visibility.tiles_unmasked(warp_row, config.tile_keys)
+        buffer = memory.masks + self.warp * buffer_bytes(config.tile_keys)
+        options = Options.of(config, self.args, work.sequence, work.head, warp_row, buffer)
+        key_tiles = KeyTiles.of(config, self.args, work.sequence, work.head, work.row)
+        entry, first_tile = key_tiles.entry(Int32(1)), self._own_range(work.row)[0]
 
         memory.k_ring.free(use)
         q_ring.free(done, True if cutlass.const_expr(config.q_in_registers) else tiles == 1)
-        if unmasked == 0:
-            self.visibility.hide(by_rows(scores), warp_row, Int32(0), softmax.hidden_score())
-        softmax.start(by_rows(scores))
+        if cutlass.const_expr(config.general):
+            first = key_tiles.entry(Int32(0))
+            options.fetch(first)
+            self._apply(options, scores, first, entry)
+        elif cutlass.const_expr(config.scope == WINDOWED):
+            self._hide_edges(scores, warp_row, first_tile, softmax)
+        elif unmasked == 0:
+            visibility.hide(by_rows(scores), warp_row, Int32(0), softmax.hidden_score())
+        softmax.start(by_rows(scores), from_end=config.scope == WINDOWED)
         softmax.weigh(by_rows(scores), weights, None)
 
         for tile in cutlass.range(1, tiles, unroll=1):
-            current = use + Uint32(tile)
+            current, following = use + Uint32(tile), key_tiles.entry(tile + 1)
             memory.k_ring.wait_filled(current)
             self._score(scores, q, done, current)
             memory.v_ring.wait_filled(current - 1)
@@ -124,31 +136,76 @@ class Consumer:
             memory.k_ring.free(current)
             if cutlass.const_expr(not config.q_in_registers):
                 q_ring.free(done, tile == tiles - 1)
-            if tile >= unmasked:
-                self.visibility.hide(by_rows(scores), warp_row, tile * config.tile_keys, softmax.hidden_score())
+            if cutlass.const_expr(config.general):
+                self._apply(options, scores, entry, following)
+                entry = following
+            elif cutlass.const_expr(config.scope == WINDOWED):
+                self._hide_edges(scores, warp_row, first_tile + tile, softmax)
+            elif tile >= unmasked:
+                visibility.hide(by_rows(scores), warp_row, tile * config.tile_keys, softmax.hidden_score())
             wgmma.wait_for_products()
             memory.v_ring.free(current - 1)
             softmax.weigh(by_rows(scores), weights, by_rows(output))
 
-    def _shared_q(self, done: Uint32) -> wgmma.Shared:
+    def _apply(self, options: Options, scores: cute.Tensor, entry: Int32, following: Int32) -> None:
+        wait_for_copies()
+        options.apply(by_rows(scores), entry)
+        options.fetch(following)
+
+    def _scale_log2(self) -> Float32:
+        return Float32(LOG2_E) if self.config.general else self.args.scale_log2
+
+    @cute.jit
+    def _hide_edges(self, scores: cute.Tensor, warp_row: Int32, tile: Int32, softmax: Softmax) -> None:
+        visibility, first_key = self.args.visibility, tile * self.config.tile_keys
+        if first_key + self.config.tile_keys > visibility.key_count(warp_row):
+            visibility.hide(by_rows(scores), warp_row, first_key, softmax.hidden_score())
+        if first_key < visibility.first_key(warp_row + (WARP_ROWS - 1)):
+            visibility.hide_before_window(by_rows(scores), warp_row, first_key, softmax.hidden_score())
+
+    def _own_range(self, row: Int32) -> tuple[Int32, Int32]:
+        """The key tiles that this warpgroup's rows see, in the tile that starts at `row`."""
+        return self.args.visibility.tile_range(
+            row + self.warpgroup * WARPGROUP_ROWS, WARPGROUP_ROWS, self.config.tile_keys
+        )
+
+    def _own_tiles(self, work: Work) -> Int32:
+        """Without a mask's list, a warpgroup stops at the last key tile that its own rows see."""
+        if self.config.general:
+            return work.key_tiles
+        first, end = self._own_range(work.row)
+        return end if self.config.scope == PLAIN else end - first
+
+    def _reach_window(self, row: Int32, key_tiles: Int32, use: Uint32) -> tuple[Int32, Uint32]:
+        """Free the key tiles that only earlier rows see. Returns how many are left, and the next use."""
+        if self.config.scope != WINDOWED:
+            return key_tiles, use
+        first, _ = self.args.visibility.tile_range(row, self.config.tile_rows, self.config.tile_keys)
+        unseen = select(key_tiles > 0, cutlass.max(self._own_range(row)[0] - first, 0), Int32(0))
+        self._pass(use, use + Uint32(unseen))
+        return key_tiles - unseen, use + Uint32(unseen)
+
+    def _shared_q(self, done: Uint32) -> Shared:
         layout = Layouts.of(self.config).q
         stage = self.memory.q_ring(self.warpgroup).stage(done)
-        return wgmma.Shared(layout, self.memory.q_buffer(layout, self.warpgroup) + stage * layout.stage_bytes)
+        return Shared(layout, self.memory.q_buffer(layout, self.warpgroup) + stage * layout.stage_bytes)
 
     def _score(self, scores: cute.Tensor, q: cute.Tensor, done: Uint32, use: Uint32) -> None:
-        k = wgmma.Shared(Layouts.of(self.config).k, self.memory.k)
+        k = Shared(Layouts.of(self.config).k, self.memory.k)
         operand = q if self.config.q_in_registers else self._shared_q(done)
         wgmma.product(scores, operand, k, b_stage=self.memory.k_ring.stage(use), wait=False)
 
     def _gather(self, output: cute.Tensor, weights: cute.Tensor, use: Uint32, accumulate: cutlass.Boolean) -> None:
-        v = wgmma.Shared(Layouts.of(self.config).v, self.memory.v, transposed=True)
+        v = Shared(Layouts.of(self.config).v, self.memory.v, transposed=True)
         wgmma.product(output, weights, v, b_stage=self.memory.v_ring.stage(use), accumulate=accumulate, wait=False)
 
-    @cute.jit
     def _skip(self, last: Uint32, end: Uint32) -> None:
         """Free the last V that this warpgroup read, and the key tiles that only later rows see."""
         self.memory.v_ring.free(last)
-        use = last + 1
+        self._pass(last + 1, end)
+
+    @cute.jit
+    def _pass(self, use: Uint32, end: Uint32) -> None:
         while use != end:
             self.memory.k_ring.wait_filled(use)
             self.memory.k_ring.free(use)
@@ -159,19 +216,23 @@ class Consumer:
     @cute.jit
     def _store(self, work: Work, output: cute.Tensor, softmax: Softmax) -> None:
         warp_row = work.row + self.warp * WARP_ROWS
-        factors, lses = softmax.finish(self.scale)
-        packed = normalize(by_rows(output), factors, element_type(self.config))
+        if cutlass.const_expr(self.config.scope == PLAIN):
+            factors, lses = softmax.finish(self.args.scale)
+        else:
+            scale = Float32(1.0) if cutlass.const_expr(self.config.general) else self.args.scale
+            factors, lses = softmax.finish_beside(sink_of(self.args, work.head), scale)
+        packed = normalize(by_rows(output), factors, softmax.dtype)
         if cutlass.const_expr(self.config.staged_output):
             layout = Layouts.of(self.config).out
             address = self.memory.out + self.warp * layout.stage_bytes
             # The previous tile's store may still be reading this buffer.
             cute.arch.cp_async_bulk_wait_group(0, read=True)
             cute.arch.sync_warp()
-            wgmma.store_operand(packed, layout, address, Int32(0))
+            store_operand(packed, layout, address, Int32(0))
             cute.arch.fence_view_async_shared()
             cute.arch.sync_warp()
             with cute.arch.elect_one():
                 tma.store(self.out_map, layout, tma.Position(warp_row, work.head, work.sequence), address)
         else:
-            self.results.store_out(packed, work.sequence, work.head, warp_row)
-        self.results.store_lse(lses, work.sequence, work.head, warp_row)
+            self.args.results.store_out(packed, work.sequence, work.head, warp_row)
+        self.args.results.store_lse(lses, work.sequence, work.head, warp_row)

@@ -4,20 +4,18 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
-from ..common.fragments import Dtype
+from ..common.fragments import WARP_ROWS, element_type
+from ..common.mask import buffer_bytes
+from ..common.tiles import TileLayout, shared_base, shared_total
 from ..instances import WARPGROUP_ROWS, Sm90Forward
 from .ring import Ring
-from .wgmma import TileLayout
 
-WARP_ROWS = 16
 WARPS_PER_GROUP = WARPGROUP_ROWS // WARP_ROWS
 WORK_STAGES = 2
 WORK_BYTES = 16
-CAPACITY = 227 * 1024
 
 
 class Work(NamedTuple):
@@ -29,11 +27,6 @@ class Work(NamedTuple):
     key_tiles: Int32
 
 
-def element_type(config: Sm90Forward) -> Dtype:
-    types: dict[str, Dtype] = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
-    return types[config.dtype]
-
-
 class Layouts(NamedTuple):
     q: TileLayout  # each warpgroup's
     k: TileLayout
@@ -42,7 +35,7 @@ class Layouts(NamedTuple):
 
     @staticmethod
     def of(config: Sm90Forward) -> "Layouts":
-        dtype = element_type(config)
+        dtype = element_type(config.dtype)
         return Layouts(
             TileLayout(dtype, WARPGROUP_ROWS, config.head_dim, config.q_stages),
             TileLayout(dtype, config.tile_keys, config.head_dim, config.k_stages),
@@ -54,15 +47,14 @@ class Layouts(NamedTuple):
 def _region_sizes(config: Sm90Forward) -> list[int]:
     rings = [Ring.bytes(stages) for stages in (WORK_STAGES, config.k_stages, config.v_stages)]
     q, k, v, out = (layout.bytes for layout in Layouts.of(config))
-    tiles = [config.warpgroups * q, k, v, config.warpgroups * WARPS_PER_GROUP * out if config.staged_output else 0]
+    warps = config.warpgroups * WARPS_PER_GROUP
+    masks = config.general * warps * buffer_bytes(config.tile_keys)
+    tiles = [config.warpgroups * q, k, v, config.staged_output * warps * out, masks]
     return [*tiles, WORK_STAGES * WORK_BYTES, *rings, config.warpgroups * Ring.bytes(config.q_stages)]
 
 
 def shared_bytes(config: Sm90Forward) -> int:
-    size = sum(_region_sizes(config))
-    if size > CAPACITY:
-        raise ValueError(f"{config} needs {size} bytes of shared memory; a block can have {CAPACITY}")
-    return size
+    return shared_total(config, _region_sizes(config))
 
 
 @dataclass(frozen=True)
@@ -73,6 +65,7 @@ class Memory:
     k: Int32
     v: Int32
     out: Int32
+    masks: Int32
     work: Int32
     work_ring: Ring
     k_ring: Ring
@@ -81,17 +74,17 @@ class Memory:
 
     @staticmethod
     def carve(config: Sm90Forward) -> "Memory":
-        # The shuffle hides where the address comes from, or ptxas would derive it again in every loop round.
-        base = cute.arch.make_warp_uniform(Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()))
+        base = shared_base()
         *buffers, work_ring, k_ring, v_ring, q_rings = (
             base + offset for offset in accumulate([0, *_region_sizes(config)[:-1]])
         )
-        q, k, v, out, work = buffers
+        q, k, v, out, masks, work = buffers
         return Memory(
             q,
             k,
             v,
             out,
+            masks,
             work,
             Ring(work_ring, WORK_STAGES),
             Ring(k_ring, config.k_stages),

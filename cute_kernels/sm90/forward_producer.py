@@ -7,13 +7,13 @@ import cutlass.cute as cute
 from cutlass import Int32, Uint32
 from cutlass.experimental.cuda import TensorMap
 
-from ..common.mask import Visibility
-from ..common.tile_order import TileOrder
+from ..common.arguments import Forward
+from ..common.options import KeyTiles
+from ..common.tiles import TileLayout
 from ..instances import WARPGROUP_ROWS, Sm90Forward
 from . import tma
 from .forward_memory import Layouts, Memory, Work
 from .ring import Ring
-from .wgmma import TileLayout
 
 # Key tiles left when the next tile is picked: late balances best, but its Q needs time to reach L2.
 LOOKAHEAD = 3
@@ -26,9 +26,7 @@ class Producer:
     q_map: TensorMap
     k_map: TensorMap
     v_map: TensorMap
-    visibility: Visibility
-    order: TileOrder
-    group_size: Int32  # query heads for each key head
+    args: Forward
 
     @cute.jit
     def run(self) -> None:
@@ -38,25 +36,26 @@ class Producer:
         sequence, head, row, key_tiles = self._announce(worker, done)
         while key_tiles > 0:
             work = Work(sequence, head, row, key_tiles)
-            kv_head = Int32(Uint32(head) // Uint32(self.group_size))
+            kv_head = Int32(Uint32(head) // Uint32(self.args.group_size))
+            tiles = self._key_tiles(work.sequence, work.head, work.row)
             # Loads go out in the order in which the consumers free their buffers.
-            self._load_k(work, kv_head, Int32(0), use)
+            self._load_k(work, kv_head, tiles.number(Int32(0)), use)
             self._load_q(work, done)
             done += 1
             for tile in cutlass.range(work.key_tiles, unroll=1):
                 if tile < work.key_tiles - 1:
-                    self._load_k(work, kv_head, tile + 1, use + 1)
-                self._load_v(work, kv_head, tile, use)
+                    self._load_k(work, kv_head, tiles.number(tile + 1), use + 1)
+                self._load_v(work, kv_head, tiles.number(tile), use)
                 use += 1
                 if tile == cutlass.max(work.key_tiles - LOOKAHEAD, 0):
-                    ticket = self.order.next_ticket(worker, workers, Int32(done))
+                    ticket = self.args.order.next_ticket(worker, workers, Int32(done))
                     sequence, head, row, key_tiles = self._announce(ticket, done)
 
     @cute.jit
     def _announce(self, ticket: Int32, done: Uint32) -> Work:
         """Tell the consumers their next tile, or that there is none."""
         sequence, head, row, key_tiles = Int32(0), Int32(0), Int32(0), Int32(0)
-        if ticket < self.order.tiles():
+        if ticket < self.args.order.tiles():
             sequence, head, row, key_tiles = self._locate(ticket)
             self._prefetch_q(Work(sequence, head, row, key_tiles))
         work = Work(sequence, head, row, key_tiles)
@@ -64,11 +63,12 @@ class Producer:
         return work
 
     def _locate(self, ticket: Int32) -> Work:
-        sequence, head, row_tile = self.order.locate(ticket)
+        sequence, head, row_tile = self.args.order.locate(ticket)
         row = row_tile * self.config.tile_rows
-        return Work(
-            sequence, head, row, self.visibility.tiles_touched(row, self.config.tile_rows, self.config.tile_keys)
-        )
+        return Work(sequence, head, row, self._key_tiles(sequence, head, row).count)
+
+    def _key_tiles(self, sequence: Int32, head: Int32, row: Int32) -> KeyTiles:
+        return KeyTiles.of(self.config, self.args, sequence, head, row)
 
     def _q_position(self, work: Work, warpgroup: int) -> tma.Position:
         return tma.Position(work.row + warpgroup * WARPGROUP_ROWS, work.head, work.sequence)

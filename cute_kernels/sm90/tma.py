@@ -6,8 +6,9 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 from cutlass.experimental.cuda import TensorMap, TensorMapL2Promotion, TensorMapSwizzle, create_tensor_map_tiled
 
+from ..common.access import Rows
 from ..common.fragments import ELEMENT_BYTES
-from .wgmma import TileLayout
+from ..common.tiles import TileLayout
 
 _BOX = "[{$r0}, {{$r1}, {$r2}, {$r3}, {$r4}}]"
 
@@ -18,19 +19,14 @@ class Position(NamedTuple):
     sequence: Int32
 
 
-def describe(
-    address: Int64,
-    sizes: tuple[Int64, Int64, Int64, Int64],
-    strides: tuple[Int64, Int64, Int64],
-    layout: TileLayout,
-) -> TensorMap:
-    """The map of a tensor with (B, S, H, D) sizes and (B, S, H) strides, in boxes one panel wide."""
-    sequences, rows, heads, columns = sizes
+def describe(tensor: Rows, sequences: Int32, rows: Int32, heads: Int32, layout: TileLayout) -> TensorMap:
+    """A tensor's map, in boxes one panel wide."""
+    strides = (tensor.sequence_stride, tensor.row_stride, tensor.head_stride)
     sequence_stride, row_stride, head_stride = (stride // (16 // ELEMENT_BYTES) for stride in strides)
     return create_tensor_map_tiled(
-        address,
+        tensor.address,
         layout.dtype,
-        [columns, rows, heads, sequences],
+        [Int64(size) for size in (tensor.columns, rows, heads, sequences)],
         [row_stride, head_stride, sequence_stride],
         [layout.panel_columns, layout.rows, 1, 1],
         swizzle=TensorMapSwizzle.from_name(f"s{layout.swizzle_bytes}b"),

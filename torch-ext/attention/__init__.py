@@ -3,7 +3,8 @@
 import sys
 
 from ._ops import ops
-from .exact.api import attention, explain
+from .exact.api import attention, explain, softmax_attention
+from .exact.sdpa import scaled_dot_product_attention
 from .mla.api import mla_paged_decode, mla_paged_prefill
 from .sage import attention_ops, quantize_ops  # noqa: F401
 from .sage.api import (
@@ -30,6 +31,8 @@ __all__ = [
     "sageattn_qk_int8_pv_fp8_cuda_sm90",
     "sageattn_qk_int8_pv_fp16_cuda",
     "sageattn_varlen",
+    "scaled_dot_product_attention",
+    "softmax_attention",
     "sub_mean",
 ]
 

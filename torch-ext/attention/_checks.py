@@ -54,6 +54,15 @@ def check_tensor(
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {tuple(shape)}")
 
 
+def check_mask(name: str, mask: Tensor | Operand, beside: Tensor | Operand, scores: tuple[int, ...]) -> None:
+    if mask.dtype != torch.bool and not mask.dtype.is_floating_point:
+        raise TypeError(f"{name} is {dtype_name(mask.dtype)}; it must be bool or floating")
+    check_tensor(name, mask, (mask.dtype,), beside)
+    shape = mask.shape
+    if len(shape) > len(scores) or any(size != 1 and size != full for size, full in zip(shape[::-1], scores[::-1])):
+        raise ValueError(f"{name} has shape {tuple(shape)}; it must broadcast to that of the scores, {scores}")
+
+
 def check_device(name: str, device: torch.device, gpu: Gpu | None, needed: Capability = OLDEST) -> None:
     """Hopper's own instructions are gone from later GPUs."""
     if gpu is None and device.type != "cpu":

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from .._arguments import integer_pair, optional_number, require_flag, require_tensor
 from .._gpu import HOPPER, Capability, Gpu, gpu_of
-from .._library import autocast_dtype, autocast_inputs, may_skip_dispatcher
+from .._library import autocast_dtype, autocast_inputs
 from .._no_gradients import refuse_tangents
 from .._operand import describe_any, dtype_name
-from .ops import attention_into_op, attention_op, compute, overlaps_input
+from .ops import attention_into_op, dispatch, overlaps_input, softmax_attention_op
 from .plan import Plan, make_plan
 from .problem import DTYPES, UNBOUNDED, Call
 
@@ -46,7 +46,7 @@ def attention(
         sinks: (Hq,); one more logit for each head, in the denominator only.
         return_lse: also return the natural log of each row's denominator, (B, Hq, Sq) in float32.
         out: is written and returned, without gradients.
-        strategy: "auto", "sm90", "sm80" or "reference". On a GPU, "auto" runs one of our kernels or raises.
+        strategy: "auto", "sm90", "sm80" or "reference". On a GPU, "auto" always runs one of our kernels.
 
     Returns:
         The output (B, Sq, Hq, Dv), or (output, lse).
@@ -55,10 +55,8 @@ def attention(
     refuse_tangents("attention", Q, K, V, mask, sinks)
     if target is not None:
         result, lse = target, _write_into(target, call)
-    elif mask is None and sinks is None and Q.is_cuda and may_skip_dispatcher(call.q, call.k, call.v):
-        result, lse = compute(call)
     else:
-        result, lse = attention_op(*call)
+        result, lse = dispatch(call)
 
     if out is not None:
         result = out
@@ -68,6 +66,17 @@ def attention(
         return result
     assert lse is not None
     return result, lse[0, 0] if Q.dim() == 2 else lse
+
+
+def softmax_attention(Q: Tensor, K: Tensor, V: Tensor, scale: float) -> Tensor:
+    """softmax(scale * Q·Kᵀ)·V in float32, whatever autocast asks: (M, d), (N, d) and (N, d) give (M, d)."""
+    for name, tensor in (("Q", Q), ("K", K), ("V", V)):
+        require_tensor(name, tensor)
+    if scale is None:
+        raise TypeError("scale is None; it must be a Python number")
+    refuse_tangents("softmax_attention", Q, K, V)
+    out: Tensor = softmax_attention_op(Q, K, V, optional_number("scale", scale))
+    return out
 
 
 def explain(

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._checks import check_tensor
 from .._gpu import gpu_of
-from .._library import define_op
+from .._library import define_op, may_skip_dispatcher
 from .._no_gradients import refuse_backward
 from .._operand import describe_fake, may_overlap
 from .plan import make_plan
@@ -28,6 +29,16 @@ def compute(call: Call) -> tuple[Tensor, Tensor | None]:
     out, lse = call.q.new_empty_strided(*plan.out_layout), _new_lse(call, problem)
     plan.method.run(call, scale, out, lse)
     return out, lse
+
+
+def dispatch(call: Call) -> tuple[Tensor, Tensor | None]:
+    """The `attention` op, by the shortest way that is open."""
+    optional = () if call.mask is None and call.sinks is None else [x for x in (call.mask, call.sinks) if x is not None]
+    return (
+        compute(call)
+        if call.q.is_cuda and may_skip_dispatcher(call.q, call.k, call.v, *optional)
+        else attention_op(*call)
+    )
 
 
 def compute_into(call: Call, out: Tensor, lse: Tensor | None) -> None:
@@ -74,6 +85,26 @@ def _attention_into_fake(out: Tensor, *arguments: Any) -> Tensor:
     return _or_empty(_new_lse(call, problem), call)
 
 
+def _as_call(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Call:
+    """The `softmax_attention` op's arguments."""
+    for name, tensor in (("Q", q), ("K", k), ("V", v)):
+        check_tensor(name, tensor, (torch.float32,), q)
+        if tensor.dim() != 2 or tensor.shape[1] != q.shape[1]:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; Q must be (M, d), and K and V (N, d)")
+    return Call(q[None, :, None], k[None, :, None], v[None, :, None], scale)
+
+
+def _softmax_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    call, out = _as_call(q, k, v, scale), q.new_empty(q.shape)
+    compute_into(call, out[None, :, None], None)
+    return out
+
+
+def _softmax_attention_fake(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    _as_call(q, k, v, scale).problem(None, describe_fake).check()
+    return q.new_empty(q.shape)
+
+
 def _new_lse(call: Call, problem: Problem) -> Tensor | None:
     return call.q.new_empty(problem.lse_shape, dtype=torch.float32) if call.return_lse else None
 
@@ -86,6 +117,13 @@ attention_op = define_op(
     f"attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor out, Tensor lse)", _attention, _attention_fake
 )
 refuse_backward("attention")
+
+softmax_attention_op = define_op(
+    "softmax_attention(Tensor Q, Tensor K, Tensor V, float scale) -> Tensor",
+    _softmax_attention,
+    _softmax_attention_fake,
+)
+refuse_backward("softmax_attention")
 
 attention_into_op = define_op(
     f"attention_into(Tensor(a!) out, Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> Tensor",

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from .._gpu import HOPPER, Gpu
+from .._checks import check_device
+from .._gpu import HOPPER, OLDEST, Gpu
+from .._instances import ARCHS
 from .._operand import contiguous_strides, may_overlap_itself
+from .kernels import plan_kernel
 from .problem import Call, Problem
 from .reference import Reference
-from .sm90 import plan_sm90
 
 
 class Method(Protocol):
@@ -31,7 +32,7 @@ class NoScores:
     def run(self, call: Call, scale: float, out: Tensor, lse: Tensor | None) -> None:
         out.zero_()
         if lse is not None:
-            lse.fill_(-math.inf)
+            lse.fill_(-math.inf) if call.sinks is None else lse.copy_(call.sinks[:, None])
 
     def steps(self) -> dict[str, str]:
         return {"kernel": "none: there are no scores, so the output is zero"}
@@ -75,13 +76,11 @@ def _choose(problem: Problem, gpu: Gpu | None) -> Method:
     fallback = 'strategy="reference" runs it in PyTorch'
     if gpu is None:
         raise ValueError(f"strategy {strategy!r} needs CUDA tensors, but Q is on {device}; {fallback}")
-    if strategy == "sm80":
-        raise NotImplementedError('strategy "sm80" has no kernel yet; use "auto" or "sm90" on compute capability 9.0')
-    if gpu.capability != HOPPER:
-        raise RuntimeError(f"the kernels need compute capability {HOPPER}, not {gpu.capability}; {fallback}")
-    missing = problem.options() + ["float32"] * (problem.q.dtype == torch.float32)
-    if missing:
-        raise NotImplementedError(f"there is no GPU kernel for {' or '.join(missing)} yet; {fallback}")
+    family = strategy if strategy != "auto" else "sm90" if gpu.capability == HOPPER else "sm80"
+    check_device(f'strategy "{strategy}"', device, gpu, HOPPER if family == "sm90" else OLDEST)
+    if gpu.capability.major not in ARCHS:
+        majors = ", ".join(f"{major}.x" for major in ARCHS)
+        raise RuntimeError(f"the kernels need compute capability {majors}, not {gpu.capability}; {fallback}")
     if 0 in problem.q.shape or 0 in problem.k.shape:
         return NoScores()
-    return plan_sm90(problem, gpu)
+    return plan_kernel(problem, family, gpu)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import FLOAT32, check_shapes, resolve_scale
+from .._checks import FLOAT32, check_mask, check_shapes, resolve_scale
 from .._operand import Operand, describe, dtype_name
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -77,6 +77,16 @@ class Problem(NamedTuple):
         sequences, queries, heads, _ = self.q.shape
         return sequences, heads, queries
 
+    def bounds(self) -> tuple[int, int]:
+        """Query i sees the keys from i plus the second to i plus the first. Without bounds they are (Sk, -Sq)."""
+        queries, keys = self.q.shape[1], self.k.shape[1]
+        left, right = self.window[0], 0 if self.causal else self.window[1]
+        middle = 0 if self.top_left else keys - queries
+        return (
+            keys if right == UNBOUNDED else min(middle + right, keys),
+            -queries if left == UNBOUNDED else max(middle - left, -queries),
+        )
+
     def options(self) -> list[str]:
         """The names of the options in use, `causal` apart."""
         used = {
@@ -118,11 +128,7 @@ class Problem(NamedTuple):
         if self.softcap is not None and not FLOAT32.tiny <= self.softcap <= FLOAT32.max:
             raise ValueError(f"softcap is {self.softcap}; it must be positive and finite in float32, or None")
         if self.mask is not None:
-            if self.mask.dtype != torch.bool and not self.mask.dtype.is_floating_point:
-                raise TypeError(f"mask is {dtype_name(self.mask.dtype)}; it must be bool or floating")
-            shape, scores = self.mask.shape, (*self.lse_shape, self.k.shape[1])
-            if len(shape) > 4 or any(size != 1 and size != full for size, full in zip(shape[::-1], scores[::-1])):
-                raise ValueError(f"mask has shape {tuple(shape)}; it must broadcast to (B, Hq, Sq, Sk) = {scores}")
+            check_mask("mask", self.mask, self.q, (*self.lse_shape, self.k.shape[1]))
         if self.sinks is not None:
             if not self.sinks.dtype.is_floating_point:
                 raise TypeError(f"sinks is {dtype_name(self.sinks.dtype)}; it must be floating")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._arguments import optional_number, require_flag, require_integer, require_string, require_tensor
 from .._library import may_skip_dispatcher
+from .._no_gradients import refuse_tangents
 from .function_ops import Call, compute, sageattn_op, varlen_op
 from .plan import AUTOMATIC, FP8_FUNCTION, FP16_FUNCTION, SM90_FUNCTION, VARLEN_FUNCTION
 from .tensors import heads_first, inputs_of
@@ -40,7 +41,7 @@ def sageattn(
         is_causal: query i sees keys up to i.
         sm_scale: any finite number; 1/sqrt(D) by default.
         return_lse: also return the natural log of each row's denominator, (B, Hq, Sq) in float32.
-        attn_mask: must be None.
+        attn_mask: broadcasts to (B, Hq, Sq, Sk); bool (True attends), or added to the scores. It makes the call exact.
         scale: another name for `sm_scale`.
         dropout_p: must be 0.
         enable_gqa: if False, Hkv must be Hq.
@@ -49,8 +50,6 @@ def sageattn(
     Returns:
         The output, contiguous in q's layout, or (output, lse).
     """
-    if attn_mask is not None:
-        raise NotImplementedError("sageattn has no kernel for attn_mask yet; pass None")
     if optional_number("dropout_p", dropout_p):
         raise NotImplementedError(f"dropout_p is {dropout_p}, but sageattn has no dropout; pass 0")
     if scale is not None:
@@ -58,6 +57,9 @@ def sageattn(
             raise ValueError("scale and sm_scale are both set; they mean the same, so pass one")
         sm_scale = optional_number("scale", scale)
     call = _gather(AUTOMATIC, q, k, v, tensor_layout, is_causal, sm_scale, return_lse, smooth_k)
+    if attn_mask is not None:
+        refuse_tangents(AUTOMATIC, require_tensor("attn_mask", attn_mask))
+        call = Call(*call[:-1], attn_mask)
     if not require_flag("enable_gqa", enable_gqa):
         heads, kv_heads, _ = (rows.shape[2] for rows in call.rows())
         if heads != kv_heads:
@@ -188,7 +190,8 @@ def _with_arithmetic(call: Call, granularity: str, accumulator: str, smooth_v: b
 
 
 def _run(call: Call) -> Result:
-    direct = call.q.is_cuda and may_skip_dispatcher(call.q, call.k, call.v)
+    masks = () if call.attn_mask is None else (call.attn_mask,)
+    direct = call.q.is_cuda and may_skip_dispatcher(call.q, call.k, call.v, *masks)
     out, lse = compute(call) if direct else sageattn_op(*call)
     if not call.return_lse:
         return out

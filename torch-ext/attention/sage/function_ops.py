@@ -36,13 +36,15 @@ class Call(NamedTuple):
     pv_accum_dtype: str
     smooth_k: bool
     smooth_v: bool
+    attn_mask: Tensor | None = None
 
     def rows(self) -> tuple[Tensor, Tensor, Tensor]:
         layout = self.heads_first
         return rows_of("q", self.q, layout), rows_of("k", self.k, layout), rows_of("v", self.v, layout)
 
     def problem(self, rows: tuple[Tensor, Tensor, Tensor], operand: Callable[[Tensor], Operand]) -> Problem:
-        return Problem(operand(rows[0]), operand(rows[1]), operand(rows[2]), *self[6:])
+        mask = None if self.attn_mask is None else operand(self.attn_mask)
+        return Problem(operand(rows[0]), operand(rows[1]), operand(rows[2]), *self[6:-1], mask)
 
     def new_results(self, q: Tensor) -> tuple[Tensor, Tensor | None]:
         sequences, queries, heads, _ = q.shape
@@ -53,7 +55,7 @@ class Call(NamedTuple):
 def compute(call: Call) -> tuple[Tensor, Tensor | None]:
     """The `sageattn` op's work. An eager call that nothing observes comes straight here."""
     q, k, v = call.rows()
-    if call.is_causal and k.shape[1] == v.shape[1] > q.shape[1]:
+    if call.is_causal and call.attn_mask is None and k.shape[1] == v.shape[1] > q.shape[1]:
         # No query sees the later keys, so they must not reach the means and scales.
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
     recipe = make_plan(call.problem((q, k, v), describe), gpu_of(q.device))
@@ -61,7 +63,7 @@ def compute(call: Call) -> tuple[Tensor, Tensor | None]:
     result, lse = call.new_results(q)
     out = result.transpose(1, 2) if call.heads_first else result
     if recipe is None:
-        compute_into(ExactCall(q, k, v, scale, call.is_causal, top_left=True), out, lse)
+        compute_into(ExactCall(q, k, v, scale, call.is_causal, call.attn_mask, top_left=True), out, lse)
     elif q.numel() > 0 and k.numel() > 0:
         recipe.run(q, k, v, scale, out, lse)
     else:
@@ -147,7 +149,8 @@ def _varlen_fake(*arguments: Any) -> Tensor:
 
 sageattn_op = define_op(
     "sageattn(Tensor q, Tensor k, Tensor v, bool heads_first, float? sm_scale, bool return_lse, str function, "
-    "bool is_causal, str qk_quant_gran, str pv_accum_dtype, bool smooth_k, bool smooth_v) -> (Tensor out, Tensor lse)",
+    "bool is_causal, str qk_quant_gran, str pv_accum_dtype, bool smooth_k, bool smooth_v, "
+    "Tensor? attn_mask=None) -> (Tensor out, Tensor lse)",
     _sageattn,
     _sageattn_fake,
 )

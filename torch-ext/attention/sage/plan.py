@@ -6,16 +6,16 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from .._arguments import require_choice
-from .._checks import check_device, check_shapes
+from .._checks import check_device, check_mask, check_shapes
 from .._gpu import HOPPER, OLDEST, Capability, Gpu
-from .._instances import SM90_FORWARD
+from .._instances import PLAIN, SM90_FORWARD
 from .._operand import Operand, dtype_name
 from .._tiling import Workload
 from ..exact.problem import MAX_HEAD_DIM
 from .formats import HALVES, HEAD_DIMS, Arithmetic
 from .pipeline import Recipe
 from .tensors import check_size
-from .tilings import choose_tiling
+from .tilings import OVERHEAD_KEYS, choose_tiling
 
 AUTOMATIC = "sageattn"
 FP16_FUNCTION = "sageattn_qk_int8_pv_fp16_cuda"
@@ -43,6 +43,9 @@ SMALL_MEAN_UNASKED = 1 / 4
 EXACT_SCORES_PER_US = {64: 15000.0, 96: 11900.0, 128: 11100.0}  # of one SM, with a tiling of speed 1
 BYTES_PER_US = 2.7e6
 QUANTIZING_US = 14.0  # whatever the size
+# The same for one SM of any other GPU. These are estimates from data sheets: 8-bit products run twice as fast.
+MMA_OPERATIONS_PER_US, MMA_BYTES_PER_US = 1.5e6, 1.0e4
+MMA_GAINS = {"fp16": 1.2, "fp8": 1.8}
 
 
 class Problem(NamedTuple):
@@ -55,6 +58,7 @@ class Problem(NamedTuple):
     accumulator: str = ""
     smooth_k: bool = True
     smooth_v: bool = False
+    mask: Operand | None = None
 
     def check(self) -> None:
         """Raise on bad input. Sizes may be symbolic."""
@@ -69,6 +73,9 @@ class Problem(NamedTuple):
         check_shapes(q, self.k, self.v, MAX_HEAD_DIM if self.function == AUTOMATIC else HEAD_DIMS[-1], "qkv")
         require_choice("qk_quant_gran", self.granularity, ("per_thread", "per_warp"))
         require_choice("function", self.function, (AUTOMATIC, VARLEN_FUNCTION, *_FUNCTIONS))
+        if self.mask is not None:
+            require_choice("function", self.function, (AUTOMATIC,))
+            check_mask("attn_mask", self.mask, q, (q.shape[0], q.shape[2], q.shape[1], self.k.shape[1]))
         if self.function in _FUNCTIONS:
             require_choice("pv_accum_dtype", self.accumulator, tuple(_FUNCTIONS[self.function][2]))
 
@@ -82,14 +89,14 @@ def make_plan(problem: Problem, gpu: Gpu | None) -> Recipe | None:
     check_size("q", problem.q.shape)
     check_size("k", problem.k.shape)
     widest = max(problem.q.shape[3], problem.v.shape[3])
-    if widest > HEAD_DIMS[-1]:
+    if widest > HEAD_DIMS[-1] or problem.mask is not None:
         return None
     head_dim = min(size for size in HEAD_DIMS if size >= widest)
 
     if function == AUTOMATIC:
-        if gpu is not None and capability == HOPPER and not _quantizing_pays(problem, gpu, head_dim):
-            return None
         arithmetic = _fastest_arithmetic(capability)
+        if gpu is not None and not _quantizing_pays(problem, gpu, head_dim, arithmetic):
+            return None
     elif function == VARLEN_FUNCTION:
         arithmetic = Arithmetic("fp16", "fp32")
     else:
@@ -112,17 +119,21 @@ def _fastest_arithmetic(capability: Capability) -> Arithmetic:
     return Arithmetic("fp16", "fp32")
 
 
-def _quantizing_pays(problem: Problem, gpu: Gpu, head_dim: int) -> bool:
+def _quantizing_pays(problem: Problem, gpu: Gpu, head_dim: int, arithmetic: Arithmetic) -> bool:
     if 0 in problem.q.shape or 0 in problem.k.shape:
         return False
     sequences, queries, heads, q_columns = problem.q.shape
     _, keys, kv_heads, v_columns = problem.v.shape
     work = Workload(sequences * heads, heads // kv_heads, queries, keys, problem.causal)
-    exact_dim = min(size for size in EXACT_SCORES_PER_US if size >= max(q_columns, v_columns))
-    exact_scores = min(
-        work.busiest_scores(gpu, x.tile_rows, x.tile_keys) / x.speed for x in SM90_FORWARD if x.head_dim == exact_dim
-    )
     # K and V are read twice, and written once.
-    moved = sequences * keys * kv_heads * (4 * (q_columns + v_columns) + 2 * head_dim)
+    moved = sequences * keys * kv_heads * (4 * (q_columns + v_columns) + (2 if arithmetic.fp8 else 3) * head_dim)
+    if gpu.capability != HOPPER:
+        exact = work.busiest_scores(gpu, 128, 64) * 4 * max(q_columns, v_columns, 64) / MMA_OPERATIONS_PER_US
+        scores = work.busiest_scores(gpu, 128, 64, OVERHEAD_KEYS)
+        attending = scores * 4 * head_dim / MMA_OPERATIONS_PER_US / MMA_GAINS[arithmetic.values]
+        return QUANTIZING_US + moved / (MMA_BYTES_PER_US * gpu.multiprocessors) + attending < exact
+    exact_dim = min(size for size in EXACT_SCORES_PER_US if size >= max(q_columns, v_columns))
+    plain = (x for x in SM90_FORWARD if x.head_dim == exact_dim and x.scope == PLAIN)
+    exact_scores = min(work.busiest_scores(gpu, x.tile_rows, x.tile_keys) / x.speed for x in plain)
     attending = choose_tiling("fp8", head_dim, work, gpu)[0].microseconds(work, gpu)
     return QUANTIZING_US + moved / BYTES_PER_US + attending < exact_scores / EXACT_SCORES_PER_US[exact_dim]

@@ -1,0 +1,116 @@
+"""Times of exact attention with masks and windows, and in float32, beside PyTorch's routes."""
+
+import math
+import statistics
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from triton.testing import do_bench
+
+from .shapes import Shape
+from .timing import ROUNDS
+
+Calls = dict[str, Callable[[], Tensor]]
+
+MASKED = Shape(4, 4096, 16, 16, 128, 128, False)
+WINDOW = 1024
+WINDOWED = [Shape(2, 16384, 2048 // dim, 2048 // dim, dim, dim, True) for dim in (64, 128, 256)]
+# Queries, keys and head size.
+FLOAT32 = [(512, 512, 64), (4096, 4096, 64), (4096, 4096, 128), (16384, 16384, 128), (128, 65536, 128)]
+# Two each of: one query, few keys, a head size of 32, and one of 96.
+FLOAT32_ODD = [
+    (1, 4096, 64),
+    (1, 65536, 128),
+    (65536, 16, 64),
+    (16384, 77, 128),
+    (1000, 1000, 32),
+    (4096, 4096, 32),
+    (1000, 1000, 96),
+    (3000, 5000, 96),
+]
+# Relative L2, against float64.
+ALLOWED_ERROR = {torch.bfloat16: 2**-8, torch.float32: 2e-6}
+
+
+def measure(lib: ModuleType) -> dict[str, Any]:
+    return {
+        "masks": [{"name": name, **_masked(lib, mask)} for name, mask in make_masks().items()],
+        "windows": [{"head_dim": shape.head_dim, **_windowed(lib, shape)} for shape in WINDOWED],
+        "float32": [_float32(lib, *sizes) for sizes in FLOAT32],
+        "float32_odd": [_float32(lib, *sizes) for sizes in FLOAT32_ODD],
+    }
+
+
+def make_masks() -> dict[str, Tensor]:
+    batch, length = MASKED.batch, MASKED.length
+    position = torch.arange(length, device="cuda")
+    document = position // (length // 8)
+    return {
+        "Random, (B, 1, S, S)": torch.rand(batch, 1, length, length, device="cuda") < 0.5,
+        "Half padding, (B, 1, 1, S)": (position < length // 2).repeat(batch, 1, 1, 1),
+        "8 documents, (1, 1, S, S)": (document[:, None] == document)[None, None],
+        "bfloat16 bias, (1, H, S, S)": torch.randn(
+            1, MASKED.heads, length, length, device="cuda", dtype=torch.bfloat16
+        ),
+    }
+
+
+def _masked(lib: ModuleType, mask: Tensor) -> dict[str, float]:
+    q, k, v = (x.transpose(1, 2) for x in MASKED.inputs())
+    ours, peer = (partial(f, q, k, v, mask) for f in (lib.scaled_dot_product_attention, scaled_dot_product_attention))
+    _check(ours()[-1, -1], q[-1, -1], k[-1, -1], v[-1, -1], mask[-1, -1])
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return _microseconds({"ours": ours, "cuDNN": peer})
+
+
+def _windowed(lib: ModuleType, shape: Shape) -> dict[str, float]:
+    q, k, v = shape.inputs()
+    causal = partial(lib.attention, q, k, v, causal=True)
+    windowed = partial(causal, window=(WINDOW, 0))
+    behind = torch.arange(shape.length - 256, shape.length, device="cuda")[:, None] - torch.arange(shape.length).cuda()
+    _check(windowed()[-1, -256:, -1], q[-1, -256:, -1], k[-1, :, -1], v[-1, :, -1], (behind >= 0) & (behind <= WINDOW))
+    return _microseconds({"window": windowed, "causal": causal})
+
+
+def _float32(lib: ModuleType, queries: int, keys: int, dim: int) -> dict[str, Any]:
+    q, k, v = (torch.randn(rows, dim, device="cuda") for rows in (queries, keys, keys))
+    scale = dim**-0.5
+    calls: Calls = {
+        "ours": partial(lib.softmax_attention, q, k, v, scale),
+        "efficient": partial(scaled_dot_product_attention, q[None, None], k[None, None], v[None, None]),
+        "matmuls": lambda: (q * scale @ k.T).softmax(1) @ v,
+    }
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = calls["ours"]()
+    scratch = torch.cuda.max_memory_allocated() - before - out.nbytes
+    error = _check(out[:256], q[:256], k, v)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        return {"sizes": [queries, keys, dim], "error": error, "scratch": scratch, **_microseconds(calls)}
+
+
+def _check(out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> float:
+    """Of one head. Returns the error."""
+    scores = q.double() @ k.double().T / math.sqrt(q.shape[1])
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    exact = scores.softmax(1) @ v.double()
+    error: float = ((out - exact).norm() / exact.norm()).item()
+    if not error <= ALLOWED_ERROR[q.dtype]:
+        raise RuntimeError(f"attention is wrong on K {tuple(k.shape)}: the relative error is {error:.2e}")
+    return error
+
+
+def _microseconds(calls: Calls) -> dict[str, float]:
+    names = list(calls)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(ROUNDS):
+        for name in names[turn:] + names[:turn]:
+            times[name].append(do_bench(calls[name], warmup=5, rep=25, return_mode="median"))
+    return {name: 1e3 * statistics.median(times[name]) for name in names}

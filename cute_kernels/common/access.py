@@ -1,0 +1,68 @@
+"""Loads, stores and copies on plain addresses. Global ones are 64 bits wide, and shared ones 32."""
+
+from enum import Enum
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+
+class Rows(NamedTuple):
+    """A (B, S, H, D) tensor whose rows are contiguous and 16-byte aligned. Strides count elements."""
+
+    address: Int64
+    sequence_stride: Int64
+    row_stride: Int64
+    head_stride: Int64
+    columns: Int32
+
+    def at(self, sequence: Int32, row: Int32, head: Int32, element_bytes: int) -> Int64:
+        index = Int64(sequence) * self.sequence_stride + Int64(row) * self.row_stride + Int64(head) * self.head_stride
+        return self.address + index * element_bytes
+
+
+class Reading(Enum):
+    SETTLED = "nc"  # written before this kernel started
+    ONCE = "nc.L2::cache_hint"  # the same, and the first to leave L2
+    FRESH = "cg"  # written by the kernel that this one waited for
+
+
+def load_if(
+    present: Boolean, address: Int64, otherwise: cutlass.Numeric, count: int = 1, reading: Reading = Reading.SETTLED
+) -> list[cutlass.Numeric]:
+    """`count` 32-bit values of `otherwise`'s type."""
+    targets, once = [f"{{$w{index}}}" for index in range(count)], reading is Reading.ONCE
+    lines = [
+        ".reg .pred present; setp.ne.b32 present, {$r0}, 0;",
+        ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;" * once,
+        *(f"mov.b32 {target}, {{$r2}};" for target in targets),
+        f"@present ld.global.{reading.value}{f'.v{count}' * (count > 1)}.b32",
+        f"{{{', '.join(targets)}}}, [{{$r1}}]{', policy' * once};",
+    ]
+    values = cute.arch.inline_ptx(
+        f"{{ {' '.join(lines)} }}",
+        write_only_types=[type(otherwise)] * count,
+        read_only_args=[Int32(present), address, otherwise],
+    )
+    return list(values) if count > 1 else [values]
+
+
+def store(space: str, address: Int32 | Int64, values: list[Int32] | list[Float32], when: Boolean | None = None) -> None:
+    """One, two or four 32-bit values, to "global" or "shared" memory."""
+    sources = ", ".join(f"{{$r{index + 1}}}" for index in range(len(values)))
+    vector = f".v{len(values)}" * (len(values) > 1)
+    cute.arch.inline_ptx(
+        f"st.{space}{vector}.b32 [{{$r0}}], {{{sources}}};", read_only_args=[address, *values], predicate=when
+    )
+
+
+def copy_async(target: Int32, source: Int64, size: Int32, when: Boolean | None = None) -> None:
+    """Fill 16 bytes of shared memory: `size` from `source`, and the rest with zeros."""
+    cute.arch.inline_ptx(
+        "cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};", read_only_args=[target, source, size], predicate=when
+    )
+
+
+def wait_for_copies() -> None:
+    cute.arch.inline_ptx("cp.async.wait_all;")

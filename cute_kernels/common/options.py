@@ -1,0 +1,109 @@
+"""What general kernels add to plain attention: a window, a mask, a softcap and sinks."""
+
+import math
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64, Uint32
+
+from ..instances import PLAIN, WINDOWED, ForwardInstance
+from .access import load_if
+from .arguments import Forward
+from .fragments import WARP_ROWS, select
+from .mask import WarpMask
+
+
+@dataclass(frozen=True)
+class KeyTiles:
+    """The key tiles that a tile of rows visits, at least one.
+
+    An entry is twice a tile's number, plus 1 if the mask must be applied to it. Without a mask they are consecutive.
+    """
+
+    first: Int32
+    count: Int32
+    listed: (
+        Int64 | None
+    )  # address of the count, then the entries; 0 without a mask, and None unless the kernel is general
+
+    @staticmethod
+    def of(config: ForwardInstance, args: Forward, sequence: Int32, head: Int32, row: Int32) -> "KeyTiles":
+        tile_rows, tile_keys = config.tile_rows, config.tile_keys
+        if config.scope == PLAIN:
+            return KeyTiles(Int32(0), args.visibility.tiles_touched(row, tile_rows, tile_keys), None)
+        first, end = args.visibility.tile_range(row, tile_rows, tile_keys)
+        if config.scope == WINDOWED:
+            return KeyTiles(first, end - first, None)
+        listed = args.mask.list_of(sequence, head, Int32(Uint32(row) // tile_rows))
+        return KeyTiles(first, load_if(listed != 0, listed, end - first)[0], listed)
+
+    def number(self, index: Int32) -> Int32:
+        return self.first + index if self.listed is None else self.entry(index) >> 1
+
+    def entry(self, index: Int32) -> Int32:
+        """Past the end, one that needs no mask."""
+        if self.listed is None:
+            return 2 * (self.first + index)
+        present = (self.listed != 0) & (index < self.count)
+        return load_if(present, self.listed + Int64(4 * index + 4), 2 * (self.first + index))[0]
+
+
+@dataclass(frozen=True)
+class Options:
+    """For a warp's 16 rows."""
+
+    args: Forward
+    mask: WarpMask
+    general: bool  # or else there is only the scale and the causal mask
+
+    @staticmethod
+    def of(
+        config: ForwardInstance, args: Forward, sequence: Int32, head: Int32, warp_row: Int32, buffer: Int32
+    ) -> "Options":
+        start = args.mask.start(sequence, head)
+        return Options(
+            args, WarpMask(args.mask, args.visibility, config.tile_keys, buffer, start, warp_row), config.general
+        )
+
+    def first_key(self, entry: Int32) -> Int32:
+        return (entry >> 1) * self.mask.tile_keys
+
+    @cute.jit
+    def fetch(self, entry: Int32) -> None:
+        """Start copying what `apply` needs of the mask."""
+        if cutlass.const_expr(self.general):
+            if entry & 1 != 0:
+                self.mask.fetch(self.first_key(entry))
+
+    @cute.jit
+    def apply(self, scores: cute.Tensor, entry: Int32) -> None:
+        """Turn products into finished scores: scaled, capped and masked."""
+        visibility, warp_row, first_key = self.args.visibility, self.mask.warp_row, self.first_key(entry)
+        self._scale(scores)
+        if cutlass.const_expr(self.general):
+            if self.args.softcap != 0.0:
+                self._cap(scores)
+            if entry & 1 != 0:
+                self.mask.apply(scores, first_key)
+            if first_key < visibility.first_key(warp_row + (WARP_ROWS - 1)):
+                visibility.hide_before_window(scores, warp_row, first_key, Float32(-math.inf))
+        if first_key + self.mask.tile_keys > visibility.key_count(warp_row):
+            visibility.hide(scores, warp_row, first_key, Float32(-math.inf))
+
+    def _scale(self, scores: cute.Tensor) -> None:
+        for index in range(cute.size(scores)):
+            scores[index] *= self.args.scale
+
+    def _cap(self, scores: cute.Tensor) -> None:
+        cap = self.args.softcap
+        # The reciprocal of a cap near float32's largest is subnormal, so take a quarter of the cap.
+        inverse = cute.arch.rcp_approx(select(cap > 1.0, cap * 0.25, cap)) * select(
+            cap > 1.0, Float32(0.25), Float32(1.0)
+        )
+        for index in range(cute.size(scores)):
+            scores[index] = cap * cute.math.tanh(scores[index] * inverse)
+
+
+def sink_of(args: Forward, head: Int32) -> Float32:
+    return load_if(args.sinks != 0, args.sinks + 4 * Int64(head), Float32(-math.inf))[0]

@@ -1,0 +1,1 @@
+"""float32 attention on the tensor cores, from pairs of float16."""

@@ -1,0 +1,145 @@
+"""float32 attention forward, on wgmma or mma.sync. `block` has the arithmetic and the map of shared memory.
+
+K and V reach shared memory in one of two ways.
+
+In turns, which suits mma.sync and few rows. All warps load and split them, and the block meets twice a step:
+    K is stored and V's buffer is free, so V is split under Q·Kᵀ
+    V is stored and K's buffer is free, so the next K is split under P·V
+
+In stages. An earlier kernel has split them (`images`). One thread of a last warpgroup copies K and V alternately
+into one `Ring`. The other warpgroups run freely, so one's softmax runs under another's products.
+"""
+
+import cuda.bindings.driver as cuda
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Uint32
+
+from ..common.arguments import Forward
+from ..common.fragments import by_rows, make_accumulator
+from ..instances import Float32Forward
+from .block import WARPGROUP_THREADS, Block, shared_bytes
+from .images import first_image, load_image, make_images
+from .softmax import ExactSoftmax
+
+# For the producer and for a consumer, by the number of consumer warpgroups.
+REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
+
+
+def _meet(block: Block) -> None:
+    if block.config.wgmma:
+        cute.arch.fence_view_async_shared()
+    cute.arch.sync_threads()
+
+
+@cute.jit
+def _take_turns(block: Block) -> None:
+    q_values, k_values, v_values = block.load_q(), block.k.make_registers(), block.v.make_registers()
+    steps = block.steps()
+    entry, following = steps.entry(steps.begin), steps.entry(steps.begin + 1)
+    block.k.load(k_values, block.options.first_key(entry))
+    block.v.load(v_values, block.options.first_key(entry))
+    block.prefetch(following)
+    block.options.fetch(entry)
+    block.q.store(q_values)
+    block.k.store(k_values)
+    softmax = ExactSoftmax.create(by_rows(make_accumulator(block.config.value_dim)))
+
+    for step in cutlass.range(steps.begin, steps.end, unroll=1):
+        later = steps.entry(step + 2)
+        _meet(block)
+        scores = block.start_scores(block.k)
+        block.v.store(v_values)
+        block.k.load(k_values, block.options.first_key(following))
+        block.end_scores(scores, block.k)
+        decays = block.weigh(scores, entry, following, softmax)
+
+        _meet(block)
+        sums, units = block.start_sums(scores, block.v)
+        if step + 1 < steps.end:
+            block.k.store(k_values)
+            block.v.load(v_values, block.options.first_key(following))
+            block.prefetch(later)
+        block.wait()
+        softmax.accumulate(decays, sums, units)
+        entry, following = following, later
+    block.store(softmax)
+
+
+@cute.jit
+def _produce(block: Block) -> None:
+    config, steps, ring = block.config, block.steps(), block.ring
+    images = first_image(config, block.args, block.sequence, block.head)
+    cute.arch.inline_ptx("griddepcontrol.wait;")
+    for use in cutlass.range(2 * (steps.end - steps.begin), unroll=1):
+        image = images + Int64(2 * steps.tiles.number(steps.begin + (use >> 1)) + (use & 1)) * config.image_bytes
+        ring.wait_freed(Uint32(use))
+        ring.expect(Uint32(use), config.image_bytes)
+        load_image(block.k.in_stage(ring.stage(use)), image, ring.filled(use))
+
+
+@cute.jit
+def _consume(block: Block) -> None:
+    q_values, steps, ring = block.load_q(), block.steps(), block.ring
+    entry = steps.entry(steps.begin)
+    block.options.fetch(entry)
+    block.q.store(q_values)
+    cute.arch.fence_view_async_shared()
+    cute.arch.barrier(barrier_id=1 + (block.warp >> 2), number_of_threads=WARPGROUP_THREADS)
+    softmax = ExactSoftmax.create(by_rows(make_accumulator(block.config.value_dim)))
+
+    for step in cutlass.range(steps.begin, steps.end, unroll=1):
+        use, following = 2 * Uint32(step - steps.begin), steps.entry(step + 1)
+        k, v = block.k.in_stage(ring.stage(use)), block.v.in_stage(ring.stage(use + 1))
+        ring.wait_filled(use)
+        scores = block.start_scores(k)
+        block.end_scores(scores, k)
+        # A bulk copy could overtake the loads of K's sizes. Those of V's are used before its product.
+        cute.arch.fence_view_async_shared()
+        cute.arch.sync_warp()
+        ring.free(use)
+        decays = block.weigh(scores, entry, following, softmax)
+
+        ring.wait_filled(use + 1)
+        sums, units = block.start_sums(scores, v)
+        block.wait()
+        ring.free(use + 1)
+        softmax.accumulate(decays, sums, units)
+        entry = following
+    block.store(softmax)
+
+
+@cute.kernel
+def attention_forward_float32(config: cutlass.Constexpr[Float32Forward], args: Forward) -> None:
+    if cutlass.const_expr(config.arch != "8.0"):
+        cute.arch.inline_ptx("griddepcontrol.launch_dependents;")
+    block = Block.locate(config, args)
+    if cutlass.const_expr(config.stages == 0):
+        _take_turns(block)
+    else:
+        if cute.arch.thread_idx()[0] == 0:
+            block.ring.initialize(4 * config.warpgroups)
+        cute.arch.mbarrier_init_fence()
+        cute.arch.sync_threads()
+        if block.warp < 4 * config.warpgroups:
+            cute.arch.setmaxregister_increase(REGISTERS[config.warpgroups][1])
+            _consume(block)
+        else:
+            cute.arch.setmaxregister_decrease(REGISTERS[config.warpgroups][0])
+            if block.warp == 4 * config.warpgroups:
+                with cute.arch.elect_one():
+                    _produce(block)
+
+
+def start(config: Float32Forward, args: Forward, blocks: Int32, stream: cuda.CUstream) -> None:
+    if config.stages:
+        make_images(config, args, stream)
+    attention_forward_float32(config, args).launch(
+        grid=(blocks, 1, 1),
+        block=((config.warpgroups + (config.stages > 0)) * WARPGROUP_THREADS, 1, 1),
+        smem=shared_bytes(config),
+        min_blocks_per_mp=config.blocks_per_sm,
+        preferred_smem_carveout=-1,  # the driver's choice, and not one made for the build machine's GPU
+        stream=stream,
+        use_pdl=config.stages > 0,
+    )

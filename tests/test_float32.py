@@ -1,0 +1,165 @@
+"""float32 attention is true float32, whatever the size of its values."""
+
+import math
+import random
+
+import pytest
+import torch
+from oracle import FLOAT32_ERROR, check, in_random_layout, make_qkv, plain_attention, randn, relative_l2
+
+each_family = pytest.mark.usefixtures("each_family")
+
+
+def floats(device, queries, keys, dim):
+    return [randn(device, rows, dim, dtype=torch.float32) for rows in (queries, keys, keys)]
+
+
+def exact(q, k, v, scale=None, **options):
+    return plain_attention(*(x.double()[None, :, None] for x in (q, k, v)), scale, **options)[0][0, :, 0]
+
+
+@each_family
+@pytest.mark.edge
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1, 1), (512, 512, 64), (1, 70001, 128), (3000, 3, 32), (130, 5000, 96), (77, 333, 255), (300, 900, 256)],
+)
+def test_error_on_normal_inputs(lib, device, shape):
+    q, k, v = floats(device, *shape)
+    assert relative_l2(lib.attention(q, k, v), exact(q, k, v)) <= FLOAT32_ERROR
+
+
+@each_family
+@pytest.mark.gpu
+@pytest.mark.parametrize(("queries", "keys", "dim"), [(40000, 32768, 128), (40000, 2**20, 32), (2, 2**22, 64)])
+@pytest.mark.parametrize("mean", [0, 5])
+def test_error_does_not_grow_with_the_keys(lib, queries, keys, dim, mean):
+    q, k, v = floats("cuda", queries, keys, dim)
+    v += mean
+    assert relative_l2(lib.attention(q, k, v)[:32], exact(q[:32], k, v)) <= FLOAT32_ERROR
+
+
+@each_family
+@pytest.mark.parametrize(
+    ("q_size", "k_size", "v_size"),
+    [(1e30, 1e-30, 1e30), (1e-35, 1e35, 1e-35), (1e17, 1e17, 1e-20), (1e-17, 1e-17, 1e35), (1e-4, 1e-4, 7e4)],
+)
+def test_very_large_and_very_small_values(lib, device, q_size, k_size, v_size):
+    q, k, v = (x * size for x, size in zip(floats(device, 200, 700, 64), (q_size, k_size, v_size)))
+    scale = 0.125 / q_size / k_size
+    assert relative_l2(lib.attention(q, k, v, scale), exact(q, k, v, scale)) <= FLOAT32_ERROR
+
+
+@each_family
+def test_huge_rows_do_not_blunt_their_neighbours(lib, device):
+    q, k, v = floats(device, 300, 300, 64)
+    q[1::2] *= 1e20
+    k[1::3] *= 1e12
+    v[2::3] *= 1e25
+    mask = torch.arange(300, device=device) % 3 == 0
+    assert relative_l2(lib.attention(q, k, v, mask=mask)[::2], exact(q, k, v, mask=mask)[::2]) <= FLOAT32_ERROR
+
+
+@each_family
+def test_channels_of_different_sizes_each_keep_their_precision(lib, device):
+    q, k, v = floats(device, 300, 300, 64)
+    sizes = torch.logspace(-2, 2, 64, device=device)
+    q, k, v = q * sizes, k / sizes, v * sizes
+    assert relative_l2(lib.attention(q, k, v) / sizes, exact(q, k, v) / sizes) <= FLOAT32_ERROR
+
+
+@each_family
+@pytest.mark.parametrize("scale", [0.0, 1e6, -1e30])
+def test_huge_scores_keep_their_ties_across_splits(lib, device, scale):
+    q, k, v = floats(device, 5, 3000, 8)
+    q, k = q.sign(), k.sign()
+    assert relative_l2(lib.attention(q, k, v, scale), exact(q, k, v, scale)) <= FLOAT32_ERROR
+
+
+@each_family
+@pytest.mark.edge
+@pytest.mark.parametrize("case", range(30))
+def test_random_calls(lib, device, case):
+    rng = random.Random(case)
+    queries, keys = (rng.choice([1, 2, 63, 64, 65, 129, rng.randint(1, 1500)]) for _ in range(2))
+    dim, value_dim = (rng.choice([32, 64, 96, 128, 256, 4 * rng.randint(1, 64), rng.randint(1, 256)]) for _ in "dv")
+    kv_heads = rng.randint(1, 3)
+    shape = (rng.randint(1, 3), queries, keys, kv_heads * rng.randint(1, 3), kv_heads, dim, value_dim)
+    q, k, v = (in_random_layout(rng, x) for x in make_qkv(device, *shape, dtype=torch.float32))
+    expected, _ = check(lib, q, k, v, causal=(causal := rng.random() < 0.5))
+
+    out = in_random_layout(rng, torch.full_like(expected, math.nan))
+    assert torch.equal(lib.attention(q, k, v, causal=causal, out=out), expected)
+    assert (~out._base.isnan()).sum() == out.numel(), "wrote outside of out"
+
+
+@each_family
+@pytest.mark.parametrize("operand", range(3))
+def test_nan_reaches_exactly_the_rows_that_read_it(lib, device, operand):
+    tensors = make_qkv(device, queries=300, keys=300, dtype=torch.float32)
+    tensors[operand][1, 200, 1, 5] = math.nan
+    assert check(lib, *tensors)[0].isnan().any()
+
+
+@each_family
+@pytest.mark.edge
+def test_offsets_past_32_bits(lib, device):
+    compact = floats(device, 260, 260, 128)
+    q, k, v, out = torch.empty(260, 2**23, device=device)[:, :512].split(128, 1)
+    for view, values in zip((q, k, v), compact):
+        view.copy_(values)
+    assert torch.equal(lib.attention(q, k, v, out=out), lib.attention(*compact))
+
+
+@each_family
+@pytest.mark.parametrize(("batch", "heads"), [(70000, 1), (1, 65536)])
+def test_more_than_65535_sequences_or_heads(lib, device, batch, heads):
+    check(lib, *make_qkv(device, batch, 2, 2, heads, heads, 16, dtype=torch.float32), causal=True)
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_all_three_launches(lib):
+    q, k, v = floats("cuda", 4096, 4096, 64)
+    plan = lib.explain(q, k, v).method
+    assert (plan.instance.stages > 0, plan.splits > 1) == (True, True)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = lib.softmax_attention(q, k, v, 0.125)
+    for tensor in (q, k, v):
+        tensor.normal_()
+        graph.replay()
+        assert relative_l2(out, exact(q, k, v)) <= FLOAT32_ERROR
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(70, 150), (0, 5), (5, 0)])
+def test_softmax_attention(lib, device, queries, keys):
+    q, k, v = floats(device, queries, keys, 48)
+    expected = lib.attention(q, k, v, 0.3)
+    with torch.autocast(device, torch.bfloat16):
+        assert torch.equal(lib.softmax_attention(q, k, v, 0.3), expected)
+    assert torch.equal(lib.ops.softmax_attention(q, k, v, 0.3), expected)
+
+
+def test_softmax_attention_is_a_citizen_of_torch(lib, device):
+    q, k, v = floats(device, 70, 150, 48)
+    torch.library.opcheck(lib.ops.softmax_attention, (q.T.contiguous().T, k, v, 0.3))
+    compiled = torch.compile(lib.softmax_attention, fullgraph=True, dynamic=True)
+    out = compiled(q.requires_grad_(), k, v, 0.3)
+    assert torch.equal(out, lib.attention(q, k, v, 0.3))
+    with pytest.raises(NotImplementedError, match="softmax_attention has no backward"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda q, k, v: (q.half(), k, v, 1.0), TypeError, "Q is float16; it must be float32"),
+        (lambda q, k, v: (q, k[None], v, 1.0), ValueError, r"K has shape \(1, 9, 8\)"),
+        (lambda q, k, v: (q, k, v[:, :4], 1.0), ValueError, r"V has shape \(9, 4\)"),
+        (lambda q, k, v: (q, k, v[:4], 1.0), ValueError, "V has length 4"),
+        (lambda q, k, v: (q, k, v, None), TypeError, "scale is None"),
+        (lambda q, k, v: (q, k, v, math.inf), ValueError, "scale is inf"),
+    ],
+)
+def test_softmax_attention_names_a_fault(lib, device, change, error, message):
+    with pytest.raises(error, match=message):
+        lib.softmax_attention(*change(*floats(device, 5, 9, 8)))

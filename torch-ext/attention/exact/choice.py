@@ -1,0 +1,89 @@
+"""Which built instance serves a problem, and into how many splits its keys go."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+from .._gpu import Gpu
+from .._instances import ARCHS, FORWARD, GENERAL, PLAIN, WINDOWED, Float32Forward, ForwardInstance
+from .._operand import dtype_name
+from .._tiling import MAX_COUNT, Workload, ceil_div
+from .problem import Problem
+
+# What float32 calls cost on an H100: a block's start and end, in keys; a further launch; and moving a byte.
+BLOCK_OVERHEAD_KEYS, LAUNCH_NS, BYTE_NS = 48, 2500, 1 / 2500
+START_NS = 1500
+# Splits stop at this many rounds of blocks, which bounds their memory.
+MAX_SPLIT_ROUNDS = 3
+# Rounding errors grow with the steps that one block sums, so longer sums are split even on a full GPU.
+ACCURATE_STEPS, MAX_ACCURACY_SPLITS = 2048, 8
+
+
+def workload(problem: Problem, tile_rows: int = 0) -> Workload:
+    """A window counts as the keys that a tile of rows sees."""
+    sequences, queries, heads, _ = problem.q.shape
+    _, keys, kv_heads, _ = problem.k.shape
+    diagonal, lowest = problem.bounds()
+    span = diagonal - lowest + tile_rows
+    windowed = lowest > -queries and span < keys
+    return Workload(
+        sequences * heads, heads // kv_heads, queries, span if windowed else keys, problem.causal and not windowed
+    )
+
+
+def choose_instance(problem: Problem, family: str, gpu: Gpu) -> tuple[ForwardInstance, int]:
+    options = set(problem.options())
+    scope = GENERAL if options - {"window", "sinks"} else WINDOWED if options else PLAIN
+    kind = (family, ARCHS[gpu.capability.major], dtype_name(problem.q.dtype), scope)
+    choices = []
+    for instance in _candidates(*kind, problem.q.shape[3], problem.v.shape[3]):
+        work = workload(problem, instance.tile_rows)
+        if isinstance(instance, Float32Forward):
+            cost, splits = _best_split(instance, work, gpu)
+        else:
+            cost, splits = work.busiest_scores(gpu, instance.tile_rows, instance.tile_keys) / instance.speed, 1
+        choices.append((cost, instance, splits))
+    return min(choices, key=lambda choice: choice[0])[1:]
+
+
+@cache
+def _candidates(family: str, arch: str, dtype: str, scope: int, head_dim: int, value_dim: int) -> list[ForwardInstance]:
+    """The tilings of the smallest head sizes that hold the problem's."""
+    able = [x for x in FORWARD if (x.family, x.arch, x.dtype) == (family, arch, dtype) and x.scope >= scope]
+    value_dim = min(value_dim, max(x.value_dim for x in able))
+    fitting = [x for x in able if x.head_dim >= head_dim and x.value_dim >= value_dim]
+    smallest = min((x.head_dim + x.value_dim, x.scope) for x in fitting)
+    return [x for x in fitting if (x.head_dim + x.value_dim, x.scope) == smallest]
+
+
+def _best_split(instance: Float32Forward, work: Workload, gpu: Gpu) -> tuple[float, int]:
+    """The shortest time, in nanoseconds, and the splits that give it."""
+    tiles, steps = work.slices * ceil_div(work.queries, instance.tile_rows), ceil_div(work.keys, instance.tile_keys)
+    sms, fewest = gpu.multiprocessors, min(ceil_div(steps, ACCURATE_STEPS), MAX_ACCURACY_SPLITS)
+    image_bytes = work.slices // work.group * steps * 2 * instance.image_bytes
+    imaging = LAUNCH_NS + 2 * image_bytes * BYTE_NS if instance.stages else 0
+
+    # A block that has its SM to itself leaves it idle while its Q arrives.
+    idle = START_NS if instance.blocks_per_sm == 1 else 0
+
+    def time(splits: int) -> float:
+        blocks = ceil_div(tiles * splits, sms)
+        scores = blocks * instance.tile_rows * (ceil_div(steps, splits) * instance.tile_keys + BLOCK_OVERHEAD_KEYS)
+        # Blocks that share an SM fill one another's waits.
+        slowdown = math.sqrt(instance.blocks_per_sm / min(blocks, instance.blocks_per_sm))
+        part_bytes = splits * work.slices * work.queries * instance.value_dim * 4
+        return (
+            imaging
+            + (blocks - 1) * idle
+            + scores / instance.speed * slowdown
+            + (splits > 1) * (LAUNCH_NS + part_bytes * BYTE_NS)
+        )
+
+    counts = (min(blocks * sms // tiles, steps) for blocks in range(1, MAX_SPLIT_ROUNDS * instance.blocks_per_sm + 1))
+    # Equal shares of whole steps may leave the last splits empty.
+    options = {ceil_div(steps, ceil_div(steps, max(count, fewest))) for count in (1, *counts)}
+    # The merge numbers each four columns of its rows.
+    if work.slices * work.queries * instance.value_dim // 4 > MAX_COUNT:
+        options = {1}
+    return min((time(splits), splits) for splits in options)
