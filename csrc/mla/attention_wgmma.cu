@@ -182,7 +182,8 @@ struct Leader : Consumer<kDtype, kLeftPanels / 2> {
         wgmma::wait<0>();
         wgmma::pin(scores);
         if (last) shared.query_ring().free({});
-        const float2 decay = softmax.weigh<kDtype>(p, scores, work.key_begin + step * kStepKeys, weights, [&](float2 by) { this->shrink(by); });
+        const float2 decay = softmax.weigh<kDtype>(p, scores, work.key_begin + step * kStepKeys, weights,
+                                                   [&](float2 by) { this->shrink(by); });
         this->gather(weights, shared.left[left_at.stage], step == 0);
         if (last) inverse = softmax.close();
         mail(weights, decay, inverse);

@@ -46,22 +46,17 @@ struct WarpRows {
   }
 };
 
-#ifndef PK
-#define PK 64
-#endif
-#ifndef PQ
-#define PQ 16
-#endif
-// Memory would be idle while the schedule is made, so each block brings some rows of Q and of the cache into L2. More
-// would hold up the loads that follow.
+// Memory would be idle while the schedule is made, so each block brings some rows of Q and of the cache into L2. The
+// keys of all blocks fill a third of it.
 __device__ inline void prefetch_inputs(const Params& p, int thread) {
-  constexpr int kKeys = PK, kQueries = PQ;
+  constexpr int kKeys = 112, kQueries = 16;
   const int index = (thread < kKeys ? thread : thread - kKeys) * gridDim.x + blockIdx.x;
   Source row{};
   if (thread < kKeys) {
     const int entry = p.page_size.quotient(index);
     const uint32_t page = entry < p.index_count ? __ldg(p.kv_indices + entry) : p.pages;
-    row = {p.by_page(p.latent, page, index), p.by_page(p.rope, page, index), entry < __ldg(p.kv_indptr + p.requests) && page < p.pages};
+    row = {p.by_page(p.latent, page, index), p.by_page(p.rope, page, index),
+           entry < __ldg(p.kv_indptr + p.requests) && page < p.pages};
   } else if (thread < kKeys + kQueries) {
     row = {p.by_token(p.q_latent, index), p.by_token(p.q_rope, index), index < p.tokens * p.heads.value};
   }

@@ -40,7 +40,8 @@ struct Softmax {
   // Turns the scores of the keys from `key` on into the A operand of P·V. Returns what the output so far shrinks by,
   // which `shrink` is told if any row's maximum has moved.
   template <Dtype kDtype, int kCount, typename Shrink>
-  __device__ float2 weigh(const Params& p, float (&scores)[kCount], int key, uint32_t (&weights)[kCount / 2], Shrink shrink) {
+  __device__ float2 weigh(const Params& p, float (&scores)[kCount], int key, uint32_t (&weights)[kCount / 2],
+                          Shrink shrink) {
     if (__any_sync(kWholeWarp, scales_first || min(limit[0], limit[1]) - key <= 2 * kCount - 7)) {
       const float factor = scales_first ? p.scale : 1.0f;
 #pragma unroll
