@@ -137,6 +137,12 @@ def test_softmax_attention(lib, device, queries, keys):
     with torch.autocast(device, torch.bfloat16):
         assert torch.equal(lib.softmax_attention(q, k, v, 0.3), expected)
     assert torch.equal(lib.ops.softmax_attention(q, k, v, 0.3), expected)
+    for moved in (
+        [x.T.contiguous().T for x in (q, k, v)],
+        [x[:, 1:] for x in (q, k, v)],
+        [x[::2, :8] for x in (q, k, v)],
+    ):
+        assert torch.equal(lib.softmax_attention(*moved, 0.3), lib.attention(*moved, 0.3))
 
 
 def test_softmax_attention_is_a_citizen_of_torch(lib, device):

@@ -36,7 +36,7 @@ def test_random_blocks_in_random_layouts(lib, device, case):
 
 @pytest.mark.edge
 @pytest.mark.parametrize("mask_dtype", MASK_DTYPES[:4], ids=str)
-@pytest.mark.parametrize("keys", [512, 515, 518])
+@pytest.mark.parametrize("keys", [512, 515, 518, 528])
 def test_one_element_makes_a_tile_mixed(lib, device, mask_dtype, keys):
     """Each head has one odd element, at a corner of a tile or of a word."""
     places = [(0, 0), (0, 1), (15, 3), (16, 127), (127, 128), (128, 255), (299, 510), (299, keys - 1)]
@@ -46,6 +46,16 @@ def test_one_element_makes_a_tile_mixed(lib, device, mask_dtype, keys):
         odd[head][place] = True
     for kept in (odd, ~odd):
         check(lib, q * 0, k, v, mask=as_mask(kept, mask_dtype))
+
+
+@pytest.mark.edge
+@pytest.mark.parametrize("mask_dtype", MASK_DTYPES[:4], ids=str)
+def test_rows_that_end_within_a_chunk(lib, device, mask_dtype):
+    """Under memcheck, this shows a read past the mask's end."""
+    for keys in (1, 7, 17, 129, 143, 260):
+        q, k, v = make_qkv(device, 1, 3, keys)
+        for rows in (1, 3):
+            check(lib, q, k, v, mask=as_mask(randn(device, rows, keys) > -0.5, mask_dtype))
 
 
 @pytest.mark.gpu

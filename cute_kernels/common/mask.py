@@ -1,7 +1,7 @@
 """A mask tensor, read in place.
 
 Each warp copies its 16 rows of a key tile into its own shared memory, a step ahead. Rows are copied in aligned chunks
-of 16 bytes and keep their misalignment there, so odd lengths cost no more than even ones.
+of 16 bytes and keep their misalignment there, so odd lengths cost little more than even ones.
 """
 
 from dataclasses import dataclass
@@ -113,10 +113,14 @@ class WarpMask:
         size = self.mask.of_kind("size")
         keys = cutlass.min(self.visibility.keys - first_key, self.tile_keys)
         cute.arch.sync_warp()
-        if self.mask.key_stride == Int64(size):
-            self._copy(first_key, keys * size)
-        else:
-            self._gather(first_key, keys, size)
+        # A chunk may reach past this tile, but not past the row: its last keys are gathered.
+        ends = Int32(self.start | self.mask.row_stride) | self.visibility.keys * size
+        spare = self.visibility.keys - first_key - select(ends & (CHUNK - 1) == 0, Int32(0), Int32(CHUNK))
+        copied = select(self.mask.key_stride == Int64(size), cutlass.min(cutlass.max(spare, 0), keys), Int32(0))
+        if copied > 0:
+            self._copy(first_key, copied * size)
+        if copied < keys:
+            self._gather(first_key, copied, keys, size)
 
     @cute.jit
     def apply(self, scores: cute.Tensor, first_key: Int32) -> None:
@@ -151,19 +155,19 @@ class WarpMask:
         for index, source in enumerate(sources):
             left = row_bytes + (Int32(source) & (CHUNK - 1)) - offset
             target = buffer + offset + 4 * index * (buffer_bytes(self.tile_keys) // WARP_ROWS)
-            copy_async(target, (source & -CHUNK) + Int64(offset), cutlass.min(left, CHUNK), left > 0)
+            copy_async(target, (source & -CHUNK) + Int64(offset), Int32(CHUNK), left > 0)
 
     @cute.jit
-    def _gather(self, first_key: Int32, keys: Int32, size: Int32) -> None:
-        """Element by element, where keys are not side by side. Two lanes take a row."""
+    def _gather(self, first_key: Int32, begin: Int32, keys: Int32, size: Int32) -> None:
+        """Element by element. Two lanes take a row."""
         lane = _lane_at(first_key)
         source, place = self._source(lane & 15, first_key), self._place(lane & 15, first_key)
-        for done in cutlass.range(0, keys, 2 * GATHERED_AT_ONCE, unroll=1):
+        for done in cutlass.range(begin, keys, 2 * GATHERED_AT_ONCE, unroll=1):
             self._gather_keys(source, place, done + (lane >> 4), keys, size)
 
     def _gather_keys(self, source: Int64, place: Int32, first: Int32, keys: Int32, size: Int32) -> None:
-        own = [first + 2 * index for index in range(GATHERED_AT_ONCE)]
-        values = [load_element(source + Int64(cutlass.min(key, keys - 1)) * self.mask.key_stride, size) for key in own]
+        own = [cutlass.min(first + 2 * index, keys - 1) for index in range(GATHERED_AT_ONCE)]
+        values = [load_element(source + Int64(key) * self.mask.key_stride, size) for key in own]
         for key, value in zip(own, values, strict=True):
             cute.arch.inline_ptx(
                 _by_size("st.shared.uBITS [{$r1}], {$r2};"), read_only_args=[size, place + key * size, value]

@@ -31,10 +31,12 @@ class Results(NamedTuple):
         lane = cute.arch.lane_idx()
         odd = (lane & 1) != 0
         column = (lane & 1) * 8 + (lane & 2) * 2
+        out = self.out
+        start = Int64(sequence) * out.sequence_stride + Int64(head) * out.head_stride + Int64(column)
         for row in range(ROWS):
             index = warp_row + first_row() + 8 * row
-            address = self.out.at(sequence, index, head, ELEMENT_BYTES) + Int64(column * ELEMENT_BYTES)
-            limit = select(index < self.queries, self.out.columns - column, Int32(0))
+            address = out.address + (start + Int64(index) * out.row_stride) * ELEMENT_BYTES
+            limit = select(index < self.queries, out.columns - column, Int32(0))
             for block in range(0, cute.size(packed, [1]), 2):
                 left, right = packed[row, block], packed[row, block + 1]
                 traded = cute.arch.shuffle_sync_bfly(select(odd, left, right), 1)

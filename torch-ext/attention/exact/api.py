@@ -9,10 +9,10 @@ from torch import Tensor
 
 from .._arguments import integer_pair, optional_number, require_flag, require_tensor
 from .._gpu import HOPPER, Capability, Gpu, gpu_of
-from .._library import autocast_dtype, autocast_inputs
+from .._library import autocast_dtype, autocast_inputs, may_skip_dispatcher
 from .._no_gradients import refuse_tangents
 from .._operand import describe_any, dtype_name
-from .ops import attention_into_op, dispatch, overlaps_input, softmax_attention_op
+from .ops import attention_into_op, compute_matrices, dispatch, overlaps_input, softmax_attention_op
 from .plan import Plan, make_plan
 from .problem import DTYPES, UNBOUNDED, Call
 
@@ -70,13 +70,13 @@ def attention(
 
 def softmax_attention(Q: Tensor, K: Tensor, V: Tensor, scale: float) -> Tensor:
     """softmax(scale * Q·Kᵀ)·V in float32, whatever autocast asks: (M, d), (N, d) and (N, d) give (M, d)."""
-    for name, tensor in (("Q", Q), ("K", K), ("V", V)):
-        require_tensor(name, tensor)
-    if scale is None:
+    q, k, v = require_tensor("Q", Q), require_tensor("K", K), require_tensor("V", V)
+    factor = optional_number("scale", scale)
+    if factor is None:
         raise TypeError("scale is None; it must be a Python number")
-    refuse_tangents("softmax_attention", Q, K, V)
-    out: Tensor = softmax_attention_op(Q, K, V, optional_number("scale", scale))
-    return out
+    refuse_tangents("softmax_attention", q, k, v)
+    direct = q.is_cuda and may_skip_dispatcher(q, k, v)
+    return compute_matrices(q, k, v, factor) if direct else softmax_attention_op(q, k, v, factor)
 
 
 def explain(

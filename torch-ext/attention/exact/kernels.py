@@ -39,28 +39,23 @@ class Kernel:
         if True in self.copied:
             q, k, v = (_aligned_like(x).copy_(x) if copy else x for x, copy in zip((q, k, v), self.copied))
             result = _aligned_like(out) if self.copied[3] else out
-        own = q.new_zeros(1, dtype=torch.int32) if self.schedule.dynamic else None
-        if self._image_bytes:
-            own = q.new_empty(self._image_bytes, dtype=torch.uint8)
+        parts_at, tops_at, size = self._scratch_offsets
+        scratch = q.new_empty(size, dtype=torch.uint8) if size else None
+        if self.schedule.dynamic:
+            scratch = q.new_zeros(1, dtype=torch.int32)
         options = self._options(call) if self.instance.scope else None
-        others = (address(own), *map(address, options)) if options else (address(own), 0, 0, 0)
+        base = address(scratch)
+        others = (base, *map(address, options)) if options else (base, 0, 0, 0)
         # Hidden scores are infinite, so the factor must be neither zero nor infinite.
         scale_log2 = math.copysign(min(max(abs(scale) * LOG2_E, SMALLEST_FLOAT32), FLOAT32.max), scale)
         floats, device = (scale, scale_log2, call.softcap or 0.0), self.problem.q.device.index
         for offset, integers, combining in self._passes:
+            inputs = (q.data_ptr(), k.data_ptr(), v.data_ptr() + offset)
             targets = (result.data_ptr() + offset, address(lse))
-            scratch = q.new_empty(self._scratch_floats[1]) if combining else None
-            written = (
-                targets if scratch is None else (scratch.data_ptr(), scratch.data_ptr() + 4 * self._scratch_floats[0])
-            )
-            launch(
-                self._kernel,
-                device,
-                (q.data_ptr(), k.data_ptr(), v.data_ptr() + offset, *written, *others, *integers),
-                floats,
-            )
+            written = (base + parts_at, base + tops_at) if combining else targets
+            launch(self._kernel, device, inputs + written + others + integers, floats)
             if combining:
-                launch(self._combine, device, (*written, *targets, *combining), ())
+                launch(self._combine, device, written + targets + combining, ())
         if result is not out:
             out.copy_(result)
 
@@ -109,11 +104,12 @@ class Kernel:
         return sequences * heads * ceil_div(keys, instance.tile_keys) * 2 * instance.image_bytes
 
     @cached_property
-    def _scratch_floats(self) -> tuple[int, int]:
-        """Where the splits' outputs end, and where their tops and totals do."""
-        rows = self.splits * math.prod(self.problem.lse_shape)
+    def _scratch_offsets(self) -> tuple[int, int, int]:
+        """A float32 kernel's images come first. Where the splits' outputs start, their tops and totals, and the end."""
+        row_bytes = 4 * self.splits * math.prod(self.problem.lse_shape) * (self.splits > 1)
         columns = round_up(min(self.problem.v.shape[3], self.instance.value_dim), _vector(self.problem.q))
-        return rows * columns, rows * (columns + 2)
+        tops_at = self._image_bytes + row_bytes * columns
+        return self._image_bytes, tops_at, tops_at + 2 * row_bytes
 
     @cached_property
     def _passes(self) -> list[tuple[int, Integers, Integers]]:
@@ -163,8 +159,8 @@ def plan_kernel(problem: Problem, family: str, gpu: Gpu) -> Kernel:
         raise ValueError(f"Q {problem.q} makes {count} tiles; the kernel takes at most {MAX_COUNT}")
 
     vector = _vector(problem.q)
-    # The float32 kernel loads whole vectors.
-    ragged = [x.dtype == torch.float32 and x.shape[3] % vector != 0 for x in problem[:3]]
+    # Only TMA can stop within a vector.
+    ragged = [not isinstance(instance, Sm90Forward) and x.shape[3] % vector != 0 for x in problem[:3]]
     writes_in_place = problem.out_shape[3] % vector == 0 and (problem.out is None or in_reach(problem.out))
     copied = (*(odd or not in_reach(x) for x, odd in zip(problem[:3], ragged)), not writes_in_place)
     mask = problem.mask and MaskReader(problem, problem.mask, instance, gpu)

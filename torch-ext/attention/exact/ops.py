@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._checks import check_tensor
+from .._checks import check_tensor, resolve_scale
 from .._gpu import gpu_of
 from .._library import define_op, may_skip_dispatcher
 from .._no_gradients import refuse_backward
-from .._operand import describe_fake, may_overlap
-from .plan import make_plan
-from .problem import Call, Problem
+from .._operand import Operand, describe, describe_fake, may_overlap
+from .plan import Plan, make_plan
+from .problem import UNBOUNDED, Call, Problem
 
 _OPTIONS = (
     "float? scale=None, bool causal=False, Tensor? mask=None, SymInt window_left=-1, SymInt window_right=-1, "
@@ -85,23 +86,36 @@ def _attention_into_fake(out: Tensor, *arguments: Any) -> Tensor:
     return _or_empty(_new_lse(call, problem), call)
 
 
-def _as_call(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Call:
-    """The `softmax_attention` op's arguments."""
-    for name, tensor in (("Q", q), ("K", k), ("V", v)):
-        check_tensor(name, tensor, (torch.float32,), q)
-        if tensor.dim() != 2 or tensor.shape[1] != q.shape[1]:
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; Q must be (M, d), and K and V (N, d)")
-    return Call(q[None, :, None], k[None, :, None], v[None, :, None], scale)
+def _matrix_problem(*operands: Operand) -> Problem:
+    """The `softmax_attention` op's tensors, as one head of one sequence."""
+    for name, operand in zip("QKV", operands):
+        check_tensor(name, operand, (torch.float32,), operands[0])
+        if len(operand.shape) != 2 or operand.shape[1] != operands[0].shape[1]:
+            raise ValueError(f"{name} has shape {tuple(operand.shape)}; Q must be (M, d), and K and V (N, d)")
+    q, k, v = (
+        x._replace(shape=(1, x.shape[0], 1, x.shape[1]), strides=(0, x.strides[0], 0, x.strides[1])) for x in operands
+    )
+    return Problem(q, k, v, None, None, None, False, (UNBOUNDED, UNBOUNDED), None, "auto", False)
 
 
-def _softmax_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    call, out = _as_call(q, k, v, scale), q.new_empty(q.shape)
-    compute_into(call, out[None, :, None], None)
+@lru_cache(maxsize=4096)
+def _matrix_plan(q: Operand, k: Operand, v: Operand) -> Plan:
+    return make_plan(_matrix_problem(q, k, v), gpu_of(q.device))
+
+
+def compute_matrices(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """The `softmax_attention` op's work."""
+    plan = _matrix_plan(describe(q), describe(k), describe(v))
+    shape, scale = plan.problem.q.shape[1::2], resolve_scale("scale", scale, 0)
+    out = q.new_empty_strided(shape, (shape[1], 1))
+    # Kernels take addresses, so they are spared the views, which would cost the host as much as a launch.
+    tensors = (q, k, v, out) if plan.gpu else [x[None, :, None] for x in (q, k, v, out)]
+    plan.method.run(Call(tensors[0], tensors[1], tensors[2]), scale, tensors[3], None)
     return out
 
 
 def _softmax_attention_fake(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    _as_call(q, k, v, scale).problem(None, describe_fake).check()
+    _matrix_problem(*map(describe_fake, (q, k, v))).check()
     return q.new_empty(q.shape)
 
 
@@ -120,7 +134,7 @@ refuse_backward("attention")
 
 softmax_attention_op = define_op(
     "softmax_attention(Tensor Q, Tensor K, Tensor V, float scale) -> Tensor",
-    _softmax_attention,
+    compute_matrices,
     _softmax_attention_fake,
 )
 refuse_backward("softmax_attention")

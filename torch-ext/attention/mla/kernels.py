@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .._checks import check_device
 from .._gpu import DTYPE_CODES, HOPPER, OLDEST, Gpu, address, find_kernel, launch
+from .._operand import in_reach
 from .._staging import readable
 from .._tiling import MAX_COUNT, ceil_div, round_up
 from .problem import LATENT, Call, Problem
@@ -23,6 +25,8 @@ MIN_PART_KEYS, PARTS_FOR_EACH_BLOCK = 128, 3
 COUNTS_BYTES, WORK_BYTES, SPLIT_BYTES = 16, 32, 16
 ELEMENT_BYTES = 2
 
+Strides = tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -34,17 +38,36 @@ class Launch:
     part_rows: int
 
     def run(self, call: Call, scale: float, out: Tensor, lse: Tensor) -> None:
-        q_nope, q_pe, latent, rope = map(readable, call[:4])
-        indices = [x if x is None else x.contiguous() for x in call[4:8]]
+        inputs = call[:4]
+        indices: tuple[Tensor | None, ...] = call[4:8]
+        strides = self._strides
+        if strides is None:
+            inputs = (readable(inputs[0]), readable(inputs[1]), readable(inputs[2]), readable(inputs[3]))
+            indices = tuple(x if x is None else x.contiguous() for x in indices)
+            strides = _strides(x.stride() for x in inputs)
         *starts, size = self.scratch_offsets
         scratch = out.new_empty(size, dtype=torch.uint8) if size else None
+        base = address(scratch)
         integers = (
-            *(*_by_token(q_nope), *_by_token(q_pe), *_by_token(out)),
-            *(*_by_page(latent), *_by_page(rope), lse.data_ptr(), *map(address, indices), *self._sizes),
-            *(address(scratch) + start for start in starts),
+            *(inputs[0].data_ptr(), *strides[0], inputs[1].data_ptr(), *strides[1], out.data_ptr()),
+            *(*_by_token(out.stride()), inputs[2].data_ptr(), *strides[2], inputs[3].data_ptr(), *strides[3]),
+            *(lse.data_ptr(), *map(address, indices), *self._sizes),
+            *[base + start for start in starts],
             *(self.max_parts, self.part_rows),
         )
-        launch(find_kernel(f"mla_{self.strategy}", self.gpu.capability), out.get_device(), integers, (scale,))
+        launch(self._kernel, out.get_device(), integers, (scale,))
+
+    @cached_property
+    def _kernel(self) -> int:
+        return find_kernel(f"mla_{self.strategy}", self.gpu.capability)
+
+    @cached_property
+    def _strides(self) -> list[Strides] | None:
+        """None if an input has to be copied."""
+        inputs, indices = self.problem[:4], self.problem[4:8]
+        if all(map(in_reach, inputs)) and all(x is None or x.strides == (1,) for x in indices):
+            return _strides(x.strides for x in inputs)
+        return None
 
     @cached_property
     def scratch_offsets(self) -> tuple[int, ...]:
@@ -72,14 +95,14 @@ def divisor(value: int) -> tuple[int, int, int]:
     return value, 2 ** (31 + shift) // value + 1, shift
 
 
-def _by_token(tensor: Tensor) -> tuple[int, ...]:
-    token, head, _ = tensor.stride()
-    return tensor.data_ptr(), 0, ELEMENT_BYTES * token, ELEMENT_BYTES * head
+def _strides(inputs: Iterable[Strides]) -> list[Strides]:
+    """Those of a `View` for each of q_nope, q_pe, ckv_cache and kpe_cache."""
+    q_nope, q_pe, *caches = inputs
+    return [_by_token(q_nope), _by_token(q_pe), *((ELEMENT_BYTES * x[0], ELEMENT_BYTES * x[1], 0) for x in caches)]
 
 
-def _by_page(tensor: Tensor) -> tuple[int, ...]:
-    page, row, _ = tensor.stride()
-    return tensor.data_ptr(), ELEMENT_BYTES * page, ELEMENT_BYTES * row, 0
+def _by_token(strides: Strides) -> Strides:
+    return 0, ELEMENT_BYTES * strides[0], ELEMENT_BYTES * strides[1]
 
 
 def plan_launch(problem: Problem, gpu: Gpu) -> Launch:

@@ -66,7 +66,9 @@ def _run(plan: Launch | None, call: Call, scale: float, out: Tensor, lse: Tensor
 
 def _new_results(call: Call) -> tuple[Tensor, Tensor]:
     q = call.q_nope
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+    tokens, heads, width = q.shape
+    # Separate numbers are quicker to parse than a shape.
+    return q.new_empty(tokens, heads, width), q.new_empty(tokens, heads, dtype=torch.float32)
 
 
 def _check_results(out: Tensor, lse: Tensor, call: Call) -> None:
