@@ -217,7 +217,12 @@ FLOAT32_FORWARD = (
     *(
         Float32Forward(arch, False, *sizes, scope=GENERAL)
         for arch in ARCHS.values()
-        for sizes in ((64, 64, 1, 64, 2, 2.1), (128, 128, 1, 32, 2, 1.1), (256, 128, 1, 16, 2, 0.6))
+        for sizes in (
+            (64, 64, 1, 64, 2, 2.1),
+            # Compiled for 8.0, 32 keys push the output out of the registers.
+            (128, 128, 1, 16 if arch == "8.0" else 32, 2, 1.1),
+            (256, 128, 1, 16, 2, 0.6),
+        )
     ),
 )
 
