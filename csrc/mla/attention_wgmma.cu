@@ -2,9 +2,8 @@
 //
 // Warpgroups
 //   0 is the producer: it picks works, and gathers Q and the cache's rows by cp.async.
-//   1, the leader, takes S = Q·Kᵀ and the softmax, mails P, and sums the left 128 output columns. It has the right part
-//   of
-//     Q in registers, so shared memory is read less and has room for a third stage.
+//   1, the leader, takes S = Q·Kᵀ and the softmax, mails P, and sums the left 128 output columns. It has the right
+//     part of Q in registers, so shared memory is read less and has room for a third stage.
 //   2, the follower, sums the right 384, while the leader is at its next softmax.
 // Shared memory
 //   announcements and barriers | Q's left part | two left parts of the cache | three right parts | the mail

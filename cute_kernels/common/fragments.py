@@ -15,7 +15,7 @@ WARP_ROWS = 16
 ROWS = 2
 CHAINS = 2
 
-Combine = Callable[[Float32, Float32], Float32]
+Reduction = Callable[[Float32, Float32], Float32]
 
 
 def element_type(name: str) -> Dtype:
@@ -71,7 +71,7 @@ def add(a: Float32, b: Float32) -> Float32:
     return a + b
 
 
-def fold(values: list[Float32], combine: Combine) -> Float32:
+def fold(values: list[Float32], combine: Reduction) -> Float32:
     """Along a few independent chains, so that no instruction waits for the one before."""
     chains = values[:CHAINS]
     for index, value in enumerate(values[CHAINS:]):
@@ -82,7 +82,7 @@ def fold(values: list[Float32], combine: Combine) -> Float32:
     return total
 
 
-def across_lanes(value: Float32, combine: Combine, lanes: int = 4) -> Float32:
+def across_lanes(value: Float32, combine: Reduction, lanes: int = 4) -> Float32:
     """Combine each run of so many lanes; by default, the four that share a row."""
     for bit in range(lanes.bit_length() - 1):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, 1 << bit))

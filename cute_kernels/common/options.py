@@ -23,9 +23,8 @@ class KeyTiles:
 
     first: Int32
     count: Int32
-    listed: (
-        Int64 | None
-    )  # address of the count, then the entries; 0 without a mask, and None unless the kernel is general
+    # The address of the count, then the entries; 0 without a mask, and None unless the kernel is general.
+    listed: Int64 | None
 
     @staticmethod
     def of(config: ForwardInstance, args: Forward, sequence: Int32, head: Int32, row: Int32) -> "KeyTiles":

@@ -145,7 +145,7 @@ class Block:
         return by_rows(scores)
 
     def end_scores(self, scores: cute.Tensor, k: PairedTile) -> None:
-        """After this, K's buffer is free."""
+        """The last use of K's buffer: the product, and then loads of its sizes."""
         self.wait()
         sizes = self._column_sizes(k)
         for row in range(ROWS):

@@ -13,8 +13,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32
 
 from ..common.access import Reading, Rows, load_if, store
-from ..common.fragments import Combine as Combination
-from ..common.fragments import add, fold, select
+from ..common.fragments import Reduction, add, fold, select
 from ..common.softmax import Closed, exp, origin_for
 from ..instances import Combine
 from .pairs import FLOAT_BYTES
@@ -24,7 +23,7 @@ LOADS_AT_ONCE = 4
 PLENTY = 4096  # elements of the output
 
 
-def _across_splits(value: Float32, combine: Combination, column_lanes: Int32) -> Float32:
+def _across_splits(value: Float32, combine: Reduction, column_lanes: Int32) -> Float32:
     for distance in (1, 2, 4, 8, 16):
         value = select(column_lanes <= distance, combine(value, cute.arch.shuffle_sync_bfly(value, distance)), value)
     return value

@@ -18,12 +18,10 @@ from cutlass import Int32, Int64, Uint32
 from ..common.arguments import Forward
 from ..common.fragments import by_rows, make_accumulator
 from ..instances import Float32Forward
+from ..sm90.forward import REGISTERS
 from .block import WARPGROUP_THREADS, Block, shared_bytes
 from .images import first_image, load_image, make_images
 from .softmax import ExactSoftmax
-
-# For the producer and for a consumer, by the number of consumer warpgroups.
-REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
 
 
 def _meet(block: Block) -> None:

@@ -36,6 +36,12 @@ class Gpu(NamedTuple):
 OLDEST, HOPPER = Capability(8, 0), Capability(9, 0)
 
 
+def family_for(strategy: str, gpu: Gpu) -> tuple[str, Capability]:
+    """The kernels that a strategy means on this GPU, and the compute capability that they need."""
+    family = strategy if strategy != "auto" else "sm90" if gpu.capability == HOPPER else "sm80"
+    return family, HOPPER if family == "sm90" else OLDEST
+
+
 @cache
 def gpu_of(device: torch.device) -> Gpu | None:
     if device.type != "cuda":

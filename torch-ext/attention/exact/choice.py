@@ -13,6 +13,7 @@ from .problem import Problem
 
 # What float32 calls cost on an H100: a block's start and end, in keys; a further launch; and moving a byte.
 BLOCK_OVERHEAD_KEYS, LAUNCH_NS, BYTE_NS = 48, 2500, 1 / 2500
+# A block that has its SM to itself leaves it idle while its Q arrives.
 START_NS = 1500
 # Splits stop at this many rounds of blocks, which bounds their memory.
 MAX_SPLIT_ROUNDS = 3
@@ -20,7 +21,7 @@ MAX_SPLIT_ROUNDS = 3
 ACCURATE_STEPS, MAX_ACCURACY_SPLITS = 2048, 8
 
 
-def workload(problem: Problem, tile_rows: int = 0) -> Workload:
+def workload(problem: Problem, tile_rows: int) -> Workload:
     """A window counts as the keys that a tile of rows sees."""
     sequences, queries, heads, _ = problem.q.shape
     _, keys, kv_heads, _ = problem.k.shape
@@ -63,8 +64,6 @@ def _best_split(instance: Float32Forward, work: Workload, gpu: Gpu) -> tuple[flo
     sms, fewest = gpu.multiprocessors, min(ceil_div(steps, ACCURATE_STEPS), MAX_ACCURACY_SPLITS)
     image_bytes = work.slices // work.group * steps * 2 * instance.image_bytes
     imaging = LAUNCH_NS + 2 * image_bytes * BYTE_NS if instance.stages else 0
-
-    # A block that has its SM to itself leaves it idle while its Q arrives.
     idle = START_NS if instance.blocks_per_sm == 1 else 0
 
     def time(splits: int) -> float:

@@ -10,7 +10,7 @@ from typing import Protocol
 from torch import Tensor
 
 from .._checks import check_device
-from .._gpu import HOPPER, OLDEST, Gpu
+from .._gpu import Gpu, family_for
 from .._instances import ARCHS
 from .._operand import contiguous_strides, may_overlap_itself
 from .kernels import plan_kernel
@@ -76,8 +76,8 @@ def _choose(problem: Problem, gpu: Gpu | None) -> Method:
     fallback = 'strategy="reference" runs it in PyTorch'
     if gpu is None:
         raise ValueError(f"strategy {strategy!r} needs CUDA tensors, but Q is on {device}; {fallback}")
-    family = strategy if strategy != "auto" else "sm90" if gpu.capability == HOPPER else "sm80"
-    check_device(f'strategy "{strategy}"', device, gpu, HOPPER if family == "sm90" else OLDEST)
+    family, needed = family_for(strategy, gpu)
+    check_device(f'strategy "{strategy}"', device, gpu, needed)
     if gpu.capability.major not in ARCHS:
         majors = ", ".join(f"{major}.x" for major in ARCHS)
         raise RuntimeError(f"the kernels need compute capability {majors}, not {gpu.capability}; {fallback}")

@@ -7,7 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from .problem import UNBOUNDED, Call
+from .._operand import describe_fake
+from .problem import Call
 
 BLOCK_QUERIES = 256
 BLOCK_KEYS = 512
@@ -36,7 +37,7 @@ class Reference:
 
 def _attend(call: Call, scale: float, start: int, stop: int) -> tuple[Tensor, Tensor]:
     """Online softmax for queries `start:stop`; (B, H, rows, Dv) and (B, H, rows)."""
-    sequences, queries, heads, _ = call.q.shape
+    sequences, _, heads, _ = call.q.shape
     _, keys, kv_heads, value_dim = call.v.shape
     rows = (sequences, heads, stop - start)
     # A group's query heads become more rows of their key head, so K and V are never repeated.
@@ -51,10 +52,7 @@ def _attend(call: Call, scale: float, start: int, stop: int) -> tuple[Tensor, Te
     out = q.new_zeros((*rows, value_dim))
 
     # Query i sees keys i + lowest to i + highest.
-    diagonal, far = 0 if call.top_left else keys - queries, queries + keys
-    lowest = diagonal - (far if call.window_left == UNBOUNDED else min(call.window_left, far))
-    right = 0 if call.causal else call.window_right
-    highest = diagonal + (far if right == UNBOUNDED else min(right, far))
+    highest, lowest = call.problem(None, describe_fake).bounds()
     end = min(stop + highest, keys)
     for first in range(max(start + lowest, 0), end, BLOCK_KEYS):
         last = min(first + BLOCK_KEYS, end)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_device
-from .._gpu import DTYPE_CODES, HOPPER, OLDEST, Gpu, address, find_kernel, launch
+from .._gpu import DTYPE_CODES, Gpu, address, family_for, find_kernel, launch
 from .._operand import in_reach
 from .._staging import readable
 from .._tiling import MAX_COUNT, ceil_div, round_up
@@ -106,8 +106,8 @@ def _by_token(strides: Strides) -> Strides:
 
 
 def plan_launch(problem: Problem, gpu: Gpu) -> Launch:
-    strategy = problem.strategy if problem.strategy != "auto" else "sm90" if gpu.capability == HOPPER else "sm80"
-    check_device(f"MLA's {strategy} kernel", problem.q_nope.device, gpu, HOPPER if strategy == "sm90" else OLDEST)
+    strategy, needed = family_for(problem.strategy, gpu)
+    check_device(f"MLA's {strategy} kernel", problem.q_nope.device, gpu, needed)
     tokens, heads, _ = problem.q_nope.shape
     pages, page_size, _ = problem.ckv_cache.shape
     keys, tile_rows = problem.kv_indices.shape[0] * page_size, TILE_ROWS[strategy]
