@@ -2,7 +2,7 @@ PYTHON ?= python3
 ARCHS ?=
 BIN := .venv/bin
 VENV := .venv/.installed
-CPP := $(shell find csrc torch-ext -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CPP := $(shell find csrc tests torch-ext -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test build bench memcheck lint format clean
 

@@ -9,6 +9,7 @@ file(MAKE_DIRECTORY ${exported})
 foreach(instance IN LISTS INSTANCES)
   add_custom_command(
     OUTPUT ${exported}/${instance}.o ${exported}/${instance}.json ${exported}/${instance}.cubin
+      ${exported}/${instance}.ptx
     COMMAND ${PYTHON} -m builder.export ${instance} ${exported}
     DEPENDS export.py
     DEPFILE ${exported}/${instance}.d

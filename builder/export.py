@@ -1,6 +1,6 @@
 """Compiles one CuTe DSL instance without a GPU: `python -m builder.export NAME DIRECTORY`.
 
-Writes NAME.o, NAME.cubin (for the tests that read machine code), NAME.json (its row of the kernel table) and NAME.d.
+Writes NAME.o, NAME.json (its row of the kernel table) and NAME.d; and for the tests, NAME.cubin and NAME.ptx.
 """
 
 import importlib
@@ -8,15 +8,26 @@ import inspect
 import json
 import os
 import platform
-import re
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from cute_kernels.instances import INSTANCES
 
 from .manifest import BuildError
+
+
+def _scalars(kind: type) -> list[type]:
+    """A NamedTuple is passed as its fields."""
+    if not issubclass(kind, tuple):
+        return [kind]
+    return [scalar for field in kind.__annotations__.values() for scalar in _scalars(field)]
+
+
+def _zero(kind: Any) -> Any:
+    return kind(*map(_zero, kind.__annotations__.values())) if hasattr(kind, "_fields") else kind(0)
 
 
 def export(name: str, directory: Path) -> None:
@@ -28,7 +39,8 @@ def export(name: str, directory: Path) -> None:
     from cutlass.cute.runtime import make_fake_stream
 
     launch = importlib.import_module(f"cute_kernels.{instance.module}").launch
-    _, *types, _ = (parameter.annotation for parameter in inspect.signature(launch).parameters.values())
+    _, *parameters, _ = (parameter.annotation for parameter in inspect.signature(launch).parameters.values())
+    types = [scalar for kind in parameters for scalar in _scalars(kind)]
     integers, floats = types.count(cutlass.Int64), types.count(cutlass.Float32)
     if types != [cutlass.Int64] * integers + [cutlass.Float32] * floats:
         raise BuildError(
@@ -38,16 +50,14 @@ def export(name: str, directory: Path) -> None:
     # By default the host code would use every instruction of the build machine's processor.
     host = f"llvm -mtriple={platform.machine()}-unknown-linux-gnu -mcpu=generic"
     with tempfile.TemporaryDirectory() as scratch:
-        options = f"--gpu-arch {arch} --host-target '{host}' --keep-cubin --dump-dir '{scratch}'"
+        options = f"--gpu-arch {arch} --host-target '{host}' --keep-cubin --keep-ptx --dump-dir '{scratch}'"
         # The zeros only give the types: all of them are run-time arguments.
-        compiled = cutlass.cute.compile(
-            launch, instance, *(kind(0) for kind in types), make_fake_stream(), options=options
-        )
-        compiled.export_to_c(scratch, name, name)
-        (symbol,) = set(re.findall(r"_mlir_\w+_mlir_ciface_\w+", Path(scratch, f"{name}.h").read_text()))
-        shutil.copy(next(Path(scratch).glob("*.cubin")), directory / f"{name}.cubin")
-        shutil.copy(Path(scratch, f"{name}.o"), directory)
+        compiled = cutlass.cute.compile(launch, instance, *map(_zero, parameters), make_fake_stream(), options=options)
+        (directory / f"{name}.o").write_bytes(compiled.dump_to_object(name))
+        for kind in ("cubin", "ptx"):
+            shutil.copy(next(Path(scratch).glob(f"*.{kind}")), directory / f"{name}.{kind}")
 
+    symbol = f"_mlir_{name}__mlir_ciface_{compiled.function_name}"
     row = {"name": name, "symbol": symbol, "integers": integers, "floats": floats}
     (directory / f"{name}.json").write_text(json.dumps(row))
     modules = [module for key, module in sys.modules.items() if key.startswith("cute_kernels") or key == "cutlass"]

@@ -7,19 +7,32 @@ from typing import ClassVar, Union
 
 WARPGROUP_ROWS = 64
 HALVES = ("bfloat16", "float16")
+FLOATS = (*HALVES, "float32")
+APPENDED_HEADS = 8  # by one block
 MASK_DTYPES = ("bool", "float16", "bfloat16", "float32")
 # What serves each major compute capability. Kernels that are not Hopper's own are built for all of them.
 ARCHS = {8: "8.0", 9: "9.0a", 10: "10.0", 12: "12.0"}
-# What a forward kernel takes: `causal` alone; a window and sinks too; a mask and a softcap as well.
+# What a forward kernel takes: `causal` alone; a window and sinks too; a mask and a softcap as well. A ragged kernel
+# always takes sinks, and has ALiBi in place of a mask.
 PLAIN, WINDOWED, GENERAL = range(3)
 
 
 class _Scoped:
+    ragged: ClassVar[bool] = False  # whether each sequence has its own lengths
     scope: int
 
     @property
     def general(self) -> bool:
         return self.scope == GENERAL
+
+    @property
+    def masked(self) -> bool:
+        return self.general and not self.ragged
+
+    @property
+    def splits_keys(self) -> bool:
+        """Of a ragged kernel."""
+        return self.general and not isinstance(self, Sm90Forward)
 
 
 def _suffix(arch: str) -> str:
@@ -129,34 +142,57 @@ class Float32Forward(_Scoped):
         )
 
 
+class Sm90Ragged(Sm90Forward):
+    module, ragged = "ragged.forward", True
+
+
+class Sm80Ragged(Sm80Forward):
+    module, ragged = "ragged.forward", True
+
+
+class Float32Ragged(Float32Forward):
+    module, ragged = "ragged.forward", True
+
+
 ForwardInstance = Union[Sm90Forward, Sm80Forward, Float32Forward]
 
 
 def _forward_name(x: ForwardInstance) -> str:
-    kind = ("forward", "windowed", "general")[x.scope]
+    kind = ("forward", "windowed", "general")[x.scope] + "_ragged" * x.ragged
     return f"{x.family}_{kind}_{x.dtype}_d{x.head_dim}_v{x.value_dim}_{x.tile_rows}x{x.tile_keys}"
 
 
 @dataclass(frozen=True)
-class ListTiles:
-    module: ClassVar[str] = "list_tiles"
+class Helper:
+    """A kernel that has no parameters."""
+
+    module: ClassVar[str]
 
     arch: str
 
     @property
     def name(self) -> str:
-        return f"list_tiles_{_suffix(self.arch)}"
+        return f"{self.module.rpartition('.')[2]}_{_suffix(self.arch)}"
 
 
-@dataclass(frozen=True)
-class Combine:
-    module: ClassVar[str] = "float32.combine"
+class ListTiles(Helper):
+    module = "list_tiles"
 
-    arch: str
 
-    @property
-    def name(self) -> str:
-        return f"combine_{_suffix(self.arch)}"
+class Combine(Helper):
+    module = "float32.combine"
+
+
+class Append(Helper):
+    module = "ragged.append"
+
+
+class Schedule(Helper):
+    module = "ragged.schedule"
+
+
+class Merge(Helper):
+    module = "ragged.merge"
 
 
 # More warpgroups hide more softmax and load K and V less often, but have fewer registers each and waste more on
@@ -226,6 +262,23 @@ FLOAT32_FORWARD = (
     ),
 )
 
+# The dense kernels' tilings. The first for a head size serves the calls whose results must not depend on their batch.
+SM90_RAGGED = tuple(Sm90Ragged(**vars(x)) for x in SM90_FORWARD)
+
+SM80_RAGGED = (
+    *(Sm80Ragged(**vars(x)) for x in SM80_FORWARD),
+    # For decoding: a block is one warp, whose tile of K is 8 KB.
+    *(
+        Sm80Ragged(arch, dtype, dim, dim, 1, 1, 4096 // dim, 8, q_in_registers=dim < 256, scope=GENERAL)
+        for arch in ARCHS.values()
+        for dtype in HALVES
+        for dim in (64, 128, 256)
+    ),
+)
+
+FLOAT32_RAGGED = tuple(Float32Ragged(**vars(x)) for x in FLOAT32_FORWARD if not x.wgmma)
+
 FORWARD: tuple[ForwardInstance, ...] = (*SM90_FORWARD, *SM80_FORWARD, *FLOAT32_FORWARD)
-HELPERS: tuple[ListTiles | Combine, ...] = (*map(ListTiles, ARCHS.values()), *map(Combine, ARCHS.values()))
-INSTANCES = (*FORWARD, *HELPERS)
+RAGGED: tuple[ForwardInstance, ...] = (*SM90_RAGGED, *SM80_RAGGED, *FLOAT32_RAGGED)
+HELPERS = tuple(kind(arch) for kind in (ListTiles, Combine, Append, Schedule, Merge) for arch in ARCHS.values())
+INSTANCES = (*FORWARD, *RAGGED, *HELPERS)

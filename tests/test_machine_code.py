@@ -11,7 +11,15 @@ import pytest
 import torch
 
 from builder.extension import DIRECTORY
-from cute_kernels.instances import FLOAT32_FORWARD, INSTANCES, SM80_FORWARD, SM90_FORWARD
+from cute_kernels.instances import (
+    FLOAT32_FORWARD,
+    FLOAT32_RAGGED,
+    INSTANCES,
+    SM80_FORWARD,
+    SM80_RAGGED,
+    SM90_FORWARD,
+    SM90_RAGGED,
+)
 
 pytestmark = [
     pytest.mark.skipif(torch.version.cuda is None, reason="the CUDA variant needs a CUDA build of torch"),
@@ -66,7 +74,7 @@ def test_the_build_holds_each_instance_of_its_architectures(internal):
         assert instance.arch not in built or internal("_gpu").find_kernel(instance.name, internal("_gpu").HOPPER) >= 0
 
 
-@each(SM80_FORWARD)
+@each(SM80_FORWARD + SM80_RAGGED)
 def test_uses_mma_sync_and_asynchronous_copies(instance):
     code = disassemble(cubin_of(instance))
     assert set(re.findall(r"H\w?MMA[.\w]+", code)) == {"HMMA.16816.F32" + ".BF16" * (instance.dtype == "bfloat16")}
@@ -74,7 +82,7 @@ def test_uses_mma_sync_and_asynchronous_copies(instance):
     assert spilled_bytes(instance) <= FEW_SPILLS
 
 
-@each(FLOAT32_FORWARD)
+@each(FLOAT32_FORWARD + FLOAT32_RAGGED)
 def test_float32_takes_three_float16_products(instance):
     code, depth = disassemble(cubin_of(instance)), instance.head_dim + instance.value_dim
     if instance.wgmma:
@@ -85,7 +93,7 @@ def test_float32_takes_three_float16_products(instance):
     assert spilled_bytes(instance) <= (0 if instance.stages else FEW_SPILLS)
 
 
-@each(SM90_FORWARD)
+@each(SM90_FORWARD + SM90_RAGGED)
 def test_uses_tma_and_asynchronous_wgmma_without_spills(instance):
     code = disassemble(cubin_of(instance))
     products = re.findall(r"HGMMA\.64x(\d+)x16\.F32(\.BF16)?", code)
@@ -93,9 +101,15 @@ def test_uses_tma_and_asynchronous_wgmma_without_spills(instance):
     assert set(products) == {(str(instance.tile_keys), kind), (str(instance.value_dim), kind)}
     assert "UTMALDG" in code
     assert "USETMAXREG" in code
-    assert spilled_bytes(instance) <= (FEW_SPILLS if instance.general else 0)
+    assert spilled_bytes(instance) <= (FEW_SPILLS if instance.general or (instance.ragged and instance.scope) else 0)
     # When ptxas gives up on overlapping them, it waits after every single wgmma.
     assert code.count("WARPGROUP.DEPBAR") < len(products) / 2
+
+
+@each([x for x in INSTANCES if x.module.startswith("ragged") and x.arch != "8.0"])
+def test_ragged_kernels_wait_for_the_one_before_they_touch_memory(instance):
+    code = disassemble(cubin_of(instance))
+    assert code.index("ACQBULK") < re.search(r"\b(LDG|STG|ATOMG|UTMALDG)", code).start()
 
 
 def test_quantized_wgmma_kernels(internal, tmp_path):

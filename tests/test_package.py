@@ -21,7 +21,11 @@ from builder.toolkit import inspect_toolkit
 def test_public_names(lib):
     sage = ["sageattn", "sageattn_varlen", FP16, FP8_MMA, SM90]
     helpers = ["per_block_int8", "per_warp_int8", "per_thread_int8", "sub_mean", "per_channel_fp8"]
-    exact = ["attention", "explain", "softmax_attention", "scaled_dot_product_attention"]
+    exact = ["attention", "explain", "softmax_attention", "scaled_dot_product_attention", "merge_attention_states"]
+    flash = [
+        f"flash_attn_{varlen}{packed}func" for varlen in ("", "varlen_") for packed in ("", "qkvpacked_", "kvpacked_")
+    ]
+    exact += [*flash, "flash_attn_with_kvcache"]
     assert set(lib.__all__) == {*exact, "ops", "mla_paged_prefill", "mla_paged_decode", *sage, *helpers}
     assert all(callable(getattr(lib, name)) for name in lib.__all__ if name != "ops")
 

@@ -66,3 +66,10 @@ def copy_async(target: Int32, source: Int64, size: Int32, when: Boolean | None =
 
 def wait_for_copies() -> None:
     cute.arch.inline_ptx("cp.async.wait_all;")
+
+
+def follow_previous_kernel(arch: str) -> None:
+    """Must come before a kernel that starts early touches global memory. The next one may then start too."""
+    if arch != "8.0":
+        cute.arch.inline_ptx("griddepcontrol.wait;")
+        cute.arch.inline_ptx("griddepcontrol.launch_dependents;")

@@ -1,4 +1,4 @@
-"""What general kernels add to plain attention: a window, a mask, a softcap and sinks."""
+"""What general kernels add to plain attention: a window, a mask or ALiBi, a softcap and sinks."""
 
 import math
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32
 
-from ..instances import PLAIN, WINDOWED, ForwardInstance
+from ..instances import PLAIN, ForwardInstance
 from .access import load_if
 from .arguments import Forward
-from .fragments import WARP_ROWS, select
+from .fragments import WARP_ROWS, column_offset, first_column, select
 from .mask import WarpMask
 
 
@@ -23,7 +23,7 @@ class KeyTiles:
 
     first: Int32
     count: Int32
-    # The address of the count, then the entries; 0 without a mask, and None unless the kernel is general.
+    # The address of the count, then the entries; 0 without a mask, and None if the kernel takes none.
     listed: Int64 | None
 
     @staticmethod
@@ -32,7 +32,7 @@ class KeyTiles:
         if config.scope == PLAIN:
             return KeyTiles(Int32(0), args.visibility.tiles_touched(row, tile_rows, tile_keys), None)
         first, end = args.visibility.tile_range(row, tile_rows, tile_keys)
-        if config.scope == WINDOWED:
+        if not config.masked:
             return KeyTiles(first, end - first, None)
         listed = args.mask.list_of(sequence, head, Int32(Uint32(row) // tile_rows))
         return KeyTiles(first, load_if(listed != 0, listed, end - first)[0], listed)
@@ -49,21 +49,43 @@ class KeyTiles:
 
 
 @dataclass(frozen=True)
+class Alibi:
+    """For each of a thread's rows, the slope and the key from which distances count."""
+
+    used: cutlass.Boolean
+    slopes: tuple[Float32, ...]
+    centres: tuple[Int32, ...]
+
+    @cute.jit
+    def apply(self, scores: cute.Tensor, first_key: Int32) -> None:
+        if self.used:
+            self._apply(scores, first_key)
+
+    def _apply(self, scores: cute.Tensor, first_key: Int32) -> None:
+        for row, (slope, centre) in enumerate(zip(self.slopes, self.centres, strict=True)):
+            ahead = Float32(first_key + first_column() - centre)
+            for column in range(cute.size(scores, [1])):
+                distance = cute.math.abs(ahead + float(column_offset(column)))
+                scores[row, column] = cute.math.fma(-slope, distance, scores[row, column])
+
+
+@dataclass(frozen=True)
 class Options:
     """For a warp's 16 rows."""
 
     args: Forward
     mask: WarpMask
     general: bool  # or else there is only the scale and the causal mask
+    masked: bool
+    alibi: Alibi | None = None
 
     @staticmethod
     def of(
         config: ForwardInstance, args: Forward, sequence: Int32, head: Int32, warp_row: Int32, buffer: Int32
     ) -> "Options":
         start = args.mask.start(sequence, head)
-        return Options(
-            args, WarpMask(args.mask, args.visibility, config.tile_keys, buffer, start, warp_row), config.general
-        )
+        mask = WarpMask(args.mask, args.visibility, config.tile_keys, buffer, start, warp_row)
+        return Options(args, mask, config.general, config.masked)
 
     def first_key(self, entry: Int32) -> Int32:
         return (entry >> 1) * self.mask.tile_keys
@@ -71,7 +93,7 @@ class Options:
     @cute.jit
     def fetch(self, entry: Int32) -> None:
         """Start copying what `apply` needs of the mask."""
-        if cutlass.const_expr(self.general):
+        if cutlass.const_expr(self.masked):
             if entry & 1 != 0:
                 self.mask.fetch(self.first_key(entry))
 
@@ -83,12 +105,18 @@ class Options:
         if cutlass.const_expr(self.general):
             if self.args.softcap != 0.0:
                 self._cap(scores)
-            if entry & 1 != 0:
-                self.mask.apply(scores, first_key)
+            if cutlass.const_expr(self.masked):
+                if entry & 1 != 0:
+                    self.mask.apply(scores, first_key)
+            self._bias(scores, first_key)
             if first_key < visibility.first_key(warp_row + (WARP_ROWS - 1)):
                 visibility.hide_before_window(scores, warp_row, first_key, Float32(-math.inf))
         if first_key + self.mask.tile_keys > visibility.key_count(warp_row):
             visibility.hide(scores, warp_row, first_key, Float32(-math.inf))
+
+    def _bias(self, scores: cute.Tensor, first_key: Int32) -> None:
+        if self.alibi is not None:
+            self.alibi.apply(scores, first_key)
 
     def _scale(self, scores: cute.Tensor) -> None:
         for index in range(cute.size(scores)):

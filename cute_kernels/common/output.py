@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from .access import Rows, store
 from .fragments import ELEMENT_BYTES, ROWS, Dtype, first_column, first_row, make_packed, pack, select
@@ -20,6 +20,36 @@ def normalize(output: cute.Tensor, factors: list[Float32], dtype: Dtype) -> cute
     return packed
 
 
+class PackedStore(NamedTuple):
+    """Neighbouring lanes trade halves of two 8-column blocks, so that each store fills whole 32-byte sectors."""
+
+    odd: Boolean
+    column: Int32  # this lane's first
+
+    @staticmethod
+    def of_lane() -> "PackedStore":
+        lane = cute.arch.lane_idx()
+        return PackedStore((lane & 1) != 0, (lane & 1) * 8 + (lane & 2) * 2)
+
+    def store_row(self, packed: cute.Tensor, row: int, address: Int64, limit: Int32) -> None:
+        """`address` is that of `column`, and the row has `limit` columns from there on."""
+        for block in range(0, cute.size(packed, [1]), 2):
+            left, right = packed[row, block], packed[row, block + 1]
+            traded = cute.arch.shuffle_sync_bfly(select(self.odd, left, right), 1)
+            cute.arch.inline_ptx(
+                f"st.global.v2.b32 [{{$r0}} + {8 * block * ELEMENT_BYTES}], {{{{$r1}}, {{$r2}}}};",
+                read_only_args=[address, select(self.odd, traded, left), select(self.odd, right, traded)],
+                predicate=limit > 8 * block,
+            )
+
+
+def store_float_row(output: cute.Tensor, row: int, factor: Float32, address: Int64, limit: Int32) -> None:
+    """`address` is that of `first_column()`, and the row has `limit` columns from there on."""
+    for block in range(cute.size(output, [1]) // 2):
+        values = [output[row, 2 * block + half] * factor for half in range(2)]
+        store("global", address + 32 * block, values, limit > 8 * block)
+
+
 class Results(NamedTuple):
     out: Rows  # whole 16-byte vectors of columns
     lse: Int64  # address of contiguous (B, H, Sq), or 0
@@ -27,24 +57,12 @@ class Results(NamedTuple):
     queries: Int32
 
     def store_out(self, packed: cute.Tensor, sequence: Int32, head: Int32, warp_row: Int32) -> None:
-        """Neighbouring lanes trade halves of two 8-column blocks, so that each store fills whole 32-byte sectors."""
-        lane = cute.arch.lane_idx()
-        odd = (lane & 1) != 0
-        column = (lane & 1) * 8 + (lane & 2) * 2
-        out = self.out
-        start = Int64(sequence) * out.sequence_stride + Int64(head) * out.head_stride + Int64(column)
+        out, lane = self.out, PackedStore.of_lane()
+        start = Int64(sequence) * out.sequence_stride + Int64(head) * out.head_stride + Int64(lane.column)
         for row in range(ROWS):
             index = warp_row + first_row() + 8 * row
             address = out.address + (start + Int64(index) * out.row_stride) * ELEMENT_BYTES
-            limit = select(index < self.queries, out.columns - column, Int32(0))
-            for block in range(0, cute.size(packed, [1]), 2):
-                left, right = packed[row, block], packed[row, block + 1]
-                traded = cute.arch.shuffle_sync_bfly(select(odd, left, right), 1)
-                cute.arch.inline_ptx(
-                    f"st.global.v2.b32 [{{$r0}} + {8 * block * ELEMENT_BYTES}], {{{{$r1}}, {{$r2}}}};",
-                    read_only_args=[address, select(odd, traded, left), select(odd, right, traded)],
-                    predicate=limit > 8 * block,
-                )
+            lane.store_row(packed, row, address, select(index < self.queries, out.columns - lane.column, Int32(0)))
 
     def store_floats(
         self, output: cute.Tensor, factors: list[Float32], sequence: Int32, head: Int32, warp_row: Int32
@@ -53,9 +71,7 @@ class Results(NamedTuple):
             index = warp_row + first_row() + 8 * row
             address = self.out.at(sequence, index, head, 4) + Int64(first_column() * 4)
             limit = select(index < self.queries, self.out.columns - first_column(), Int32(0))
-            for block in range(cute.size(output, [1]) // 2):
-                values = [output[row, 2 * block + half] * factor for half in range(2)]
-                store("global", address + 32 * block, values, limit > 8 * block)
+            store_float_row(output, row, factor, address, limit)
 
     @cute.jit
     def store_lse(self, lses: list[Float32], sequence: Int32, head: Int32, warp_row: Int32) -> None:

@@ -7,6 +7,7 @@ scores, which are still in registers, with the maximum as the new reference.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -103,10 +104,13 @@ class Softmax:
             lses.append(select(unseen, Float32(-math.inf), lse))
         return factors, lses
 
-    def finish_beside(self, sink: Float32, scale: Float32) -> tuple[list[Float32], list[Float32]]:
-        """`finish` with one more logit in the denominator."""
+    def close(self, sinks: Sequence[Float32], scale: Float32) -> list[Closed]:
+        """Like `finish`, with one more logit in each row's denominator."""
         tops = [select(x == -math.inf, x, x * cute.math.abs(scale)) for x in (self.reference[0], self.reference[1])]
-        rows = [Closed.of(top, across_lanes(self.total[row], add), sink) for row, top in enumerate(tops)]
+        return [Closed.of(top, across_lanes(self.total[row], add), sinks[row]) for row, top in enumerate(tops)]
+
+    def finish_beside(self, sink: Float32, scale: Float32) -> tuple[list[Float32], list[Float32]]:
+        rows = self.close([sink] * ROWS, scale)
         return [row.factor for row in rows], [row.lse() for row in rows]
 
     def _sign(self) -> Float32:

@@ -6,6 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 
+from .divisor import Divisor
 from .fragments import ROWS, column_offset, first_column, first_row, select
 
 
@@ -16,15 +17,20 @@ class Visibility(NamedTuple):
     keys: Int32
     diagonal: Int32  # the number of keys, if there is no bound
     lowest: Int32  # minus the number of queries, likewise
+    # With this many heads packed into a tile, `queries` counts rows, and i is a row's number divided by it.
+    packing: Divisor | None = None
+
+    def query(self, row: Int32) -> Int32:
+        """Rows past the end count as the last one."""
+        row = cutlass.min(row, self.queries - 1)
+        return row if self.packing is None else self.packing.quotient(row)
 
     def first_key(self, row: Int32) -> Int32:
         """May be negative, or past the last key."""
-        return cutlass.min(row, self.queries - 1) + self.lowest
+        return self.query(row) + self.lowest
 
     def key_count(self, row: Int32) -> Int32:
-        """Rows past the end count as the last one."""
-        row = cutlass.min(row, self.queries - 1)
-        return cutlass.max(cutlass.min(row + self.diagonal + 1, self.keys), 0)
+        return cutlass.max(cutlass.min(self.query(row) + self.diagonal + 1, self.keys), 0)
 
     def tiles_touched(self, row: Int32, rows: Int32 | int, tile_keys: Int32 | int) -> Int32:
         """How many key tiles reach the last key that any of `rows` rows from `row` on sees; at least 1."""

@@ -7,7 +7,7 @@ Shared memory
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import cutlass
@@ -44,7 +44,7 @@ def _region_sizes(config: Float32Forward) -> list[int]:
     q, k, v = (2 * layout.bytes for layout in _layouts(config))
     k_tiles, v_tiles = (config.stages, 0) if config.stages else (1, 1)
     sizes = [FLOAT_BYTES * rows for rows in (config.tile_rows, k_tiles * config.tile_keys, v_tiles * config.tile_keys)]
-    masks = config.general * config.tile_rows // WARP_ROWS * buffer_bytes(config.tile_keys)
+    masks = config.masked * config.tile_rows // WARP_ROWS * buffer_bytes(config.tile_keys)
     return [config.warpgroups * q, k_tiles * k, v_tiles * v, *sizes, masks, Ring.bytes(config.stages)]
 
 
@@ -84,7 +84,11 @@ class Block:
     def locate(config: Float32Forward, args: Forward) -> "Block":
         block, tiles = Uint32(cute.arch.block_idx()[0]), Uint32(args.order.tiles())
         sequence, head, row_tile = args.order.locate(Int32(block % tiles))
-        row, kv_head = row_tile * config.tile_rows, Int32(Uint32(head) // Uint32(args.group_size))
+        return replace(Block.at(config, args, sequence, head, row_tile * config.tile_rows), split=Int32(block // tiles))
+
+    @staticmethod
+    def at(config: Float32Forward, args: Forward, sequence: Int32, head: Int32, row: Int32) -> "Block":
+        kv_head = Int32(Uint32(head) // Uint32(args.group_size))
         thread, warp = cute.arch.thread_idx()[0], cute.arch.make_warp_uniform(cute.arch.warp_idx())
         q_layout, *layouts = _layouts(config)
         q_at, k_at, v_at, q_sizes, k_sizes, v_sizes, masks, ring, _ = accumulate(
@@ -118,9 +122,7 @@ class Block:
         )
         buffer = masks + warp * buffer_bytes(config.tile_keys)
         options = Options.of(config, args, sequence, head, row + warp * WARP_ROWS, buffer)
-        return Block(
-            config, args, sequence, head, row, Int32(block // tiles), warp, q, k, v, Ring(ring, config.stages), options
-        )
+        return Block(config, args, sequence, head, row, Int32(0), warp, q, k, v, Ring(ring, config.stages), options)
 
     def steps(self) -> Steps:
         tiles = KeyTiles.of(self.config, self.args, self.sequence, self.head, self.row)
@@ -155,7 +157,7 @@ class Block:
                 scores[row, column] *= unit * size
 
     def weigh(self, scores: cute.Tensor, entry: Int32, following: Int32, softmax: ExactSoftmax) -> list[Float32]:
-        if self.config.general:
+        if self.config.masked:
             wait_for_copies()
         self.options.apply(scores, entry)
         self.options.fetch(following)
@@ -181,7 +183,7 @@ class Block:
     def store(self, softmax: ExactSoftmax) -> None:
         """Splits go where `combine` expects them: as more sequences, with their tops and then totals for an lse."""
         args, warp_row = self.args, self.row + self.warp * WARP_ROWS
-        upper, lower = softmax.close(self._sink())
+        upper, lower = softmax.close([self._sink()] * ROWS)
         sequences = Int32(Uint32(args.order.slices) // Uint32(args.order.heads))
         sequence = self.split * sequences + self.sequence
         args.results.store_floats(softmax.output, [upper.factor, lower.factor], sequence, self.head, warp_row)

@@ -1,9 +1,4 @@
-"""Merges the splits of the keys, in a fixed order.
-
-A thread takes four columns of a row, and a few splits; lanes that differ in their high bits take the other splits.
-Each split brings its output, its top score and its total weight relative to that. An lse in their place would round
-the weights.
-"""
+"""Merges the splits of a dense float32 call."""
 
 import math
 
@@ -13,37 +8,17 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32
 
 from ..common.access import Reading, Rows, load_if, store
-from ..common.fragments import Reduction, add, fold, select
-from ..common.softmax import Closed, exp, origin_for
+from ..common.splits import LOADS_AT_ONCE, Split, finish, make_state, merge
 from ..instances import Combine
 from .pairs import FLOAT_BYTES
 
 WARPS = 4
-LOADS_AT_ONCE = 4
 PLENTY = 4096  # elements of the output
-
-
-def _across_splits(value: Float32, combine: Reduction, column_lanes: Int32) -> Float32:
-    for distance in (1, 2, 4, 8, 16):
-        value = select(column_lanes <= distance, combine(value, cute.arch.shuffle_sync_bfly(value, distance)), value)
-    return value
-
-
-def _merge(state: cute.Tensor, splits: list[tuple[Float32, Float32, list[Float32]]], column_lanes: Int32) -> None:
-    """`state` is four columns' sums, their total weight, and the row's top score."""
-    top = _across_splits(fold([state[5], *(top for top, _, _ in splits)], cute.arch.fmax), cute.arch.fmax, column_lanes)
-    origin = origin_for(top)
-    decay = exp(state[5] - origin)
-    weights = [total * exp(own - origin) for own, total, _ in splits]
-    for column in range(4):
-        terms = [weight * values[column] for weight, (_, _, values) in zip(weights, splits, strict=True)]
-        state[column] = state[column] * decay + fold(terms, add)
-    state[4], state[5] = state[4] * decay + fold(weights, add), top
 
 
 def _load(
     parts: Int64, tops: Int64, part_bytes: Int64, rows: Int64, first: Int32, splits: Int32, step: Int32
-) -> list[tuple[Float32, Float32, list[Float32]]]:
+) -> list[Split]:
     loaded = []
     for index in range(LOADS_AT_ONCE):
         split = first + index * step
@@ -56,12 +31,6 @@ def _load(
             )
         )
     return loaded
-
-
-def _finish(state: cute.Tensor, column_lanes: Int32) -> tuple[list[Float32], Float32]:
-    *sums, total = (_across_splits(state[index], add, column_lanes) for index in range(5))
-    closed = Closed.of(state[5], total, Float32(-math.inf))
-    return [value * closed.factor for value in sums], closed.lse()
 
 
 @cute.kernel
@@ -87,16 +56,14 @@ def attention_combine(
     target = out.at(Int32(index // Uint32(heads)), query, Int32(index % Uint32(heads)), FLOAT_BYTES)
     row_bytes, at = Int64(out.columns * FLOAT_BYTES), Int64(row) * FLOAT_BYTES
     source = parts + Int64(row) * row_bytes + Int64(column * FLOAT_BYTES)
-    state = cute.make_rmem_tensor(6, Float32)
-    state.fill(0.0)
-    state[5] = Float32(-math.inf)
+    state = make_state()
     if cutlass.const_expr(config.arch != "8.0"):
         cute.arch.inline_ptx("griddepcontrol.wait;")
     split_lanes, own = Int32(32) >> lane_bits, lane >> lane_bits
     for done in cutlass.range(0, splits, split_lanes * LOADS_AT_ONCE, unroll=1):
         loaded = _load(source, tops + at, Int64(rows) * row_bytes, Int64(rows), done + own, splits, split_lanes)
-        _merge(state, loaded, column_lanes)
-    values, own_lse = _finish(state, column_lanes)
+        merge(state, loaded, column_lanes)
+    values, own_lse = finish(state, column_lanes)
     writes = (own == 0) & (item // pieces == row)
     store("global", target + Int64(column * FLOAT_BYTES), values, writes)
     store("global", lse + at, [own_lse], writes & (lse != 0) & (column == 0))

@@ -31,7 +31,7 @@ def _meet(block: Block) -> None:
 
 
 @cute.jit
-def _take_turns(block: Block) -> None:
+def take_turns(block: Block) -> None:
     q_values, k_values, v_values = block.load_q(), block.k.make_registers(), block.v.make_registers()
     steps = block.steps()
     entry, following = steps.entry(steps.begin), steps.entry(steps.begin + 1)
@@ -113,7 +113,7 @@ def attention_forward_float32(config: cutlass.Constexpr[Float32Forward], args: F
         cute.arch.inline_ptx("griddepcontrol.launch_dependents;")
     block = Block.locate(config, args)
     if cutlass.const_expr(config.stages == 0):
-        _take_turns(block)
+        take_turns(block)
     else:
         if cute.arch.thread_idx()[0] == 0:
             block.ring.initialize(4 * config.warpgroups)
@@ -129,15 +129,18 @@ def attention_forward_float32(config: cutlass.Constexpr[Float32Forward], args: F
                     _produce(block)
 
 
+def launch_options(config: Float32Forward, blocks: Int32) -> dict[str, object]:
+    return {
+        "grid": (blocks, 1, 1),
+        "block": ((config.warpgroups + (config.stages > 0)) * WARPGROUP_THREADS, 1, 1),
+        "smem": shared_bytes(config),
+        "min_blocks_per_mp": config.blocks_per_sm,
+        "preferred_smem_carveout": -1,  # the driver's choice, and not one made for the build machine's GPU
+    }
+
+
 def start(config: Float32Forward, args: Forward, blocks: Int32, stream: cuda.CUstream) -> None:
     if config.stages:
         make_images(config, args, stream)
-    attention_forward_float32(config, args).launch(
-        grid=(blocks, 1, 1),
-        block=((config.warpgroups + (config.stages > 0)) * WARPGROUP_THREADS, 1, 1),
-        smem=shared_bytes(config),
-        min_blocks_per_mp=config.blocks_per_sm,
-        preferred_smem_carveout=-1,  # the driver's choice, and not one made for the build machine's GPU
-        stream=stream,
-        use_pdl=config.stages > 0,
-    )
+    options = launch_options(config, blocks)
+    attention_forward_float32(config, args).launch(**options, stream=stream, use_pdl=config.stages > 0)

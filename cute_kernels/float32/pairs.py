@@ -77,7 +77,7 @@ class PairedTile:
         column = (self.thread & (ROW_LANES - 1)) * 4
         for index in range(cute.size(registers, [1])):
             row = first + self._own_row() + index * self._rows_at_once
-            address = self.start + (Int64(Uint32(row)) * self.source.row_stride + Int64(column)) * FLOAT_BYTES
+            address = self._address(row, column)
             for done in range(0, cute.size(registers, [0]), 4):
                 present = (row < self.length) & (self.source.columns - column > done * ROW_LANES)
                 for place, value in enumerate(
@@ -90,7 +90,7 @@ class PairedTile:
         column = (self.thread & (ROW_LANES - 1)) * 16
         for skipped in range(0, self.layout.rows, self._rows_at_once):
             row = first + self._own_row() + skipped
-            address = self.start + (Int64(Uint32(row)) * self.source.row_stride + Int64(column)) * FLOAT_BYTES
+            address = self._address(row, column)
             for done in range(0, self.layout.columns, 16 * ROW_LANES):
                 cute.arch.inline_ptx(
                     "prefetch.global.L2 [{$r0}];",
@@ -120,6 +120,9 @@ class PairedTile:
             read_only_args=[self.sizes + first * FLOAT_BYTES],
         )
         return list(values) if count > 1 else [values]
+
+    def _address(self, row: Int32, column: Int32) -> Int64:
+        return self.start + (Int64(Uint32(row)) * self.source.row_stride + Int64(column)) * FLOAT_BYTES
 
     @property
     def _rows_at_once(self) -> int:

@@ -52,8 +52,8 @@ class ExactSoftmax:
                     sums[row, column], units[row], self.output[row, column] * decays[row]
                 )
 
-    def close(self, sink: Float32) -> list[Closed]:
-        return [Closed.of(self.maximum[row], across_lanes(self.total[row], add), sink) for row in range(ROWS)]
+    def close(self, sinks: list[Float32]) -> list[Closed]:
+        return [Closed.of(self.maximum[row], across_lanes(self.total[row], add), sinks[row]) for row in range(ROWS)]
 
 
 def split_weights(weights: cute.Tensor, sizes: list[Float32], high: cute.Tensor, low: cute.Tensor) -> list[Float32]:

@@ -4,7 +4,7 @@ Warps
     Each computes one or two bands of 16 query rows, and all of them copy.
 
 Shared memory, at most 99 KB
-    Q | one tile of K | one tile of V | in a general kernel, each warp's rows of the mask
+    Q | one tile of K | one tile of V | each warp's rows of the mask, if the kernel takes one
 
 Barriers: two of the whole block in each step
     K has landed and V's buffer is free, so V is copied under Q·Kᵀ
@@ -41,7 +41,7 @@ def _layouts(config: Sm80Forward) -> list[TileLayout]:
 
 
 def shared_bytes(config: Sm80Forward) -> int:
-    masks = config.general * config.warps * buffer_bytes(config.tile_keys)
+    masks = config.masked * config.warps * buffer_bytes(config.tile_keys)
     return shared_total(config, [*(layout.bytes for layout in _layouts(config)), masks])
 
 
@@ -109,7 +109,11 @@ class Block:
     @staticmethod
     def locate(config: Sm80Forward, args: Forward) -> "Block":
         sequence, head, row_tile = args.order.locate(cute.arch.block_idx()[0])
-        row, kv_head = row_tile * config.tile_rows, Int32(Uint32(head) // Uint32(args.group_size))
+        return Block.at(config, args, sequence, head, row_tile * config.tile_rows)
+
+    @staticmethod
+    def at(config: Sm80Forward, args: Forward, sequence: Int32, head: Int32, row: Int32) -> "Block":
+        kv_head = Int32(Uint32(head) // Uint32(args.group_size))
         layouts, warp = _layouts(config), cute.arch.make_warp_uniform(cute.arch.warp_idx())
         *addresses, masks = accumulate((layout.bytes for layout in layouts), initial=shared_base())
         queries, keys = args.visibility.queries, args.visibility.keys
@@ -138,7 +142,10 @@ class Block:
         entry = tiles.entry(Int32(0))
         self.k.copy(self.options.first_key(entry))
         self.options.fetch(entry)
-        queries = self._queries()
+        if cutlass.const_expr(config.q_in_registers):
+            wait_for_copies()
+            cute.arch.sync_threads()
+        queries = self._read_queries()
 
         for step in cutlass.range(tiles.count, unroll=1):
             following = tiles.entry(step + 1)
@@ -159,12 +166,10 @@ class Block:
             entry = following
         self._store()
 
-    def _queries(self) -> tuple[Operand, ...]:
+    def _read_queries(self) -> tuple[Operand, ...]:
         tiles = tuple(self.q.target.from_row(band.row - self.row) for band in self.bands)
         if not self.config.q_in_registers:
             return tiles
-        wait_for_copies()
-        cute.arch.sync_threads()
         operands = tuple(make_packed(self.config.head_dim) for _ in tiles)
         for operand, tile in zip(operands, tiles, strict=True):
             load_operand(operand, tile.layout, tile.address, 0)
@@ -207,12 +212,15 @@ def attention_forward_mma(config: cutlass.Constexpr[Sm80Forward], args: Forward)
     Block.locate(config, args).run()
 
 
+def launch_options(config: Sm80Forward, blocks: Int32) -> dict[str, object]:
+    return {
+        "grid": (blocks, 1, 1),
+        "block": (32 * config.warps, 1, 1),
+        "smem": shared_bytes(config),
+        "min_blocks_per_mp": config.blocks_per_sm,
+        "preferred_smem_carveout": -1,  # the driver's choice, and not one made for the build machine's GPU
+    }
+
+
 def start(config: Sm80Forward, args: Forward, blocks: Int32, stream: cuda.CUstream) -> None:
-    attention_forward_mma(config, args).launch(
-        grid=(blocks, 1, 1),
-        block=(32 * config.warps, 1, 1),
-        smem=shared_bytes(config),
-        min_blocks_per_mp=config.blocks_per_sm,
-        preferred_smem_carveout=-1,  # the driver's choice, and not one made for the build machine's GPU
-        stream=stream,
-    )
+    attention_forward_mma(config, args).launch(**launch_options(config, blocks), stream=stream)

@@ -33,6 +33,21 @@ REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
 GENERAL_REGISTERS = (40, 232)
 
 
+@cute.jit
+def set_up(config: cutlass.Constexpr[Sm90Forward], maps: tuple[TensorMap, ...]) -> tuple[Int32, Memory]:
+    """Returns the warp's number, and shared memory with its barriers ready."""
+    warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+    memory = Memory.carve(config)
+    if warp == 0:
+        with cute.arch.elect_one():
+            for index in cutlass.range_constexpr(len(maps)):
+                tma.prefetch_map(maps[index])
+            memory.initialize(config)
+    cute.arch.mbarrier_init_fence()
+    cute.arch.sync_threads()
+    return warp, memory
+
+
 @cute.kernel
 def attention_forward(
     config: cutlass.Constexpr[Sm90Forward],
@@ -42,17 +57,7 @@ def attention_forward(
     out_map: GridConstant[TensorMap],
     args: Forward,
 ) -> None:
-    warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    memory = Memory.carve(config)
-    if warp == 0:
-        with cute.arch.elect_one():
-            tma.prefetch_map(q_map)
-            tma.prefetch_map(k_map)
-            tma.prefetch_map(v_map)
-            memory.initialize(config)
-    cute.arch.mbarrier_init_fence()
-    cute.arch.sync_threads()
-
+    warp, memory = set_up(config, (q_map, k_map, v_map))
     registers = GENERAL_REGISTERS if cutlass.const_expr(config.general) else REGISTERS[config.warpgroups]
     if warp < WARPS_PER_GROUP:
         cute.arch.setmaxregister_decrease(registers[0])
@@ -62,6 +67,11 @@ def attention_forward(
     else:
         cute.arch.setmaxregister_increase(registers[1])
         Consumer(config, memory, out_map, args, warp - WARPS_PER_GROUP).run()
+
+
+def launch_options(config: Sm90Forward, blocks: Int32) -> dict[str, object]:
+    threads = (config.warpgroups + 1) * cute.arch.THREADS_PER_WARPGROUP
+    return {"grid": (blocks, 1, 1), "block": (threads, 1, 1), "smem": shared_bytes(config), "min_blocks_per_mp": 1}
 
 
 def start(config: Sm90Forward, args: Forward, blocks: Int32, stream: cuda.CUstream) -> None:
@@ -74,10 +84,4 @@ def start(config: Sm90Forward, args: Forward, blocks: Int32, stream: cuda.CUstre
         tma.describe(args.v, sequences, keys, heads // args.group_size, layouts.v),
         tma.describe(args.results.out, sequences, queries, heads, layouts.out),
         args,
-    ).launch(
-        grid=(blocks, 1, 1),
-        block=((config.warpgroups + 1) * cute.arch.THREADS_PER_WARPGROUP, 1, 1),
-        smem=shared_bytes(config),
-        min_blocks_per_mp=1,
-        stream=stream,
-    )
+    ).launch(**launch_options(config, blocks), stream=stream)

@@ -15,9 +15,10 @@ from ..common.options import KeyTiles, Options, sink_of
 from ..common.output import normalize
 from ..common.softmax import LOG2_E, Softmax
 from ..common.tiles import Shared, load_operand, store_operand
+from ..common.visibility import Visibility
 from ..instances import PLAIN, WARPGROUP_ROWS, WINDOWED, Sm90Forward
 from . import tma, wgmma
-from .forward_memory import WARPS_PER_GROUP, Layouts, Memory, Work
+from .forward_memory import WARPS_PER_GROUP, AnyWork, Layouts, Memory
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,11 @@ class Consumer:
         scores = make_accumulator(config.tile_keys)
         done = Uint32(0)  # tiles
         use = Uint32(0)  # key tiles
-        sequence, head, row, key_tiles = memory.receive(done)
-        key_tiles, use = self._reach_window(row, key_tiles, use)
-        self._open(scores, q, key_tiles, done, use)
+        following, use = self._reach_window(memory.receive(done), use)
+        self._open(scores, q, following.key_tiles, done, use)
         wgmma.wait_for_products()
-        while key_tiles > 0:
-            work = Work(sequence, head, row, key_tiles)
+        while following.key_tiles > 0:
+            work = following
             output = make_accumulator(config.value_dim)
             weights = make_packed(config.tile_keys)
             softmax = Softmax.create(element_type(config.dtype), self._scale_log2())
@@ -53,7 +53,7 @@ class Consumer:
 
             last = use + Uint32(tiles - 1)
             done += 1
-            use += Uint32(key_tiles)
+            use += Uint32(work.key_tiles)
             memory.v_ring.wait_filled(last)
             self._gather(output, weights, last, tiles > 1)
             if cutlass.const_expr(config.opens_early):
@@ -61,8 +61,8 @@ class Consumer:
                 if tiles < work.key_tiles:
                     wgmma.wait_for_products()
                     self._skip(last, use)
-                sequence, head, row, key_tiles = memory.receive(done)
-                self._open(scores, q, key_tiles, done, use)
+                following = memory.receive(done)
+                self._open(scores, q, following.key_tiles, done, use)
                 wgmma.wait_for_products(1)
                 memory.v_ring.free(last, tiles == work.key_tiles)
                 self._store(work, output, softmax)
@@ -70,10 +70,10 @@ class Consumer:
                 wgmma.wait_for_products()
                 # Skip first: the producer names the next tile only near this one's end.
                 self._skip(last, use)
-                sequence, head, row, key_tiles = memory.receive(done)
+                following = memory.receive(done)
                 self._store(work, output, softmax)
-                key_tiles, use = self._reach_window(row, key_tiles, use)
-                self._open(scores, q, key_tiles, done, use)
+                following, use = self._reach_window(following, use)
+                self._open(scores, q, following.key_tiles, done, use)
             wgmma.wait_for_products()
         # Shared memory must outlive the stores that read it.
         cute.arch.cp_async_bulk_wait_group(0, read=True)
@@ -92,7 +92,7 @@ class Consumer:
     @cute.jit
     def _attend(
         self,
-        work: Work,
+        work: AnyWork,
         tiles: Int32,
         q: cute.Tensor,
         scores: cute.Tensor,
@@ -106,12 +106,11 @@ class Consumer:
         config, memory = self.config, self.memory
         q_ring = memory.q_ring(self.warpgroup)
         warp_row = work.row + self.warp * WARP_ROWS
-        visibility = self.args.visibility
+        visibility = self._visibility(work)
         unmasked = visibility.tiles_unmasked(warp_row, config.tile_keys)
-        buffer = memory.masks + self.warp * buffer_bytes(config.tile_keys)
-        options = Options.of(config, self.args, work.sequence, work.head, warp_row, buffer)
-        key_tiles = KeyTiles.of(config, self.args, work.sequence, work.head, work.row)
-        entry, first_tile = key_tiles.entry(Int32(1)), self._own_range(work.row)[0]
+        options = self._options(work, warp_row)
+        key_tiles = KeyTiles.of(config, options.args, work.sequence, work.head, work.row)
+        entry, first_tile = key_tiles.entry(Int32(1)), self._own_range(work)[0]
 
         memory.k_ring.free(use)
         q_ring.free(done, True if cutlass.const_expr(config.q_in_registers) else tiles == 1)
@@ -120,7 +119,7 @@ class Consumer:
             options.fetch(first)
             self._apply(options, scores, first, entry)
         elif cutlass.const_expr(config.scope == WINDOWED):
-            self._hide_edges(scores, warp_row, first_tile, softmax)
+            self._hide_edges(visibility, scores, warp_row, first_tile, softmax)
         elif unmasked == 0:
             visibility.hide(by_rows(scores), warp_row, Int32(0), softmax.hidden_score())
         softmax.start(by_rows(scores), from_end=config.scope == WINDOWED)
@@ -140,15 +139,24 @@ class Consumer:
                 self._apply(options, scores, entry, following)
                 entry = following
             elif cutlass.const_expr(config.scope == WINDOWED):
-                self._hide_edges(scores, warp_row, first_tile + tile, softmax)
+                self._hide_edges(visibility, scores, warp_row, first_tile + tile, softmax)
             elif tile >= unmasked:
                 visibility.hide(by_rows(scores), warp_row, tile * config.tile_keys, softmax.hidden_score())
             wgmma.wait_for_products()
             memory.v_ring.free(current - 1)
             softmax.weigh(by_rows(scores), weights, by_rows(output))
 
+    def _visibility(self, work: AnyWork) -> Visibility:
+        return self.args.visibility
+
+    def _options(self, work: AnyWork, warp_row: Int32) -> Options:
+        buffer = self.memory.masks + self.warp * buffer_bytes(self.config.tile_keys)
+        args = self.args._replace(visibility=self._visibility(work))
+        return Options.of(self.config, args, work.sequence, work.head, warp_row, buffer)
+
     def _apply(self, options: Options, scores: cute.Tensor, entry: Int32, following: Int32) -> None:
-        wait_for_copies()
+        if self.config.masked:
+            wait_for_copies()
         options.apply(by_rows(scores), entry)
         options.fetch(following)
 
@@ -156,34 +164,35 @@ class Consumer:
         return Float32(LOG2_E) if self.config.general else self.args.scale_log2
 
     @cute.jit
-    def _hide_edges(self, scores: cute.Tensor, warp_row: Int32, tile: Int32, softmax: Softmax) -> None:
-        visibility, first_key = self.args.visibility, tile * self.config.tile_keys
+    def _hide_edges(
+        self, visibility: Visibility, scores: cute.Tensor, warp_row: Int32, tile: Int32, softmax: Softmax
+    ) -> None:
+        first_key = tile * self.config.tile_keys
         if first_key + self.config.tile_keys > visibility.key_count(warp_row):
             visibility.hide(by_rows(scores), warp_row, first_key, softmax.hidden_score())
         if first_key < visibility.first_key(warp_row + (WARP_ROWS - 1)):
             visibility.hide_before_window(by_rows(scores), warp_row, first_key, softmax.hidden_score())
 
-    def _own_range(self, row: Int32) -> tuple[Int32, Int32]:
-        """The key tiles that this warpgroup's rows see, in the tile that starts at `row`."""
-        return self.args.visibility.tile_range(
-            row + self.warpgroup * WARPGROUP_ROWS, WARPGROUP_ROWS, self.config.tile_keys
-        )
+    def _own_range(self, work: AnyWork) -> tuple[Int32, Int32]:
+        """The key tiles that this warpgroup's rows see."""
+        row = work.row + self.warpgroup * WARPGROUP_ROWS
+        return self._visibility(work).tile_range(row, WARPGROUP_ROWS, self.config.tile_keys)
 
-    def _own_tiles(self, work: Work) -> Int32:
+    def _own_tiles(self, work: AnyWork) -> Int32:
         """Without a mask's list, a warpgroup stops at the last key tile that its own rows see."""
         if self.config.general:
             return work.key_tiles
-        first, end = self._own_range(work.row)
+        first, end = self._own_range(work)
         return end if self.config.scope == PLAIN else end - first
 
-    def _reach_window(self, row: Int32, key_tiles: Int32, use: Uint32) -> tuple[Int32, Uint32]:
-        """Free the key tiles that only earlier rows see. Returns how many are left, and the next use."""
+    def _reach_window(self, work: AnyWork, use: Uint32) -> tuple[AnyWork, Uint32]:
+        """Free the key tiles that only earlier rows see. Returns the work without them, and the next use."""
         if self.config.scope != WINDOWED:
-            return key_tiles, use
-        first, _ = self.args.visibility.tile_range(row, self.config.tile_rows, self.config.tile_keys)
-        unseen = select(key_tiles > 0, cutlass.max(self._own_range(row)[0] - first, 0), Int32(0))
+            return work, use
+        first, _ = self._visibility(work).tile_range(work.row, self.config.tile_rows, self.config.tile_keys)
+        unseen = select(work.key_tiles > 0, cutlass.max(self._own_range(work)[0] - first, 0), Int32(0))
         self._pass(use, use + Uint32(unseen))
-        return key_tiles - unseen, use + Uint32(unseen)
+        return work._replace(key_tiles=work.key_tiles - unseen), use + Uint32(unseen)
 
     def _shared_q(self, done: Uint32) -> Shared:
         layout = Layouts.of(self.config).q
@@ -214,7 +223,7 @@ class Consumer:
             use += 1
 
     @cute.jit
-    def _store(self, work: Work, output: cute.Tensor, softmax: Softmax) -> None:
+    def _store(self, work: AnyWork, output: cute.Tensor, softmax: Softmax) -> None:
         warp_row = work.row + self.warp * WARP_ROWS
         if cutlass.const_expr(self.config.scope == PLAIN):
             factors, lses = softmax.finish(self.args.scale)
@@ -223,16 +232,20 @@ class Consumer:
             factors, lses = softmax.finish_beside(sink_of(self.args, work.head), scale)
         packed = normalize(by_rows(output), factors, softmax.dtype)
         if cutlass.const_expr(self.config.staged_output):
-            layout = Layouts.of(self.config).out
-            address = self.memory.out + self.warp * layout.stage_bytes
-            # The previous tile's store may still be reading this buffer.
-            cute.arch.cp_async_bulk_wait_group(0, read=True)
-            cute.arch.sync_warp()
-            store_operand(packed, layout, address, Int32(0))
-            cute.arch.fence_view_async_shared()
-            cute.arch.sync_warp()
-            with cute.arch.elect_one():
-                tma.store(self.out_map, layout, tma.Position(warp_row, work.head, work.sequence), address)
+            self._store_staged(packed, tma.Position(warp_row, work.head, work.sequence))
         else:
             self.args.results.store_out(packed, work.sequence, work.head, warp_row)
         self.args.results.store_lse(lses, work.sequence, work.head, warp_row)
+
+    @cute.jit
+    def _store_staged(self, packed: cute.Tensor, at: tma.Coordinates) -> None:
+        layout = Layouts.of(self.config).out
+        address = self.memory.out + self.warp * layout.stage_bytes
+        # The previous tile's store may still be reading this buffer.
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        cute.arch.sync_warp()
+        store_operand(packed, layout, address, Int32(0))
+        cute.arch.fence_view_async_shared()
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            tma.store(self.out_map, layout, at, address)

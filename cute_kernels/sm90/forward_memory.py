@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
+from ..common.access import store
 from ..common.fragments import WARP_ROWS, element_type
 from ..common.mask import buffer_bytes
 from ..common.tiles import TileLayout, shared_base, shared_total
@@ -15,7 +16,6 @@ from .ring import Ring
 
 WARPS_PER_GROUP = WARPGROUP_ROWS // WARP_ROWS
 WORK_STAGES = 2
-WORK_BYTES = 16
 
 
 class Work(NamedTuple):
@@ -25,6 +25,26 @@ class Work(NamedTuple):
     head: Int32
     row: Int32
     key_tiles: Int32
+
+
+class RaggedWork(NamedTuple):
+    """The same, with what the consumers must know of the sequence."""
+
+    sequence: Int32
+    head: Int32
+    row: Int32
+    key_tiles: Int32
+    first_query: Int32
+    queries: Int32
+    keys: Int32
+    broken: Int32
+
+
+AnyWork: TypeAlias = Any  # a `Work`, or a NamedTuple that starts with its fields
+
+
+def _work_bytes(ragged: bool) -> int:
+    return 4 * len((RaggedWork if ragged else Work)._fields)
 
 
 class Layouts(NamedTuple):
@@ -48,9 +68,9 @@ def _region_sizes(config: Sm90Forward) -> list[int]:
     rings = [Ring.bytes(stages) for stages in (WORK_STAGES, config.k_stages, config.v_stages)]
     q, k, v, out = (layout.bytes for layout in Layouts.of(config))
     warps = config.warpgroups * WARPS_PER_GROUP
-    masks = config.general * warps * buffer_bytes(config.tile_keys)
+    masks = config.masked * warps * buffer_bytes(config.tile_keys)
     tiles = [config.warpgroups * q, k, v, config.staged_output * warps * out, masks]
-    return [*tiles, WORK_STAGES * WORK_BYTES, *rings, config.warpgroups * Ring.bytes(config.q_stages)]
+    return [*tiles, WORK_STAGES * _work_bytes(config.ragged), *rings, config.warpgroups * Ring.bytes(config.q_stages)]
 
 
 def shared_bytes(config: Sm90Forward) -> int:
@@ -71,6 +91,7 @@ class Memory:
     k_ring: Ring
     v_ring: Ring
     q_rings: Ring  # the first warpgroup's; the others' follow
+    ragged: bool
 
     @staticmethod
     def carve(config: Sm90Forward) -> "Memory":
@@ -90,6 +111,7 @@ class Memory:
             Ring(k_ring, config.k_stages),
             Ring(v_ring, config.v_stages),
             Ring(q_rings, config.q_stages),
+            config.ragged,
         )
 
     def initialize(self, config: Sm90Forward) -> None:
@@ -105,24 +127,27 @@ class Memory:
     def q_buffer(self, layout: TileLayout, warpgroup: Int32 | int) -> Int32:
         return self.q + warpgroup * layout.bytes
 
-    def send(self, use: Uint32, work: Work) -> None:
+    def send(self, use: Uint32, work: Work | RaggedWork) -> None:
         self.work_ring.wait_freed(use)
-        cute.arch.inline_ptx(
-            "st.shared.v4.b32 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};", read_only_args=[self._slot(use), *work]
-        )
+        for done in range(0, len(work), 4):
+            store("shared", self._slot(use) + 4 * done, list(work[done : done + 4]))
         self.work_ring.publish(use)
 
-    def receive(self, use: Uint32) -> Work:
+    def receive(self, use: Uint32) -> AnyWork:
         self.work_ring.wait_filled(use)
-        fields = cute.arch.inline_ptx(
-            "ld.shared.v4.b32 {{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];",
-            write_only_types=[Int32] * 4,
-            read_only_args=[self._slot(use)],
-        )
+        fields = [
+            field
+            for offset in range(0, _work_bytes(self.ragged), 16)
+            for field in cute.arch.inline_ptx(
+                "ld.shared.v4.b32 {{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];",
+                write_only_types=[Int32] * 4,
+                read_only_args=[self._slot(use) + offset],
+            )
+        ]
         # Uniform values keep the loop counters and the matrix descriptors in uniform registers.
-        work = Work(*(cute.arch.make_warp_uniform(field) for field in fields))
+        work = (RaggedWork if self.ragged else Work)(*(cute.arch.make_warp_uniform(field) for field in fields))
         self.work_ring.free(use)
         return work
 
     def _slot(self, use: Uint32) -> Int32:
-        return self.work + self.work_ring.stage(use) * WORK_BYTES
+        return self.work + self.work_ring.stage(use) * _work_bytes(self.ragged)

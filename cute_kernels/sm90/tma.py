@@ -10,7 +10,7 @@ from ..common.access import Rows
 from ..common.fragments import ELEMENT_BYTES
 from ..common.tiles import TileLayout
 
-_BOX = "[{$r0}, {{$r1}, {$r2}, {$r3}, {$r4}}]"
+Coordinates = tuple[Int32, ...]  # after the column
 
 
 class Position(NamedTuple):
@@ -23,41 +23,58 @@ def describe(tensor: Rows, sequences: Int32, rows: Int32, heads: Int32, layout: 
     """A tensor's map, in boxes one panel wide."""
     strides = (tensor.sequence_stride, tensor.row_stride, tensor.head_stride)
     sequence_stride, row_stride, head_stride = (stride // (16 // ELEMENT_BYTES) for stride in strides)
+    sizes = [Int64(size) for size in (tensor.columns, rows, heads, sequences)]
+    return make_map(tensor.address, sizes, [row_stride, head_stride, sequence_stride], layout, layout.rows)
+
+
+def make_map(
+    address: Int64, sizes: list[Int64], strides: list[Int64], layout: TileLayout, box_rows: Int32 | int
+) -> TensorMap:
+    """Columns come first, then rows. Strides count 16 bytes."""
     return create_tensor_map_tiled(
-        tensor.address,
+        address,
         layout.dtype,
-        [Int64(size) for size in (tensor.columns, rows, heads, sequences)],
-        [row_stride, head_stride, sequence_stride],
-        [layout.panel_columns, layout.rows, 1, 1],
+        sizes,
+        strides,
+        [layout.panel_columns, box_rows, *[1] * (len(sizes) - 2)],
         swizzle=TensorMapSwizzle.from_name(f"s{layout.swizzle_bytes}b"),
         l2_promotion=TensorMapL2Promotion.l2_128b,
     )
 
 
 def _each_panel(
-    instruction: str, source: TensorMap, layout: TileLayout, at: Position, address: Int32, *more: Int32
+    instruction: str, source: TensorMap, layout: TileLayout, at: Coordinates, address: Int32, *more: Int32
 ) -> None:
+    """In the instruction, RANK, BOX, SHARED and BARRIER stand for the operands."""
+    rank = 1 + len(at)
+    coordinates = ", ".join(f"{{$r{1 + index}}}" for index in range(rank))
+    operands = {
+        "RANK": f"{rank}d",
+        "BOX": f"[{{$r0}}, {{{coordinates}}}]",
+        "SHARED": f"[{{$r{rank + 1}}}]",
+        "BARRIER": f"[{{$r{rank + 2}}}]",
+    }
+    for name, text in operands.items():
+        instruction = instruction.replace(name, text)
     for panel in range(layout.panels):
         box = [source.get_ptr(), Int32(panel * layout.panel_columns), *at]
         cute.arch.inline_ptx(instruction, read_only_args=[*box, address + panel * layout.panel_bytes, *more])
 
 
-def load(source: TensorMap, layout: TileLayout, at: Position, address: Int32, barrier: Int32) -> None:
+def load(source: TensorMap, layout: TileLayout, at: Coordinates, address: Int32, barrier: Int32) -> None:
     """Start a load that counts its bytes on `barrier`."""
-    copy = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    _each_panel(f"{copy} [{{$r5}}], {_BOX}, [{{$r6}}];", source, layout, at, address, barrier)
+    copy = "cp.async.bulk.tensor.RANK.shared::cluster.global.mbarrier::complete_tx::bytes"
+    _each_panel(f"{copy} SHARED, BOX, BARRIER;", source, layout, at, address, barrier)
 
 
-def prefetch(source: TensorMap, layout: TileLayout, at: Position) -> None:
+def prefetch(source: TensorMap, layout: TileLayout, at: Coordinates) -> None:
     """Bring a tile into L2."""
-    _each_panel(f"cp.async.bulk.prefetch.tensor.4d.L2.global {_BOX};", source, layout, at, Int32(0))
+    _each_panel("cp.async.bulk.prefetch.tensor.RANK.L2.global BOX;", source, layout, at, Int32(0))
 
 
-def store(target: TensorMap, layout: TileLayout, at: Position, address: Int32) -> None:
+def store(target: TensorMap, layout: TileLayout, at: Coordinates, address: Int32) -> None:
     """Start a store, as one bulk group. What lies past the tensor's end is dropped."""
-    _each_panel(
-        f"cp.async.bulk.tensor.4d.global.shared::cta.bulk_group {_BOX}, [{{$r5}}];", target, layout, at, address
-    )
+    _each_panel("cp.async.bulk.tensor.RANK.global.shared::cta.bulk_group BOX, SHARED;", target, layout, at, address)
     cute.arch.cp_async_bulk_commit_group()
 
 

@@ -4,8 +4,16 @@ import sys
 
 from ._ops import ops
 from .exact.api import attention, explain, softmax_attention
+from .exact.merge import merge_attention_states
 from .exact.sdpa import scaled_dot_product_attention
 from .mla.api import mla_paged_decode, mla_paged_prefill
+from .ragged.api import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from .ragged.packed import (
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 from .sage import attention_ops, quantize_ops  # noqa: F401
 from .sage.api import (
     sageattn,
@@ -19,6 +27,14 @@ from .sage.helpers import per_block_int8, per_channel_fp8, per_thread_int8, per_
 __all__ = [
     "attention",
     "explain",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+    "merge_attention_states",
     "mla_paged_decode",
     "mla_paged_prefill",
     "ops",

@@ -50,8 +50,12 @@ def choose_instance(problem: Problem, family: str, gpu: Gpu) -> tuple[ForwardIns
 
 @cache
 def _candidates(family: str, arch: str, dtype: str, scope: int, head_dim: int, value_dim: int) -> list[ForwardInstance]:
-    """The tilings of the smallest head sizes that hold the problem's."""
     able = [x for x in FORWARD if (x.family, x.arch, x.dtype) == (family, arch, dtype) and x.scope >= scope]
+    return smallest_fitting(able, head_dim, value_dim)
+
+
+def smallest_fitting(able: list[ForwardInstance], head_dim: int, value_dim: int) -> list[ForwardInstance]:
+    """The tilings of the smallest head sizes that hold these."""
     value_dim = min(value_dim, max(x.value_dim for x in able))
     fitting = [x for x in able if x.head_dim >= head_dim and x.value_dim >= value_dim]
     smallest = min((x.head_dim + x.value_dim, x.scope) for x in fitting)

@@ -37,8 +37,8 @@ class Kernel:
     def run(self, call: Call, scale: float, out: Tensor, lse: Tensor | None) -> None:
         q, k, v, result = call.q, call.k, call.v, out
         if True in self.copied:
-            q, k, v = (_aligned_like(x).copy_(x) if copy else x for x, copy in zip((q, k, v), self.copied))
-            result = _aligned_like(out) if self.copied[3] else out
+            q, k, v = (aligned_like(x).copy_(x) if copy else x for x, copy in zip((q, k, v), self.copied))
+            result = aligned_like(out) if self.copied[3] else out
         parts_at, tops_at, size = self._scratch_offsets
         scratch = q.new_empty(size, dtype=torch.uint8) if size else None
         if self.schedule.dynamic:
@@ -46,9 +46,7 @@ class Kernel:
         options = self._options(call) if self.instance.scope else None
         base = address(scratch)
         others = (base, *map(address, options)) if options else (base, 0, 0, 0)
-        # Hidden scores are infinite, so the factor must be neither zero nor infinite.
-        scale_log2 = math.copysign(min(max(abs(scale) * LOG2_E, SMALLEST_FLOAT32), FLOAT32.max), scale)
-        floats, device = (scale, scale_log2, call.softcap or 0.0), self.problem.q.device.index
+        floats, device = score_factors(scale, call.softcap), self.problem.q.device.index
         for offset, integers, combining in self._passes:
             inputs = (q.data_ptr(), k.data_ptr(), v.data_ptr() + offset)
             targets = (result.data_ptr() + offset, address(lse))
@@ -167,11 +165,17 @@ def plan_kernel(problem: Problem, family: str, gpu: Gpu) -> Kernel:
     return Kernel(problem, gpu, instance, schedule, splits, copied, mask)
 
 
+def score_factors(scale: float, softcap: float | None) -> tuple[float, float, float]:
+    """A forward kernel's floats. Hidden scores are infinite, so the second must be neither zero nor infinite."""
+    scale_log2 = math.copysign(min(max(abs(scale) * LOG2_E, SMALLEST_FLOAT32), FLOAT32.max), scale)
+    return scale, scale_log2, softcap or 0.0
+
+
 def _vector(tensor: Tensor | Operand) -> int:
     return ALIGNMENT // tensor.dtype.itemsize
 
 
-def _aligned_like(tensor: Tensor) -> Tensor:
+def aligned_like(tensor: Tensor) -> Tensor:
     """A buffer whose rows start on 16 bytes, with zeros in the gaps between them."""
     *outer, columns = tensor.shape
     new = tensor.new_zeros if columns % _vector(tensor) else tensor.new_empty

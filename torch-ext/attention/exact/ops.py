@@ -54,14 +54,14 @@ def overlaps_input(call: Call, out: Tensor) -> bool:
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = Call(*arguments)
     out, lse = compute(call)
-    return out, _or_empty(lse, call)
+    return out, or_empty(lse, call.q)
 
 
 def _attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = Call(*arguments)
     problem = call.problem(None, describe_fake)
     problem.check()
-    return call.q.new_empty(problem.out_shape), _or_empty(_new_lse(call, problem), call)
+    return call.q.new_empty(problem.out_shape), or_empty(_new_lse(call, problem), call.q)
 
 
 def _attention_into(out: Tensor, *arguments: Any) -> Tensor:
@@ -76,14 +76,14 @@ def _attention_into(out: Tensor, *arguments: Any) -> Tensor:
         plan.method.run(call, call.resolved_scale(), out, lse)
     # Autograd must learn that whatever it saved of `out` is stale.
     torch.autograd.graph.increment_version(out)
-    return _or_empty(lse, call)
+    return or_empty(lse, call.q)
 
 
 def _attention_into_fake(out: Tensor, *arguments: Any) -> Tensor:
     call = Call(*arguments)
     problem = call.problem(out, describe_fake)
     problem.check()
-    return _or_empty(_new_lse(call, problem), call)
+    return or_empty(_new_lse(call, problem), call.q)
 
 
 def _matrix_problem(*operands: Operand) -> Problem:
@@ -123,8 +123,8 @@ def _new_lse(call: Call, problem: Problem) -> Tensor | None:
     return call.q.new_empty(problem.lse_shape, dtype=torch.float32) if call.return_lse else None
 
 
-def _or_empty(lse: Tensor | None, call: Call) -> Tensor:
-    return call.q.new_empty(0, dtype=torch.float32) if lse is None else lse
+def or_empty(result: Tensor | None, beside: Tensor) -> Tensor:
+    return beside.new_empty(0, dtype=torch.float32) if result is None else result
 
 
 attention_op = define_op(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from .._checks import check_device
@@ -69,10 +70,10 @@ def make_plan(problem: Problem, gpu: Gpu | None) -> Plan:
     return Plan(problem, gpu, _choose(problem, gpu))
 
 
-def _choose(problem: Problem, gpu: Gpu | None) -> Method:
-    strategy, device = problem.strategy, problem.q.device
+def kernel_family(strategy: str, device: torch.device, gpu: Gpu | None) -> str | None:
+    """None stands for the reference."""
     if strategy == "reference" or (strategy == "auto" and gpu is None and device.type == "cpu"):
-        return Reference()
+        return None
     fallback = 'strategy="reference" runs it in PyTorch'
     if gpu is None:
         raise ValueError(f"strategy {strategy!r} needs CUDA tensors, but Q is on {device}; {fallback}")
@@ -81,6 +82,13 @@ def _choose(problem: Problem, gpu: Gpu | None) -> Method:
     if gpu.capability.major not in ARCHS:
         majors = ", ".join(f"{major}.x" for major in ARCHS)
         raise RuntimeError(f"the kernels need compute capability {majors}, not {gpu.capability}; {fallback}")
+    return family
+
+
+def _choose(problem: Problem, gpu: Gpu | None) -> Method:
+    family = kernel_family(problem.strategy, problem.q.device, gpu)
+    if family is None or gpu is None:
+        return Reference()
     if 0 in problem.q.shape or 0 in problem.k.shape:
         return NoScores()
     return plan_kernel(problem, family, gpu)

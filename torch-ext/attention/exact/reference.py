@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,14 +15,17 @@ BLOCK_QUERIES = 256
 BLOCK_KEYS = 512
 
 
+@dataclass(frozen=True)
 class Reference:
+    slopes: Tensor | None = None  # of ALiBi: (H,) or (B, H)
+
     def run(self, call: Call, scale: float, out: Tensor, lse: Tensor | None) -> None:
         if out.numel() == 0:
             return
         with torch.autocast(out.device.type, enabled=False):
             for start in range(0, call.q.shape[1], BLOCK_QUERIES):
                 stop = min(start + BLOCK_QUERIES, call.q.shape[1])
-                block_out, block_lse = _attend(call, scale, start, stop)
+                block_out, block_lse = _attend(call, scale, self.slopes, start, stop)
                 out[:, start:stop] = block_out.transpose(1, 2)
                 if lse is not None:
                     lse[:, :, start:stop] = block_lse
@@ -35,7 +39,7 @@ class Reference:
         }
 
 
-def _attend(call: Call, scale: float, start: int, stop: int) -> tuple[Tensor, Tensor]:
+def _attend(call: Call, scale: float, slopes: Tensor | None, start: int, stop: int) -> tuple[Tensor, Tensor]:
     """Online softmax for queries `start:stop`; (B, H, rows, Dv) and (B, H, rows)."""
     sequences, _, heads, _ = call.q.shape
     _, keys, kv_heads, value_dim = call.v.shape
@@ -63,8 +67,12 @@ def _attend(call: Call, scale: float, start: int, stop: int) -> tuple[Tensor, Te
             scores.div_(call.softcap).tanh_().mul_(call.softcap)
         if call.mask is not None:
             _apply_mask(scores, call.mask[(None,) * (4 - call.mask.dim())], start, first)
-        if first < stop - 1 + lowest or last - 1 > start + highest:
+        at_edge = first < stop - 1 + lowest or last - 1 > start + highest
+        if at_edge or slopes is not None:
             distance = torch.arange(first, last, device=q.device) - torch.arange(start, stop, device=q.device)[:, None]
+        if slopes is not None:
+            scores -= slopes.to(q.dtype)[..., None, None] * (distance - (keys - call.q.shape[1])).abs()
+        if at_edge:
             scores.masked_fill_((distance < lowest) | (distance > highest), -math.inf)
 
         previous, maximum = maximum, torch.maximum(maximum, scores.amax(-1))

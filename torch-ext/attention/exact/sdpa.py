@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._arguments import optional_number, require_flag, require_tensor
+from .._arguments import optional_number, refuse_dropout, require_flag, require_tensor
 from .._checks import check_mask, check_shapes, check_tensor
 from .._library import autocast_inputs
 from .._no_gradients import refuse_tangents
@@ -44,8 +44,7 @@ def scaled_dot_product_attention(
     for name, tensor in zip(NAMES, (query, key, value)):
         if require_tensor(name, tensor).dim() < 2:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must have at least 2 dimensions")
-    if optional_number("dropout_p", dropout_p):
-        raise NotImplementedError(f"dropout_p is {dropout_p}, but there is no kernel for dropout yet; pass 0")
+    refuse_dropout(dropout_p)
     causal, scale = require_flag("is_causal", is_causal), optional_number("scale", scale)
     q, k, v = autocast_inputs(query, key, value)
     for name, tensor in zip(NAMES, (q, k, v)):

@@ -1,0 +1,134 @@
+"""Writes new keys and values into a cache, and turns the keys and the queries by their positions.
+
+A block takes a few heads of one token of Q, K or V, and a thread one column. Any strides will do.
+"""
+
+import math
+from typing import NamedTuple
+
+import cuda.bindings.driver as cuda
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from ..common.access import follow_previous_kernel
+from ..common.divisor import divide, divide_up
+from ..common.fragments import select
+from ..instances import APPENDED_HEADS, Append
+from .batch import Batch
+from .elements import load_float, size_of, store_float
+
+
+class Strided(NamedTuple):
+    """Strides count bytes."""
+
+    address: Int64
+    sequence_stride: Int64
+    row_stride: Int64
+    head_stride: Int64
+    column_stride: Int64
+
+    def at(self, *indices: Int32) -> Int64:
+        return self.address + sum(Int64(index) * stride for index, stride in zip(indices, self[1:], strict=True))
+
+
+class Move(NamedTuple):
+    source: Strided
+    target: Strided
+    rows: Int64
+    heads: Int64
+    columns: Int64
+    blocks: Int64
+
+
+class Rotary(NamedTuple):
+    cos: Int64  # contiguous (positions, pairs)
+    sin: Int64
+    positions: Int64
+    pairs: Int64  # 0 turns nothing
+    kind: Int64
+    interleaved: Int64
+    advancing: Int64  # whether each query has its own position, or all have the first's
+
+    def turn(self, column: Int32, position: Int32, turned: Boolean) -> tuple[Int32, Float32, Float32]:
+        """The column's partner, its own factor, and the partner's. A position past the tables gives NaN."""
+        pairs, interleaved = Int32(self.pairs), self.interleaved != 0
+        second = select(interleaved, column & 1, Int32(column >= pairs))
+        pair = select(interleaved, column >> 1, column - second * pairs)
+        partner = select(interleaved, column ^ 1, pair + (1 - second) * pairs)
+        offset, known = (
+            (Int64(position) * self.pairs + Int64(pair)) * size_of(self.kind),
+            position < Int32(self.positions),
+        )
+        cos, sin = (load_float(table + offset, self.kind, turned & known) for table in (self.cos, self.sin))
+        return partner, select(known, cos, Float32(math.nan)), select(second == 0, -sin, sin)
+
+
+def _choose(condition: Boolean, first: Move, second: Move) -> Move:
+    def choose(one: Int64 | Strided, other: Int64 | Strided) -> Int64 | Strided:
+        return Strided(*map(choose, one, other)) if isinstance(one, Strided) else select(condition, one, other)
+
+    return Move(*map(choose, first, second))
+
+
+def _append(batch: Batch, q: Move, k: Move, v: Move, rotary: Rotary, kind: Int64) -> None:
+    block, column = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
+    is_q, before_v = block < Int32(q.blocks), block < Int32(q.blocks + k.blocks)
+    move = _choose(is_q, q, _choose(before_v, k, v))
+    block -= Int32(select(is_q, Int64(0), select(before_v, q.blocks, q.blocks + k.blocks)))
+    runs = divide_up(Int32(move.heads), APPENDED_HEADS)
+    token = divide(block, runs)
+    sequence, first_head = divide(token, Int32(move.rows)), (block - token * runs) * APPENDED_HEADS
+    row = token - sequence * Int32(move.rows)
+
+    span = batch.span(sequence)
+    live = span.keys > 0
+    position = select(live, span.first_key + span.keys - Int32(batch.appended), Int32(0))
+    position += select(is_q & (rotary.advancing == 0), Int32(0), row)
+    page, place = batch.raw_place(span.slot, position, live & (is_q == Boolean(False)))
+    outer, inner = select(is_q, sequence, page), select(is_q, row, place)
+    writes = (is_q | (live & batch.holds(page))) & (column < Int32(move.columns))
+    turned = before_v & live & (column < 2 * Int32(rotary.pairs))
+    partner, own_factor, partner_factor = rotary.turn(column, position, turned)
+
+    heads = [first_head + index for index in range(APPENDED_HEADS)]
+    wanted = [writes & (head < Int32(move.heads)) for head in heads]
+    loaded = [
+        (
+            load_float(move.source.at(sequence, row, head, column), kind, present),
+            load_float(move.source.at(sequence, row, head, partner), kind, present & turned),
+        )
+        for head, present in zip(heads, wanted, strict=True)
+    ]
+    for head, present, (own, other) in zip(heads, wanted, loaded, strict=True):
+        value = select(turned, own * own_factor + other * partner_factor, own)
+        store_float(move.target.at(outer, inner, head, column), kind, value, present)
+
+
+@cute.kernel
+def attention_append(
+    config: cutlass.Constexpr[Append], batch: Batch, q: Move, k: Move, v: Move, rotary: Rotary, kind: Int64
+) -> None:
+    follow_previous_kernel(config.arch)
+    _append(batch, q, k, v, rotary, kind)
+
+
+@cute.jit
+def launch(
+    config: cutlass.Constexpr[Append],
+    batch: Batch,
+    q: Move,
+    k: Move,
+    v: Move,
+    rotary: Rotary,
+    kind: Int64,
+    stream: cuda.CUstream,
+) -> None:
+    """The batch has no window."""
+    attention_append(config, batch, q, k, v, rotary, kind).launch(
+        grid=(Int32(q.blocks + k.blocks + v.blocks), 1, 1),
+        block=(Int32(cutlass.max(k.columns, v.columns) + 31) & -32, 1, 1),
+        max_number_threads=(256, 1, 1),
+        stream=stream,
+        use_pdl=config.arch != "8.0",
+    )

@@ -1,0 +1,84 @@
+"""What every ragged forward kernel is given."""
+
+import math
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64
+
+from ..common.access import Rows, load_if
+from ..common.arguments import Forward
+from ..common.divisor import Divisor
+from ..common.fragments import select
+from ..common.mask import Mask
+from ..common.visibility import Visibility
+from .batch import Batch
+from .works import Works
+
+UNUSED: Any = None
+
+
+class View(NamedTuple):
+    """`Rows`, as the launcher passes them. A tensor that holds all sequences in a run has no sequence stride."""
+
+    address: Int64
+    sequence_stride: Int64
+    row_stride: Int64
+    head_stride: Int64
+    columns: Int64
+
+    def rows(self) -> Rows:
+        return Rows(*self[:4], Int32(self.columns))
+
+
+class Outputs(NamedTuple):
+    out: View
+    lse: View  # at address 0 if it is not wanted
+    parts: Int64  # the splits' outputs: float32 (parts, heads, columns)
+    tops: Int64  # and their top scores and totals: (parts, heads, 2)
+    heads: Int64
+
+
+class Ragged(NamedTuple):
+    q: View
+    k: View
+    v: View
+    outputs: Outputs
+    batch: Batch
+    works: Works
+    group: Divisor  # query heads for each key head
+    sinks: Int64  # address of float32 (H,), or 0
+    slopes: Int64  # likewise, (B, H)
+    slope_stride: Int64
+    box_rows: Int64  # keys in one TMA copy
+    blocks: Int64
+    scale: Float32
+    scale_log2: Float32
+    softcap: Float32
+
+    def dense(self, visibility: Visibility = UNUSED) -> Forward:
+        """What the dense kernels' main loops read."""
+        return Forward(
+            q=self.q.rows(),
+            k=self.k.rows(),
+            v=self.v.rows(),
+            results=UNUSED,
+            visibility=visibility,
+            order=UNUSED,
+            group_size=Int32(self.group.value),
+            scale=self.scale,
+            scale_log2=self.scale_log2,
+            mask=Mask(Int64(0), Int32(0), *[Int64(0)] * 8),
+            softcap=self.softcap,
+            sinks=self.sinks,
+            splits=Int32(1),
+            scratch=Int64(0),
+        )
+
+    def slope(self, sequence: Int32, head: Int32) -> Float32:
+        address = self.slopes + 4 * (Int64(sequence) * self.slope_stride + Int64(head))
+        return load_if(self.slopes != 0, address, Float32(0.0))[0]
+
+
+def spoiled(sink: Float32, broken: Boolean) -> Float32:
+    """A sink of NaN turns a row's output and lse into NaN."""
+    return select(broken, Float32(math.nan), sink)

@@ -1,0 +1,130 @@
+"""Where each sequence's queries and keys lie. No index is trusted: a bad one marks its sequence as broken."""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Int32, Int64, Uint32
+
+from ..common.access import load_if
+from ..common.divisor import Divisor, divide_up
+from ..common.fragments import select
+from ..common.visibility import Visibility
+
+# With offsets, these follow the real sequences: the queries before the first, those after the last, and all queries.
+BEFORE, AFTER, EVERYTHING = range(3)
+EMPTY_SLOT = -1
+PAGES_AT_ONCE = 4  # for each lane
+
+
+def _entry(indices: Int64, index: Int32, otherwise: Int32, present: Boolean | bool = True) -> Int32:
+    return load_if((indices != 0) & present, indices + 4 * Int64(index), otherwise)[0]
+
+
+def _clamp(value: Int32, low: Int32 | int, high: Int32) -> Int32:
+    return cutlass.max(cutlass.min(value, high), low)
+
+
+class Span(NamedTuple):
+    """A sequence's queries, and a run of its keys. A broken sequence has no keys."""
+
+    sequence: Int32
+    first_query: Int32
+    queries: Int32
+    slot: Int32  # in K and V, or in the block table
+    first_key: Int32
+    keys: Int32
+    middle: Int32  # the key that the first query is aligned with, counted from `first_key`
+    broken: Boolean
+
+    def without(self, skipped: Int32) -> "Span":
+        return self._replace(first_key=self.first_key + skipped, keys=self.keys - skipped, middle=self.middle - skipped)
+
+    def share(self, split: Int32, splits: Int32, tile_keys: int) -> "Span":
+        """Equal shares of whole tiles, which may leave the last ones empty."""
+        size = divide_up(divide_up(self.keys, tile_keys), splits) * tile_keys
+        rest = self.without(cutlass.min(split * size, self.keys))
+        return rest._replace(keys=cutlass.min(rest.keys, size))
+
+
+class Batch(NamedTuple):
+    """The addresses are of int32 arrays, or 0."""
+
+    query_offsets: Int64
+    key_offsets: Int64
+    lengths: Int64
+    left_pads: Int64
+    slots: Int64
+    table: Int64
+    table_stride: Int64
+    sequences: Int64
+    queries: Int64  # of each sequence; with offsets, of all
+    capacity: Int64  # where any sequence's keys must end
+    stored: Int64  # slots or pages
+    appended: Int64  # keys that `lengths` does not count
+    left: Int64  # of the window; 2^30 - 2^10 for no bound
+    right: Int64
+    alignment: Int64  # a power of two that divides the number of keys skipped before a window
+    page: Divisor
+
+    def span(self, sequence: Int32) -> Span:
+        """Without the keys that lie before every query's window."""
+        count, total = Int32(self.sequences), Int32(self.queries)
+        real, own, extra = sequence < count, cutlass.min(sequence, count - 1), sequence - count
+        begin = _entry(self.query_offsets, cutlass.min(sequence, count), Int32(0), real | (extra == AFTER))
+        end = _entry(self.query_offsets, select(real, sequence + 1, Int32(0)), total, extra <= BEFORE)
+        begin = _clamp(begin, 0, total)
+        queries = _clamp(end, begin, total) - begin
+        slot, first_key, keys, bad = self._keys(own)
+        keys, broken = select(real, keys, Int32(0)), (real & bad) | (extra == EVERYTHING)
+        span = Span(own, begin, queries, slot, first_key, keys, keys - queries, broken)
+        return span.without(cutlass.max(span.middle - Int32(self.left), 0) & -Int32(self.alignment))
+
+    def visibility(self, queries: Int32, keys: Int32, middle: Int32, packing: Divisor | None = None) -> Visibility:
+        rows = queries if packing is None else queries * Int32(packing.value)
+        diagonal, lowest = middle + Int32(self.right), middle - Int32(self.left)
+        return Visibility(rows, keys, cutlass.min(diagonal, keys), cutlass.max(lowest, -queries), packing)
+
+    def place(self, slot: Int32, key: Int32, present: Boolean) -> tuple[Int32, Int32]:
+        """A key's first two indices in K and V. A bad page becomes the last one."""
+        block, row = self.raw_place(slot, key, present)
+        return Int32(cutlass.min(Uint32(block), Uint32(self.stored - 1))), row
+
+    def raw_place(self, slot: Int32, key: Int32, present: Boolean) -> tuple[Int32, Int32]:
+        index, row = self.page.split(key)
+        listed = self.table + 4 * (Int64(slot) * self.table_stride + Int64(index))
+        return load_if((self.table != 0) & present, listed, slot)[0], row
+
+    def holds(self, block: Int32) -> Boolean:
+        return Uint32(block) < Uint32(self.stored)
+
+    @cute.jit
+    def is_broken(self, span: Span) -> Boolean:
+        """Called by a whole warp, which also checks the span's pages and so brings them into L1."""
+        broken = span.broken
+        if (self.table != 0) & (span.keys > 0):
+            first, last = self.page.quotient(span.first_key), self.page.quotient(span.first_key + span.keys - 1)
+            pages = self.table + 4 * Int64(span.slot) * self.table_stride
+            for done in cutlass.range(first, last + 1, 32 * PAGES_AT_ONCE, unroll=1):
+                broken = broken | self._any_missing(pages, done + cute.arch.lane_idx(), last)
+        return cute.arch.vote_any_sync(broken)
+
+    def _any_missing(self, pages: Int64, first: Int32, last: Int32) -> Boolean:
+        missing = Boolean(False)
+        for index in (first + 32 * step for step in range(PAGES_AT_ONCE)):
+            missing = missing | (Uint32(_entry(pages, index, Int32(0), index <= last)) >= Uint32(self.stored))
+        return missing
+
+    def _keys(self, sequence: Int32) -> tuple[Int32, Int32, Int32, Boolean]:
+        """The slot, the first key, their number, and whether an index is bad."""
+        offsets, paged, capacity = self.key_offsets != 0, self.table != 0, Int32(self.capacity)
+        first = _entry(select(offsets, self.key_offsets, self.left_pads), sequence, Int32(0))
+        end = _entry(select(offsets, self.key_offsets + 4, self.lengths), sequence, capacity)
+        slot = _entry(self.slots, sequence, select(offsets & (self.table == 0), Int32(0), sequence))
+        empty = (self.lengths != 0) & (end == EMPTY_SLOT)
+        ordered = (first >= 0) & (end >= first)
+        # With pages, offsets give only the lengths.
+        first, end = select(paged, Int32(0), first), select(paged, end - first, end)
+        good = ordered & (end <= capacity - Int32(self.appended)) & (paged | self.holds(slot))
+        slot, first, keys = (select(good, x, Int32(0)) for x in (slot, first, end + Int32(self.appended) - first))
+        return slot, first, keys, (good | empty) == Boolean(False)

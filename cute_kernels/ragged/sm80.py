@@ -1,0 +1,131 @@
+"""The mma.sync kernel on ragged batches. `sm80/forward.py` has its warps, shared memory and barriers.
+
+A block takes one split of a `PackedTile`, and gathers each row from wherever it lies, so pages may have any size.
+
+For decoding, a block is one warp and has no one to wait for. It refills each buffer as soon as it has read it, so a
+copy is always under way, and the SM's other blocks keep the memory busy.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cuda.bindings.driver as cuda
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
+
+from ..common.access import copy_async, follow_previous_kernel
+from ..common.fragments import ELEMENT_BYTES, by_rows, select
+from ..common.options import KeyTiles
+from ..common.tiles import Shared
+from ..instances import Sm80Ragged
+from ..sm80.forward import Block, launch_options
+from .arguments import Ragged, View
+from .packed import PackedTile
+
+
+@dataclass(frozen=True)
+class Gatherer:
+    """A `Copier` whose lanes each find one row's address, and pass it to those that copy the row."""
+
+    target: Shared
+    threads: int
+    tile: PackedTile
+    source: View
+    is_query: bool
+
+    def copy(self, first: Int32) -> None:
+        layout, thread, lane = self.target.layout, Uint32(cute.arch.thread_idx()[0]), Uint32(cute.arch.lane_idx())
+        lanes = layout.swizzle_bytes // 16
+        warp_rows, block_rows = 32 // lanes, self.threads // lanes
+        length = self.tile.rows if self.is_query else self.tile.tile.span.keys
+        row, byte = Int32(thread // lanes), Int32(thread % lanes) * 16
+        found = Int32(thread // 32 * warp_rows + lane // warp_rows * block_rows + lane % warp_rows)
+        for turn, done in enumerate(range(0, layout.rows, block_rows)):
+            if turn % lanes == 0:
+                own = self._address(first + done + found)
+            address = cute.arch.shuffle_sync(own, Int32(lane // lanes) + turn % lanes * warp_rows) + Int64(byte)
+            # The swizzle repeats every eight rows.
+            target = self.target.address + layout.offset(row + done % 8, byte) + done // 8 * 8 * layout.swizzle_bytes
+            for panel in range(layout.panels):
+                skipped = panel * layout.swizzle_bytes
+                present = (length - first - row > done) & (Int32(self.source.columns) * ELEMENT_BYTES - byte > skipped)
+                copy_async(target + panel * layout.panel_bytes, address + skipped, select(present, Int32(16), Int32(0)))
+
+    def _address(self, row: Int32) -> Int64:
+        return (self.tile.query_address if self.is_query else self.tile.key_address)(self.source, row)
+
+
+@dataclass(frozen=True)
+class RaggedBlock(Block):
+    tile: PackedTile
+
+    @staticmethod
+    def of(config: Sm80Ragged, tile: PackedTile) -> "RaggedBlock":
+        dense = Block.at(config, tile.dense(), Int32(0), Int32(0), tile.tile.row)
+        fields: dict[str, Any] = vars(dense) | {"options": tile.with_alibi(dense.options), "tile": tile}
+        for name in "qkv":
+            fields[name] = Gatherer(
+                fields[name].target, fields[name].threads, tile, getattr(tile.args, name), name == "q"
+            )
+        return RaggedBlock(**fields)
+
+    @cute.jit
+    def run_alone(self) -> None:
+        """`run` for a block of one warp. Each copy is a group, so waiting for all but one means the older."""
+        tiles, tile_keys = (
+            KeyTiles.of(self.config, self.args, self.sequence, self.head, self.row),
+            self.config.tile_keys,
+        )
+        self.q.copy(self.row)
+        self._refill(self.k, tiles.first * tile_keys, Boolean(True))
+        self._refill(self.v, tiles.first * tile_keys, Boolean(True))
+        _wait_for_older_copy()
+        queries = self._read_queries()
+
+        for step in cutlass.range(tiles.count, unroll=1):
+            following, more = tiles.number(step + 1) * tile_keys, step + 1 < tiles.count
+            _wait_for_older_copy()
+            self._score(queries)
+            self._refill(self.k, following, more)
+            self.options.apply(by_rows(self.bands[0].scores), tiles.entry(step))
+            self._weigh(0, step)
+            _wait_for_older_copy()
+            self._gather()
+            self._refill(self.v, following, more)
+        self._store()
+
+    @cute.jit
+    def _refill(self, gatherer: Gatherer, first: Int32, wanted: Boolean) -> None:
+        cute.arch.sync_warp()
+        if wanted:
+            gatherer.copy(first)
+        cute.arch.cp_async_commit_group()
+
+    def _store(self) -> None:
+        tile, scale = self.tile, Float32(1.0) if self.config.general else self.args.scale
+        for band in self.bands:
+            tile.store(by_rows(band.output), band.softmax.close(tile.sinks(band.row), scale), band.row)
+
+
+def _wait_for_older_copy() -> None:
+    cute.arch.cp_async_wait_group(1)
+    cute.arch.sync_warp()
+
+
+@cute.kernel
+def attention_ragged_mma(config: cutlass.Constexpr[Sm80Ragged], args: Ragged) -> None:
+    follow_previous_kernel(config.arch)
+    ticket = cute.arch.block_idx()[0]
+    entry = args.works.entry(config, args.batch, ticket)
+    if ticket < args.works.tickets(config, args.batch):
+        block = RaggedBlock.of(config, PackedTile.of(config, args, ticket, entry))
+        if cutlass.const_expr(config.warps == 1):
+            block.run_alone()
+        else:
+            block.run()
+
+
+def start(config: Sm80Ragged, args: Ragged, stream: cuda.CUstream) -> None:
+    options = launch_options(config, Int32(args.blocks))
+    attention_ragged_mma(config, args).launch(**options, stream=stream, use_pdl=config.arch != "8.0")

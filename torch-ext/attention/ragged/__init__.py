@@ -1,0 +1,1 @@
+"""Exact attention where each sequence has its own lengths: varlen, decoding and KV caches."""

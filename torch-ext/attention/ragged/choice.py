@@ -1,0 +1,137 @@
+"""Which kernels share a ragged call's sequences, and how far their keys are split."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+from .._gpu import Gpu
+from .._instances import ARCHS, GENERAL, PLAIN, RAGGED, WINDOWED, ForwardInstance
+from .._operand import dtype_name
+from .._tiling import MAX_COUNT, Workload, ceil_div
+from ..exact.choice import smallest_fitting
+from ..exact.problem import UNBOUNDED
+from .problem import MAX_SPLITS, UNKNOWN, Problem
+
+DECODE_TILE_ROWS = 16
+# Queries times the heads of a group. Each further tile of rows reads the keys again, from L2.
+DECODE_ROWS = 2 * DECODE_TILE_ROWS
+# With so few queries or rows, packing the heads beats wgmma, unless the keys are few too.
+PACKED_QUERIES, PACKED_ROWS, PACKED_KEYS = 32, 64, 512
+# mma.sync has half of wgmma's speed, so splitting pays when whole tiles would fill under a third of the SMs.
+IDLE_SHARE, IDLE_KEYS = 3, 2048
+# A shorter box of keys would cost the producer more instructions than it has time for.
+MIN_BOX_ROWS = 8
+
+
+class Division(NamedTuple):
+    """Sequences of up to `few_queries` go to `split`, and the others to `whole`."""
+
+    whole: ForwardInstance | None
+    split: ForwardInstance | None
+    few_queries: int
+
+
+class Splits(NamedTuple):
+    """Most of `Rule` in cute_kernels/ragged/schedule.py."""
+
+    entries: int
+    min_steps: int
+    fewest: int
+    most: int
+
+
+def longest(problem: Problem) -> tuple[int, int]:
+    """The most queries of a sequence, and the most keys that they see."""
+    hints = ((problem.max_seqlen_q, problem.queries), (problem.max_seqlen_k, problem.capacity))
+    queries, keys = (bound if hint == UNKNOWN else max(min(hint, bound), 1) for hint, bound in hints)
+    return queries, keys if problem.window_left == UNBOUNDED else min(keys, queries + problem.window_left)
+
+
+def box_rows(problem: Problem, instance: ForwardInstance) -> int:
+    """The keys in one TMA copy. With pages it is a power of two."""
+    if problem.block_table is None:
+        return instance.tile_keys
+    common = math.gcd(problem.k.shape[1], instance.tile_keys)
+    return common & -common
+
+
+def divide(problem: Problem, family: str, gpu: Gpu) -> Division:
+    """With `num_splits`, a sequence's kernel depends on nothing but its own number of queries."""
+    (queries, keys), chosen = longest(problem), problem.num_splits == 0
+    kind = (ARCHS[gpu.capability.major], dtype_name(problem.q.dtype), problem.q.shape[-1], problem.v.shape[-1])
+    packed = _candidates("sm80", GENERAL, False, *kind)[0]
+    if packed.dtype == "float32":
+        return Division(None, packed, MAX_COUNT)
+    decode, few = _candidates("sm80", GENERAL, True, *kind)[0], max(DECODE_ROWS // problem.group, 1)
+    if queries <= few:
+        return Division(None, decode, MAX_COUNT)
+
+    if chosen or not problem.varlen:
+        short = queries <= PACKED_QUERIES or queries * problem.group <= PACKED_ROWS
+        tiles = problem.sequences * problem.heads * ceil_div(queries, 128)
+        idle = chosen and tiles * IDLE_SHARE <= gpu.multiprocessors and keys >= IDLE_KEYS
+        if problem.num_splits > 1 or idle or (short and (keys >= PACKED_KEYS or not chosen)):
+            return Division(None, packed, MAX_COUNT)
+
+    scope = PLAIN if problem.window_left == UNBOUNDED else WINDOWED
+    scope = GENERAL if problem.softcap or problem.alibi_slopes is not None else scope
+    whole = _best_tiling(problem, _candidates(family, scope, False, *kind), gpu)
+    if family == "sm90" and box_rows(problem, whole) < MIN_BOX_ROWS:
+        whole = _candidates("sm80", scope, False, *kind)[0]
+    # Without a cache, a sequence of few queries has few keys, and is not worth two more launches.
+    cached = problem.block_table is not None or problem.capacity > problem.queries
+    shortest = problem.queries - (problem.sequences - 1) * queries
+    if problem.varlen and (not chosen or (cached and shortest <= few)):
+        return Division(whole, decode, few)
+    return Division(whole, None, -1)
+
+
+def choose_splits(problem: Problem, instance: ForwardInstance, gpu: Gpu) -> Splits:
+    """Split tiles may make 4/3 of `entries`, and should all run at once."""
+    entries = max(gpu.multiprocessors * instance.blocks_per_sm * 3 // (4 * problem.k.shape[-2]), 1)
+    min_steps = 2 if instance.tile_rows == DECODE_TILE_ROWS else 4
+    if problem.num_splits:
+        return Splits(entries, min_steps, problem.num_splits, problem.num_splits)
+    steps = ceil_div(longest(problem)[1], instance.tile_keys)
+    return Splits(entries, min_steps, 1, max(min(_nearest(steps, min_steps), entries, MAX_SPLITS), 1))
+
+
+def even_splits(problem: Problem, instance: ForwardInstance, splits: Splits) -> int:
+    """What the schedule would give sequences that are all the longest."""
+    queries, keys = longest(problem)
+    steps = ceil_div(keys, instance.tile_keys)
+    tiles = problem.sequences * ceil_div(queries * problem.group, instance.tile_rows)
+    share = max(ceil_div(tiles * steps, splits.entries), splits.min_steps)
+    return min(max(_nearest(steps, share), splits.fewest), splits.most)
+
+
+def _nearest(value: int, step: int) -> int:
+    return (value + step // 2) // step
+
+
+def _best_tiling(problem: Problem, tilings: list[ForwardInstance], gpu: Gpu) -> ForwardInstance:
+    """For sequences of the mean length."""
+    if problem.num_splits:
+        return tilings[0]
+    queries, keys = longest(problem)
+    if problem.varlen:
+        mean = ceil_div(problem.queries, problem.sequences)
+        queries, keys = min(queries, mean), max(keys - max(queries - mean, 0), 1)
+    causal = problem.causal and problem.window_left == UNBOUNDED
+    work = Workload(problem.sequences * problem.heads, problem.group, queries, keys, causal)
+    return min(tilings, key=lambda x: work.busiest_scores(gpu, x.tile_rows, x.tile_keys) / x.speed)
+
+
+@cache
+def _candidates(
+    family: str, scope: int, decoding: bool, arch: str, dtype: str, head_dim: int, value_dim: int
+) -> list[ForwardInstance]:
+    able = [
+        x
+        for x in RAGGED
+        if (x.family, x.arch, x.dtype, x.tile_rows == DECODE_TILE_ROWS) == (family, arch, dtype, decoding)
+        and x.scope >= scope
+    ]
+    return smallest_fitting(able, head_dim, value_dim)

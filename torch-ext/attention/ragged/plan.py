@@ -1,0 +1,45 @@
+"""Which implementation serves a ragged call."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from .._checks import resolve_scale
+from .._gpu import Gpu
+from .._operand import contiguous_strides
+from ..exact.plan import kernel_family
+from .choice import PACKED_ROWS, divide
+from .kernels import Kernels
+from .problem import UNKNOWN, Problem
+
+
+class Plan(NamedTuple):
+    family: str | None  # None for the reference
+    dense: bool  # whether `attention` does it all
+    kernels: Kernels | None  # None if there are no scores
+    scale: float
+    out_layout: tuple[tuple[int, ...], tuple[int, ...]]
+
+
+@lru_cache(maxsize=4096)
+def make_plan(problem: Problem, gpu: Gpu | None) -> Plan:
+    problem.check()
+    for name in ("max_seqlen_q", "max_seqlen_k"):
+        if getattr(problem, name) < UNKNOWN:
+            raise ValueError(f"{name} is {getattr(problem, name)}; it must be 0 or more")
+    family = kernel_family(problem.strategy, problem.q.device, gpu)
+    scale = resolve_scale("softmax_scale", problem.softmax_scale, problem.q.shape[-1])
+    alike = not problem.indices and problem.k.shape[0] == problem.q.shape[0]
+    plain = alike and problem.alibi_slopes is None
+    plan = Plan(family, plain, None, scale, (problem.out_shape, contiguous_strides(problem.out_shape)))
+    if family is None or gpu is None or 0 in (*problem.q.shape, *problem.k.shape, problem.sequences, problem.capacity):
+        return plan
+    division = divide(problem, family, gpu)
+    # The dense float32 kernels split the keys too, but pack no heads.
+    many = problem.queries * problem.group > PACKED_ROWS if problem.q.dtype == torch.float32 else not division.split
+    if plain and many and problem.num_splits == 0:
+        return plan
+    return plan._replace(dense=False, kernels=Kernels(problem, division, scale, gpu))
