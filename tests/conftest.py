@@ -5,6 +5,8 @@ import sys
 
 import pytest
 import torch
+from emulator import EXPORTED, Emulator
+from ragged_oracle import Flash
 
 from builder.local import load_build
 from builder.manifest import ROOT
@@ -47,6 +49,50 @@ def device(request):
 def each_family(request, lib, monkeypatch):
     """Runs a test on the GPU a second time, with the mma.sync kernels as `attention`'s default."""
     monkeypatch.setattr(lib, "attention", functools.partial(lib.attention, strategy=request.param))
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    if not (EXPORTED / "merge_for_90a.ptx").exists():
+        pytest.skip("the emulator needs a build for 9.0a that was made here")
+    return Emulator(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture
+def emulated(emulator, internal, monkeypatch):
+    """Gives CPU tensors the plans and the kernels of a small H100. Returns the names of the kernels launched."""
+    gpu, data_ptr = internal("_gpu"), torch.Tensor.data_ptr
+    monkeypatch.setattr(torch.Tensor, "data_ptr", lambda tensor: emulator.allow(tensor) or data_ptr(tensor))
+    monkeypatch.setattr(gpu, "_EXTENSION", emulator)
+    for name in ("exact.ops", "ragged.ops", "ragged.append"):
+        monkeypatch.setattr(internal(name), "gpu_of", lambda device: gpu.Gpu(gpu.HOPPER, 12, 2**20))
+    for name in ("ragged.ops", "ragged.append"):
+        monkeypatch.setattr(internal(name), "reads_indices", lambda indices: False)
+    gpu.find_kernel.cache_clear()
+    yield emulator.launched
+    gpu.find_kernel.cache_clear()
+    emulator.reset()
+
+
+KERNELS = ["emulated-sm90", "emulated-sm80", *(pytest.param(f"cuda-sm{x}", marks=pytest.mark.gpu) for x in (90, 80))]
+
+
+def make_flash(request):
+    place, _, strategy = request.param.partition("-")
+    if place == "emulated":
+        request.getfixturevalue("emulated")
+    return Flash(request.getfixturevalue("lib"), place, strategy or "auto")
+
+
+@pytest.fixture(params=["cpu", *KERNELS])
+def flash(request):
+    """The `flash_attn_*` functions: in PyTorch, and on each family of kernels, emulated and real."""
+    return make_flash(request)
+
+
+@pytest.fixture(params=KERNELS)
+def flash_kernels(request):
+    return make_flash(request)
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])

@@ -35,7 +35,7 @@ def plain_attention(q, k, v, scale=None, *, causal=False, mask=None, window=None
     return torch.einsum("bhqk,bkhd->bqhd", weights, v), scores.logsumexp(-1)
 
 
-def assert_close_to(out, exact, plain):
+def assert_close_to(out, exact, plain, emulated=False):
     """The worst row may err twice as much as plain attention's in the same dtype.
 
     On few rows the plain result can be lucky, so its error counts as at least one rounding of the largest output.
@@ -44,7 +44,7 @@ def assert_close_to(out, exact, plain):
     assert (out.shape, out.dtype) == (exact.shape, plain.dtype)
     assert torch.equal(out.isnan(), exact.isnan())
     assert torch.equal(out.isinf(), exact.isinf())
-    if out.is_cuda and out.dtype == torch.float32:
+    if (out.is_cuda or emulated) and out.dtype == torch.float32:
         error, plain_error, size = (
             _largest(x.nan_to_num(0, 0, 0).norm(dim=-1)) for x in (out - exact, plain - exact, exact)
         )
@@ -80,9 +80,9 @@ def poisoned_memory():
         torch._C._set_deterministic_algorithms(False)
 
 
-def check(lib, q, k, v, **options):
+def check(lib, q, k, v, strategy=None, **options):
     with poisoned_memory():
-        out, lse = lib.attention(q, k, v, return_lse=True, **options)
+        out, lse = lib.attention(q, k, v, return_lse=True, **options, **({"strategy": strategy} if strategy else {}))
     assert out.is_contiguous()
     assert_matches(out, lse, q, k, v, **options)
     return out, lse

@@ -1,0 +1,142 @@
+// Loads, stores, copies and mbarriers. An asynchronous copy fills its target with NaN at once and ends as late as it
+// may, so that both a missing wait and a buffer that is reused too soon spoil the result.
+#include "machine.h"
+
+namespace {
+
+constexpr int kNan = 0xff;
+
+uint8_t* find(Thread& t, bool shared, Word address, size_t size) {
+  return shared ? t.block->shared(address, size, size) : t.block->global(address, size, size);
+}
+
+void end_copies(Thread& t, int before_group) {
+  std::erase_if(t.copies, [&](const Copy& copy) {
+    if (copy.group >= before_group) return false;
+    std::memset(copy.target, 0, 16);
+    std::copy_n(copy.source, copy.size, copy.target);
+    return true;
+  });
+}
+
+Barrier& barrier_at(Thread& t, Word address) {
+  require(t.block->barriers.contains(uint32_t(address)), "no mbarrier was initialised there");
+  return t.block->barriers[uint32_t(address)];
+}
+
+struct Box {
+  TensorMap map;
+  int32_t at[5] = {};
+  Word shared;
+
+  Box(Thread& t, const Operands& x, int map_operand, Word shared) : shared(uint32_t(shared)) {
+    std::memcpy(&map, t.get<void*>(x[map_operand]), sizeof(map));
+    for (uint32_t dim = 0; dim < map.rank; ++dim) at[dim] = t.get<int32_t>(x[map_operand + 2 + dim]);
+    t.block->shared(shared, bytes(), 128);
+  }
+
+  size_t bytes() const { return map.rows * map.span; }
+
+  // Visits each 16-bit element in shared memory, and in the tensor unless it lies outside.
+  void each(Block& block, const std::function<void(uint8_t*, uint8_t*)>& visit) const {
+    for (uint32_t row = 0; row < map.rows; ++row) {
+      for (uint32_t column = 0; column < map.columns; ++column) {
+        Word address = map.address;
+        bool inside = true;
+        for (uint32_t dim = 0; dim < map.rank; ++dim) {
+          const Word index = int64_t(at[dim]) + (dim == 0 ? column : dim == 1 ? row : 0);
+          inside &= index < map.sizes[dim], address += index * map.strides[dim];
+        }
+        visit(block.shared(swizzled(shared + row * map.span + 2 * column, map.span), 2, 2),
+              inside ? block.global(address, 2, 2) : nullptr);
+      }
+    }
+  }
+};
+
+void load_box(Thread& t, const Operands& x) {
+  const Box box(t, x, 2, t.address(x, 0));
+  std::memset(t.block->shared(box.shared, box.bytes(), 128), kNan, box.bytes());
+  t.block->transfers.push_back([box, &block = *t.block, &barrier = barrier_at(t, t.address(x, x.size() - 2))] {
+    box.each(block, [](uint8_t* to, uint8_t* from) { from ? std::memcpy(to, from, 2) : std::memset(to, 0, 2); });
+    barrier.update(0, -int64_t(box.bytes()));
+  });
+}
+
+void store_box(Thread& t, const Operands& x) {
+  Box(t, x, 0, t.address(x, x.size() - 2)).each(*t.block, [](uint8_t* from, uint8_t* to) {
+    if (to) std::memcpy(to, from, 2);
+  });
+}
+
+Action copy(const Opcode& op) {
+  if (op.is("cp.async.cg")) {
+    return [](Thread& t, const Operands& x) {
+      const size_t size = t.get<uint32_t>(x[5]);
+      uint8_t* target = t.block->shared(t.address(x, 0), 16, 16);
+      t.copies.push_back({target, size ? t.block->global(t.address(x, 2), size, 16) : target, size, t.groups});
+      std::memset(target, kNan, 16);
+    };
+  }
+  if (op.is("cp.async.commit_group")) return [](Thread& t, const Operands&) { ++t.groups; };
+  if (op.is("cp.async.wait_all")) return [](Thread& t, const Operands&) { end_copies(t, ++t.groups); };
+  if (op.is("cp.async.wait_group")) {
+    return [](Thread& t, const Operands& x) { end_copies(t, t.groups - t.get<int>(x[0])); };
+  }
+  if (op.is("cp.async.bulk.tensor")) return op.has("bulk_group") ? store_box : load_box;
+  return {};
+}
+
+Action mbarrier(const Opcode& op) {
+  if (op.is("mbarrier.init")) {
+    return [](Thread& t, const Operands& x) {
+      t.block->shared(t.address(x, 0), 8, 8);
+      t.block->barriers[uint32_t(t.address(x, 0))] = {t.get<int>(x[2]), t.get<int>(x[2])};
+    };
+  }
+  if (op.is("mbarrier.arrive")) {
+    return [](Thread& t, const Operands& x) {
+      barrier_at(t, t.address(x, 1)).update(1, x.size() > 3 ? t.get<int>(x[3]) : 0);
+    };
+  }
+  if (op.is("mbarrier.try_wait.parity")) {
+    return [](Thread& t, const Operands& x) {
+      t.waiting = barrier_at(t, t.address(x, 1)).phase == t.get<uint32_t>(x[3]);
+      t.set(x[0], true);
+    };
+  }
+  return {};
+}
+
+}  // namespace
+
+Action memory_access(const Opcode& op) {
+  if (op.is("cp")) return copy(op);
+  if (op.is("mbarrier")) return mbarrier(op);
+  if (!op.has("shared") && !op.has("global")) return {};
+  const bool shared = op.has("shared");
+  const size_t size = op.bytes(), count = op.has("v4") ? 4 : op.has("v2") ? 2 : 1;
+  if (op.is("ld") && op.type()[0] != 's') {
+    return [=](Thread& t, const Operands& x) {
+      const uint8_t* source = find(t, shared, t.address(x, count), size * count);
+      for (size_t i = 0; i < count; ++i) std::memcpy(&(t.registers[x[i]] = 0), source + i * size, size);
+    };
+  }
+  if (op.is("st")) {
+    return [=](Thread& t, const Operands& x) {
+      uint8_t* target = find(t, shared, t.address(x, 0), size * count);
+      for (size_t i = 0; i < count; ++i) std::memcpy(target + i * size, t.registers + x[2 + i], size);
+    };
+  }
+  if (op.is("atom") && op.has("add") && op.type()[0] == 'u') {
+    return [=](Thread& t, const Operands& x) {
+      uint8_t* place = find(t, shared, t.address(x, 1), size);
+      Word old = 0;
+      std::memcpy(&old, place, size);
+      const Word sum = old + t.get(x[3]);
+      std::memcpy(place, &sum, size);
+      t.set(x[0], old);
+    };
+  }
+  return {};
+}

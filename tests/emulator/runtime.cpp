@@ -1,0 +1,196 @@
+// Runs the launches of an exported kernel's own host code. Blocks run one after another, and within a block, warps in
+// a random order, each as far as it can go.
+#include <numeric>
+#include <random>
+#include <utility>
+
+#include "machine.h"
+
+namespace {
+
+enum class Kind { kThread, kWarp, kBranch, kBlockBarrier, kExit };
+
+struct Instruction {
+  Opcode opcode;
+  int guard;
+  bool negated;
+  Operands operands;
+  Kind kind = Kind::kThread;
+  Action action;
+};
+
+// The first registers, as `ptx.py` numbers them. The parameters follow.
+enum Special { kThreadIndex, kLane, kBlockIndex, kThreads, kBlocks, kSpecials };
+
+struct Program {
+  std::vector<Word> registers;
+  std::vector<int> parameter_sizes;
+  std::vector<Instruction> instructions;
+};
+
+struct LaunchConfig {
+  uint32_t grid[3], block[3];
+  size_t shared_bytes;
+};
+
+std::map<std::string, Program> programs;
+Allocations allocations;
+std::string fault;
+std::mt19937 generator;
+
+// These only order memory or hint at caches, and the emulated memory is always in order.
+bool has_no_effect(const Opcode& op) {
+  return op.is("fence") || op.is("prefetch") || op.is("griddepcontrol") || op.is("createpolicy") ||
+         op.is("cp.async.bulk.prefetch") || op.is("cp.async.bulk.commit_group") || op.is("cp.async.bulk.wait_group");
+}
+
+void decode(Instruction& instruction) {
+  const Opcode& op = instruction.opcode;
+  if (op.is("bra") || op.is("ret") || op.is("bar.sync")) {
+    instruction.kind = op.is("bra") ? Kind::kBranch : op.is("ret") ? Kind::kExit : Kind::kBlockBarrier;
+  } else if (has_no_effect(op)) {
+    instruction.action = [](Thread&, const Operands&) {};
+  } else if ((instruction.action = warp_collective(op))) {
+    instruction.kind = Kind::kWarp;
+  } else if (!(instruction.action = memory_access(op)) && !(instruction.action = arithmetic(op))) {
+    fault = "the emulator lacks " + op.text;
+  }
+}
+
+void perform(const Instruction& instruction, Thread& thread) {
+  try {
+    instruction.action(thread, instruction.operands);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(std::string(error.what()) + " at instruction " + std::to_string(thread.pc) + ", " +
+                             instruction.opcode.text + ", in thread " + std::to_string(thread.index));
+  }
+}
+
+// Until the thread must wait for others. Returns whether it moved.
+bool run_thread(const Program& program, Thread& thread) {
+  for (bool moved = false;; moved = true) {
+    const Instruction& next = program.instructions[thread.pc];
+    if (next.guard >= 0 && thread.get<bool>(next.guard) == next.negated) {
+      ++thread.pc;
+    } else if (next.kind == Kind::kBranch) {
+      thread.pc = next.operands[0];
+    } else if (next.kind == Kind::kThread) {
+      perform(next, thread);
+      if (std::exchange(thread.waiting, false)) return moved;
+      ++thread.pc;
+    } else {
+      return moved;
+    }
+  }
+}
+
+bool run_warp(const Program& program, Thread* lanes) {
+  for (bool moved = false;; moved = true) {
+    for (int lane = 0; lane < 32; ++lane) moved |= run_thread(program, lanes[lane]);
+    const Instruction& next = program.instructions[lanes->pc];
+    const bool together = std::all_of(lanes, lanes + 32, [&](const Thread& other) { return other.pc == lanes->pc; });
+    if (next.kind != Kind::kWarp || !together) return moved;
+    perform(next, *lanes);
+    for (int lane = 0; lane < 32; ++lane) ++lanes[lane].pc;
+  }
+}
+
+void run_block(const Program& program, const LaunchConfig& config, uint32_t index, std::vector<Word>& registers) {
+  Block block{allocations, std::vector<uint8_t>(config.shared_bytes, 0xff)};
+  std::vector<Thread> threads;
+  for (uint32_t thread = 0; thread < config.block[0]; ++thread) {
+    Word* own = registers.data() + thread * program.registers.size();
+    std::ranges::copy(program.registers, own);
+    own[kThreadIndex] = thread, own[kLane] = thread % 32, own[kBlockIndex] = index;
+    own[kThreads] = config.block[0], own[kBlocks] = config.grid[0];
+    threads.push_back({&block, own, int(thread)});
+  }
+  const auto all_at = [&](Kind kind) {
+    return std::ranges::all_of(threads, [&](const Thread& t) { return program.instructions[t.pc].kind == kind; });
+  };
+  std::vector<int> warps(threads.size() / 32);
+  std::iota(warps.begin(), warps.end(), 0);
+  while (!all_at(Kind::kExit)) {
+    bool moved = false;
+    std::ranges::shuffle(warps, generator);
+    for (const int warp : warps) moved |= run_warp(program, &threads[32 * warp]);
+    if (all_at(Kind::kBlockBarrier)) {
+      for (Thread& thread : threads) ++thread.pc;
+    } else if (!moved) {
+      require(!block.transfers.empty(), "deadlock");
+      const auto chosen = block.transfers.begin() + generator() % block.transfers.size();
+      (*chosen)();
+      block.transfers.erase(chosen);
+    }
+  }
+  require(block.transfers.empty(), "the block ended under a TMA load");
+}
+
+void run_grid(Program& program, const LaunchConfig& config, void** arguments) {
+  require(config.grid[0] > 0 && config.block[0] <= 1024 && config.block[0] % 32 == 0, "a bad launch configuration");
+  for (size_t i = 0; i < program.parameter_sizes.size(); ++i) {
+    // A tensor map is used by its address.
+    const size_t size = program.parameter_sizes[i];
+    std::memcpy(&program.registers[kSpecials + i], size > 8 ? &arguments[i] : arguments[i], std::min<size_t>(size, 8));
+  }
+  std::vector<Word> registers(config.block[0] * program.registers.size());
+  for (uint32_t block = 0; block < config.grid[0]; ++block) run_block(program, config, block, registers);
+}
+
+}  // namespace
+
+extern "C" {
+
+void add_program(const char* name, const Word* registers, int count, const int* parameter_sizes, int parameters) {
+  programs[name] = {{registers, registers + count}, {parameter_sizes, parameter_sizes + parameters}};
+}
+
+void add_instruction(const char* name, const char* opcode, int guard, int negated, const int* operands, int count) {
+  decode(
+      programs[name].instructions.emplace_back(Opcode{opcode}, guard, negated, Operands(operands, operands + count)));
+}
+
+void add_allocation(Word address, Word size) { allocations[address] = address + size; }
+
+void reset() { allocations.clear(), generator.seed(0); }
+
+const char* take_fault() {
+  static std::string taken;
+  return (taken = std::exchange(fault, "")).c_str();
+}
+
+// What csrc/launcher/dsl_runtime.cpp forwards to CUDA.
+
+int _cudaGetDevice(int* device) { return *device = 0; }
+int _cudaDeviceGetAttribute(int* value, int, int) { return *value = 227 * 1024, 0; }
+int _cuKernelGetAttribute(int* value, int, void*, int) { return *value = 0; }
+int _cudaFuncSetAttribute() { return 0; }
+int _cudaKernelSetAttributeForDevice() { return 0; }
+int _cudaLibraryLoadData(void** library) { return *library = &programs, 0; }
+int _cudaLibraryGetKernel(Program** kernel, void*, const char* name) { return *kernel = &programs.at(name), 0; }
+void cuda_dialect_assert_success() {}
+
+int _cudaLaunchKernelEx(const LaunchConfig* config, Program* program, void** arguments) {
+  try {
+    if (fault.empty()) run_grid(*program, *config, arguments);
+  } catch (const std::runtime_error& error) {
+    fault = error.what();
+  }
+  return 0;
+}
+
+int _cuTensorMapEncodeTiled(void* encoded, int, uint32_t rank, Word address, const Word* sizes, const Word* strides,
+                            const uint32_t* box, const uint32_t*, int, int swizzle) {
+  TensorMap map{address, {}, {2}, rank, box[0], box[1], 16u << swizzle};
+  std::copy_n(sizes, rank, map.sizes);
+  std::copy_n(strides, rank - 1, map.strides + 1);
+  const bool good =
+      address % 16 == 0 && 2 * box[0] == map.span && box[1] - 1 < 256 &&
+      std::all_of(sizes, sizes + rank, [](Word size) { return size - 1 < Word(1) << 32; }) &&
+      std::all_of(strides, strides + rank - 1, [](Word step) { return step % 16 == 0 && step >> 40 == 0; });
+  if (!good) fault = "the driver would refuse a tensor map";
+  std::memcpy(encoded, &map, sizeof(map));
+  return 0;
+}
+
+}  // extern "C"

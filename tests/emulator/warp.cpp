@@ -1,0 +1,131 @@
+// Instructions that a whole warp runs together. A wgmma ends at once, and each warp computes its own 16 rows.
+#include <array>
+
+#include "machine.h"
+
+namespace {
+
+constexpr int kDepth = 16, kMaxColumns = 256;
+
+struct Factors {
+  float a[16][kDepth], b[kDepth][kMaxColumns];
+};
+
+float half_in(const Thread& t, int slot, int half, bool bfloat) { return from_half(t.get(slot) >> 16 * half, bfloat); }
+
+void read_left(Thread* lanes, const int* slots, bool bfloat, Factors& factors) {
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 8; ++i) {
+      factors.a[lane / 4 + (i & 2) * 4][lane % 4 * 2 + (i & 1) + (i & 4) * 2] =
+          half_in(lanes[lane], slots[i / 2], i & 1, bfloat);
+    }
+  }
+}
+
+// `addends` is null for zeros.
+void multiply(Thread* lanes, const Factors& factors, int columns, const int* sums, const int* addends) {
+  float product[16][kMaxColumns];
+  for (int row = 0; row < 16; ++row) {
+    std::fill_n(product[row], columns, 0.0f);
+    for (int k = 0; k < kDepth; ++k) {
+      for (int column = 0; column < columns; ++column) product[row][column] += factors.a[row][k] * factors.b[k][column];
+    }
+  }
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < columns / 2; ++i) {
+      const float value = product[lane / 4 + (i & 2) * 4][i / 4 * 8 + lane % 4 * 2 + (i & 1)];
+      lanes[lane].set(sums[i], value + (addends ? lanes[lane].get<float>(addends[i]) : 0.0f));
+    }
+  }
+}
+
+float described(Block& block, Word descriptor, bool transposed, int index, int k, bool bfloat) {
+  const auto field = [&](int bit) { return (descriptor >> bit & 0x3fff) << 4; };
+  const Word span = 256 >> (descriptor >> 62), width = span / 2;
+  const Word offset = transposed ? index / width * field(16) + index % width * 2 + k / 8 * field(32) + k % 8 * span
+                                 : index / 8 * field(32) + index % 8 * span + 2 * k;
+  return from_half(*reinterpret_cast<uint16_t*>(block.shared(swizzled(field(0) + offset, span), 2, 2)), bfloat);
+}
+
+Action wgmma(int columns, bool bfloat) {
+  return [=](Thread& t, const Operands& x) {
+    const int* after_sums = x.data() + columns / 2;
+    const bool in_registers = x.size() - columns / 2 == 9;
+    const int* right = after_sums + (in_registers ? 4 : 1);
+    Factors factors;
+    if (in_registers) read_left(&t, after_sums, bfloat, factors);
+    for (int k = 0; k < kDepth; ++k) {
+      for (int row = 0; row < 16 && !in_registers; ++row) {
+        const int index = t.index / 32 % 4 * 16 + row;
+        factors.a[row][k] = described(*t.block, t.get(after_sums[0]), t.get(right[4]), index, k, bfloat);
+      }
+      for (int column = 0; column < columns; ++column) {
+        factors.b[k][column] = described(*t.block, t.get(right[0]), t.get(x.back()), column, k, bfloat);
+      }
+    }
+    multiply(&t, factors, columns, x.data(), t.get<bool>(right[1]) ? x.data() : nullptr);
+  };
+}
+
+Action mma(bool bfloat) {
+  return [=](Thread& t, const Operands& x) {
+    Factors factors;
+    read_left(&t, &x[4], bfloat, factors);
+    for (int lane = 0; lane < 32; ++lane) {
+      for (int i = 0; i < 4; ++i) {
+        factors.b[lane % 4 * 2 + (i & 1) + (i & 2) * 4][lane / 4] = half_in((&t)[lane], x[8 + i / 2], i & 1, bfloat);
+      }
+    }
+    multiply(&t, factors, 8, &x[0], &x[10]);
+  };
+}
+
+Action move_matrices(bool storing, bool transposed) {
+  return [=](Thread& t, const Operands& x) {
+    uint16_t* rows[32];
+    for (int lane = 0; lane < 32; ++lane) {
+      rows[lane] = reinterpret_cast<uint16_t*>(t.block->shared((&t)[lane].address(x, storing ? 0 : 4), 16, 16));
+    }
+    for (int lane = 0; lane < 32; ++lane) {
+      for (int i = 0; i < 8; ++i) {
+        const int matrix = i / 2, row = lane / 4, column = lane % 4 * 2 + i % 2;
+        uint16_t& element = transposed ? rows[8 * matrix + column][row] : rows[8 * matrix + row][column];
+        auto* half = reinterpret_cast<char*>((&t)[lane].registers + x[2 * storing + matrix]) + i % 2 * 2;
+        storing ? std::memcpy(&element, half, 2) : std::memcpy(half, &element, 2);
+      }
+    }
+  };
+}
+
+}  // namespace
+
+Action warp_collective(const Opcode& op) {
+  const bool bfloat = op.has("bf16");
+  if (op.is("wgmma.mma_async")) return wgmma(std::stoi(op.text.substr(op.text.find("m64n") + 4)), bfloat);
+  if (op.is("mma.sync.aligned.m16n8k16.row.col.f32")) return mma(bfloat);
+  if ((op.is("ldmatrix") || op.is("stmatrix")) && op.has("x4"))
+    return move_matrices(op.is("stmatrix"), op.has("trans"));
+  if (op.is("bar.warp.sync") || op.is("wgmma") || op.is("setmaxnreg")) return [](Thread&, const Operands&) {};
+  if (op.is("elect.sync")) {
+    return [](Thread& t, const Operands& x) {
+      for (int lane = 0; lane < 32; ++lane) (&t)[lane].set(x[0], 0), (&t)[lane].set(x[1], lane == 0);
+    };
+  }
+  if (op.is("shfl.sync.idx") || op.is("shfl.sync.bfly")) {
+    return [crossed = op.has("bfly")](Thread& t, const Operands& x) {
+      std::array<Word, 32> values;
+      for (int lane = 0; lane < 32; ++lane) {
+        values[lane] = (&t)[((&t)[lane].get(x[2]) ^ (crossed ? lane : 0)) & 31].get(x[1]);
+      }
+      for (int lane = 0; lane < 32; ++lane) (&t)[lane].set(x[0], values[lane]);
+    };
+  }
+  if (op.is("vote.sync")) {
+    return [all = op.has("all"), any = op.has("any")](Thread& t, const Operands& x) {
+      uint32_t ballot = 0;
+      for (int lane = 0; lane < 32; ++lane) ballot |= uint32_t((&t)[lane].get<bool>(x[1])) << lane;
+      for (int lane = 0; lane < 32; ++lane) (&t)[lane].set(x[0], all ? ballot == ~0u : any ? ballot != 0 : ballot);
+    };
+  }
+  return {};
+}

@@ -1,0 +1,26 @@
+"""The emulator itself: kernels that GPUs have run must be right on it, and faults must show."""
+
+import pytest
+import torch
+from oracle import check, make_qkv, randn
+
+
+@pytest.mark.parametrize("strategy", ["sm90", "sm80"])
+@pytest.mark.parametrize("dim", [64, 96, 256])
+def test_runs_the_dense_kernels(lib, emulated, strategy, dim, dtype):
+    q, k, v = make_qkv("cpu", 1, 200, 300, 2, 1, dim, dtype=dtype)
+    for options in ({}, {"window": (70, 0)}, {"mask": randn("cpu", 200, 300) > 0, "softcap": 4.0}):
+        check(lib, q, k, v, causal=True, strategy=strategy, **options)
+    assert sum(name.startswith(strategy) for name in emulated) == 3
+
+
+@pytest.mark.parametrize("strategy", ["sm90", "sm80"])
+def test_finds_an_access_out_of_bounds(lib, emulated, emulator, monkeypatch, strategy):
+    launch = emulator.launch
+
+    def with_k_a_row_late(index, device, integers, floats):
+        launch(index, device, (integers[0], integers[1] + 128, *integers[2:]), floats)
+
+    monkeypatch.setattr(emulator, "launch", with_k_a_row_late)
+    with pytest.raises(RuntimeError, match="global memory out of bounds"):
+        lib.attention(*make_qkv("cpu", 1, 8, 8, 1, 1, 64, dtype=torch.float16), strategy=strategy)
