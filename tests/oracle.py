@@ -58,9 +58,9 @@ def relative_l2(out, exact):
     return ((out - exact).norm() / exact.norm()).item()
 
 
-def assert_matches(out, lse, q, k, v, **options):
+def assert_matches(out, lse, q, k, v, emulated=False, **options):
     exact, exact_lse = plain_attention(q.double(), k.double(), v.double(), **options)
-    assert_close_to(out, exact, plain_attention(q, k, v, **options)[0])
+    assert_close_to(out, exact, plain_attention(q, k, v, **options)[0], emulated)
     if lse is not None:
         assert lse.dtype == torch.float32
         torch.testing.assert_close(lse.double(), exact_lse, rtol=LSE_TOLERANCE, atol=LSE_TOLERANCE, equal_nan=True)

@@ -23,4 +23,4 @@ def test_finds_an_access_out_of_bounds(lib, emulated, emulator, monkeypatch, str
 
     monkeypatch.setattr(emulator, "launch", with_k_a_row_late)
     with pytest.raises(RuntimeError, match="global memory out of bounds"):
-        lib.attention(*make_qkv("cpu", 1, 8, 8, 1, 1, 64, dtype=torch.float16), strategy=strategy)
+        lib.attention(*make_qkv("cpu", 1, 80, 8, 1, 1, 64, dtype=torch.float16), strategy=strategy)

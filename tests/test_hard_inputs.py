@@ -82,12 +82,9 @@ def test_halves_merged_by_lse_equal_one_call(lib, device):
     q, k, v = make_qkv(device, keys=256)
     whole, whole_lse = lib.attention(q, k, v, return_lse=True)
     outs, lses = zip(*(lib.attention(q, *half, return_lse=True) for half in zip(k.chunk(2, 1), v.chunk(2, 1))))
-    lse = torch.logaddexp(*lses)
-    merged = sum(out * (part - lse).exp().mT[..., None] for out, part in zip(outs, lses))
+    merged, lse = lib.merge_attention_states(outs, lses)
     torch.testing.assert_close(lse, whole_lse)
-    torch.testing.assert_close(
-        merged, whole.float(), rtol=0, atol=torch.finfo(whole.dtype).eps * whole.abs().max().item()
-    )
+    torch.testing.assert_close(merged, whole, rtol=0, atol=torch.finfo(whole.dtype).eps * whole.abs().max().item())
 
 
 @pytest.mark.edge

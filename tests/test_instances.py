@@ -21,6 +21,7 @@ def inputs(instance, internal, monkeypatch):
     """Leaves the plan one instance, and makes inputs of its dtype and head sizes."""
     own = next(x for x in internal("_instances").FORWARD if x.name == instance.name)
     monkeypatch.setattr(internal("exact.choice"), "_candidates", lambda *kind: [own])
+    monkeypatch.setattr(internal("exact.plan"), "plan_even_batch", lambda *_: None)
     internal("exact.plan").make_plan.cache_clear()
     dtype = getattr(torch, instance.dtype)
     yield lambda *shape: make_qkv("cuda", *shape, instance.head_dim, instance.value_dim, dtype)

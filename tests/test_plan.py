@@ -59,7 +59,7 @@ def test_explain_tells_of_copies_into_out(lib):
 @pytest.mark.parametrize(
     ("capability", "arch"), [((8, 6), "8.0"), ((9, 0), "9.0a"), ((10, 3), "10.0"), ((12, 0), "12.0")]
 )
-def test_random_plans_cover_their_problem_and_use_every_instance(lib, capability, arch):
+def test_random_plans_cover_their_problem_and_use_every_instance(lib, internal, capability, arch):
     rng = random.Random(0)
     used = set()
     for _ in range(4000):
@@ -77,6 +77,8 @@ def test_random_plans_cover_their_problem_and_use_every_instance(lib, capability
         }
         options["window"] = rng.choice([None, None, (300, 0)])
         method = lib.explain(*inputs, **options, capability=capability).method
+        if isinstance(method, internal("ragged.even").EvenBatch):
+            continue
         instance, schedule = method.instance, method.schedule
         assert getattr(torch, instance.dtype) == dtype
         assert instance.head_dim >= dim
@@ -88,6 +90,16 @@ def test_random_plans_cover_their_problem_and_use_every_instance(lib, capability
         assert 1 <= schedule.section <= batch * kv_heads * group
         used.add(instance.name)
     assert used == {instance.name for instance in FORWARD if instance.arch == arch}
+
+
+def test_few_queries_pack_their_heads_and_split_their_keys(lib):
+    inputs = make_qkv("meta", 1, 1, 32768, 32, 8, 128)
+    plan = dict(line.split(maxsplit=1) for line in str(lib.explain(*inputs, causal=True)).splitlines())
+    assert "the queries of 4 heads together" in plan["tiles"]
+    assert int(plan["grid"].split()[0]) == 8 * int(plan["splits"].partition(",")[0]) > 4 * 132
+    assert "splits   1\n" in str(lib.explain(*make_qkv("meta", 512, 1, 4096, 32, 8, 128)))
+    for options in ({"strategy": "sm90"}, {"mask": randn("meta", 32768)}):
+        assert "kernel   sm90" in str(lib.explain(*inputs, **options))
 
 
 def test_few_float32_queries_split_their_keys(lib):

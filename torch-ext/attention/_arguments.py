@@ -45,6 +45,8 @@ def refuse_dropout(dropout_p: Any) -> None:
 def require_integer(name: str, value: Any) -> int:
     if not _is_integer(value):
         raise TypeError(f"{name} is {_shown(value)}; it must be an integer")
+    if isinstance(value, int) and abs(value) >= 2**63:
+        raise ValueError(f"{name} is {value}; it must fit 64 bits")
     return value  # type: ignore[no-any-return]
 
 

@@ -19,11 +19,11 @@ Arguments = tuple[Union[int, Tensor, None], ...]
 class Launch(NamedTuple):
     kernel: str
     arguments: Arguments  # a tensor stands for its address, and None for 0
-    floats: tuple[float, ...]
+    floats: tuple[float, ...] | None  # None for those that each replay gives
 
     def start(self, gpu: Gpu, device: int) -> None:
         integers = tuple(x if isinstance(x, int) else address(x) for x in self.arguments)
-        launch(find_kernel(self.kernel, gpu.capability), device, integers, self.floats)
+        launch(find_kernel(self.kernel, gpu.capability), device, integers, self.floats or ())
 
     def tensors(self) -> dict[int, Tensor]:
         """By their position among the arguments."""
@@ -57,7 +57,7 @@ class Recording:
             for name, arguments, floats in launches
         ]
 
-    def replay(self, first: Tensor, others: Iterable[Tensor | None]) -> None:
+    def replay(self, first: Tensor, others: Iterable[Tensor | None], given: tuple[float, ...] = ()) -> None:
         """The operands have the recorded ones' sizes and strides."""
         scratch, device = first.new_empty(self.scratch_bytes, dtype=torch.uint8), first.get_device()
         bases = [first.data_ptr(), *map(address, others), scratch.data_ptr()]
@@ -65,4 +65,4 @@ class Recording:
             integers = template.copy()
             for position, base, offset in patches:
                 integers[position] = bases[base] + offset
-            launch(find_kernel(name, self.gpu.capability), device, tuple(integers), floats)
+            launch(find_kernel(name, self.gpu.capability), device, tuple(integers), given if floats is None else floats)

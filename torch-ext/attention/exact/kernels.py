@@ -63,13 +63,7 @@ class Kernel:
         if isinstance(instance, Sm90Forward):
             order = "drawn from a counter" if schedule.dynamic else "in a fixed order"
             grid += f" of {instance.warpgroups} consumer warpgroups; tiles {order}"
-        sizes = (
-            ("D", self.problem.q.shape[3], instance.head_dim),
-            ("Dv", self.problem.v.shape[3], passes * instance.value_dim),
-        )
-        padding = [f"{name} {size} to {padded}" for name, size, padded in sizes if size != padded]
-        copies = [name for name, copy in zip(("Q", "K", "V", "out"), self.copied) if copy]
-        copied = [f"{', '.join(copies)}: rows are not contiguous and 16-byte aligned"] * bool(copies)
+        copied = [copy_note(self.copied)] * (True in self.copied)
         copied += [f"K and V, split into pairs of float16 in {self._image_bytes} bytes"] * bool(self._image_bytes)
         return {
             "kernel": instance.name + f", once for each {instance.value_dim} columns of V" * (passes > 1),
@@ -77,7 +71,7 @@ class Kernel:
             "tiles": f"{schedule.tiles} of {instance.tile_rows} queries, in steps of {instance.tile_keys} keys",
             "grid": grid,
             "splits": str(self.splits),
-            "padding": f"{', '.join(padding)}, on chip" if padding else "none",
+            "padding": padding_note(self.problem.q, self.problem.v, instance, passes),
             "copies": "; ".join(copied) or "none",
         }
 
@@ -141,9 +135,6 @@ class Kernel:
 
 
 def plan_kernel(problem: Problem, family: str, gpu: Gpu) -> Kernel:
-    for name, operand in (("Q", problem.q), ("K", problem.k)):
-        if operand.shape[1] > MAX_COUNT:
-            raise ValueError(f"{name} has length {operand.shape[1]}; the kernel takes at most {MAX_COUNT}")
     instance, splits = choose_instance(problem, family, gpu)
     key_bytes = (problem.k.shape[3] + problem.v.shape[3]) * problem.q.dtype.itemsize
     schedule = workload(problem, instance.tile_rows).schedule(gpu, instance.tile_rows, key_bytes)
@@ -163,6 +154,17 @@ def plan_kernel(problem: Problem, family: str, gpu: Gpu) -> Kernel:
     copied = (*(odd or not in_reach(x) for x, odd in zip(problem[:3], ragged)), not writes_in_place)
     mask = problem.mask and MaskReader(problem, problem.mask, instance, gpu)
     return Kernel(problem, gpu, instance, schedule, splits, copied, mask)
+
+
+def padding_note(q: Operand, v: Operand, instance: ForwardInstance, passes: int) -> str:
+    sizes = (("D", q.shape[-1], instance.head_dim), ("Dv", v.shape[-1], passes * instance.value_dim))
+    padding = [f"{name} {size} to {padded}" for name, size, padded in sizes if size != padded]
+    return f"{', '.join(padding)}, on chip" if padding else "none"
+
+
+def copy_note(copied: tuple[bool, ...]) -> str:
+    names = [name for name, copy in zip(("Q", "K", "V", "out"), copied) if copy]
+    return f"{', '.join(names)}: rows are not contiguous and 16-byte aligned" * bool(names)
 
 
 def score_factors(scale: float, softcap: float | None) -> tuple[float, float, float]:

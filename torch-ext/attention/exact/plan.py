@@ -14,6 +14,8 @@ from .._checks import check_device
 from .._gpu import Gpu, family_for
 from .._instances import ARCHS
 from .._operand import contiguous_strides, may_overlap_itself
+from .._tiling import MAX_COUNT
+from ..ragged.even import plan_even_batch
 from .kernels import plan_kernel
 from .problem import Call, Problem
 from .reference import Reference
@@ -91,4 +93,7 @@ def _choose(problem: Problem, gpu: Gpu | None) -> Method:
         return Reference()
     if 0 in problem.q.shape or 0 in problem.k.shape:
         return NoScores()
-    return plan_kernel(problem, family, gpu)
+    for name, operand in (("Q", problem.q), ("K", problem.k)):
+        if operand.shape[1] > MAX_COUNT:
+            raise ValueError(f"{name} has length {operand.shape[1]}; the kernel takes at most {MAX_COUNT}")
+    return plan_even_batch(problem, family, gpu) or plan_kernel(problem, family, gpu)

@@ -6,6 +6,8 @@ import math
 from functools import cache
 from typing import NamedTuple
 
+import torch
+
 from .._gpu import Gpu
 from .._instances import ARCHS, GENERAL, PLAIN, RAGGED, WINDOWED, ForwardInstance
 from .._operand import dtype_name
@@ -86,6 +88,13 @@ def divide(problem: Problem, family: str, gpu: Gpu) -> Division:
     if problem.varlen and (not chosen or (cached and shortest <= few)):
         return Division(whole, decode, few)
     return Division(whole, None, -1)
+
+
+def beats_dense(problem: Problem, division: Division) -> bool:
+    """For sequences that are all alike. The dense float32 kernels split the keys too, but pack no heads."""
+    if problem.q.dtype == torch.float32:
+        return problem.group > 1 and problem.queries * problem.group <= PACKED_ROWS
+    return division.split is not None
 
 
 def choose_splits(problem: Problem, instance: ForwardInstance, gpu: Gpu) -> Splits:

@@ -26,27 +26,35 @@ MERGE_WARPS, MERGE_LOADS, MERGE_BLOCKS_PER_SM, MIN_LANE_BITS = 4, 4, 16, 2
 
 
 class Kernels:
-    def __init__(self, problem: Problem, division: Division, scale: float, gpu: Gpu) -> None:
-        self.division = division
-        self.copied = [x.shape[-1] % _vector(x) != 0 or not in_reach(x) for x in problem[:3]]
-        q, k, v = (_padded(x) if copied else x for x, copied in zip(problem[:3], self.copied))
-        out = _padded(problem.q._replace(shape=problem.out_shape))
-        self.padded_out = out.shape != problem.out_shape
+    def __init__(self, problem: Problem, division: Division, gpu: Gpu, out: Operand | None = None) -> None:
+        """Without `out`, the output is new and contiguous."""
+        self.problem, self.division = problem, division
+        shape = problem.out_shape
+        operands = (
+            *problem[:3],
+            out or problem.q._replace(shape=shape, strides=contiguous_strides(shape), aligned=True),
+        )
+        self.copied = tuple(x.shape[-1] % _vector(x) != 0 or not in_reach(x) for x in operands)
+        q, k, v, out = (_padded(x) if copied else x for x, copied in zip(operands, self.copied))
         step = min(x.value_dim for x in division[:2] if x is not None)
-        # For each run of V's columns.
+        # By their first column of V.
         self.passes = {}
         for first in range(0, v.shape[-1], step):
             own_v, own_out = (x._replace(shape=(*x.shape[:-1], min(step, v.shape[-1] - first))) for x in (v, out))
-            self.passes[first] = Pass(problem._replace(q=q, k=k, v=own_v), own_out, division, scale, gpu).record()
+            self.passes[first] = Pass(problem._replace(q=q, k=k, v=own_v), own_out, division, gpu)
+        self.recordings = {first: each.record() for first, each in self.passes.items()}
 
-    def run(self, call: Call, out: Tensor, lse: Tensor | None) -> None:
-        q, k, v, result = call.q, call.k, call.v, aligned_like(out) if self.padded_out else out
+    def run(self, call: Call, scale: float, out: Tensor, lse: Tensor | None) -> None:
+        """Only the tensors of `call` are read."""
+        q, k, v, result = call.q, call.k, call.v, out
         if True in self.copied:
             q, k, v = (aligned_like(x).copy_(x) if copied else x for x, copied in zip((q, k, v), self.copied))
+            result = aligned_like(out) if self.copied[3] else out
         options = [x if x is None else x.float().contiguous() for x in (call.alibi_slopes, call.s_aux)]
-        others = (lse, *dense_indices(call), *options)
-        for first, recording in self.passes.items():
-            recording.replay(q, (k, v[..., first:], result[..., first:], *others) if first else (k, v, result, *others))
+        others, floats = (lse, *dense_indices(call), *options), score_factors(scale, self.problem.softcap)
+        for first, recording in self.recordings.items():
+            columns = (v[..., first:], result[..., first:]) if first else (v, result)
+            recording.replay(q, (k, *columns, *others), floats)
         if result is not out:
             out.copy_(result)
 
@@ -58,7 +66,6 @@ class Pass:
     problem: Problem
     out: Operand
     division: Division
-    scale: float
     gpu: Gpu
 
     def record(self) -> Recording:
@@ -66,6 +73,10 @@ class Pass:
         check_counts({"queries in a group of heads": problem.queries * problem.group, "keys": problem.capacity})
         operands = [*(self._tensors[name] for name in ("q", "k", "v", "out", "lse")), *self._indices]
         return Recording(list(self._launches()), [*operands, self._tensors["slopes"], self._tensors["sinks"]], self.gpu)
+
+    def tickets(self, instance: ForwardInstance, split: bool) -> int:
+        """At most."""
+        return self._entries(instance, split) * self.problem.heads // self._packing(instance)
 
     def _launches(self) -> Iterator[Launch]:
         arch, instances = ARCHS[self.gpu.capability.major], self.division[:2]
@@ -91,7 +102,7 @@ class Pass:
     def _attention(self, instance: ForwardInstance, split: bool, listed: Tensor | None) -> Launch:
         problem, tensors, packing = self.problem, self._tensors, self._packing(instance)
         heads, box = problem.heads // packing, box_rows(problem, instance)
-        tickets = self._entries(instance, split) * heads
+        tickets = self.tickets(instance, split)
         check_counts({"tiles": tickets})
         hopper = instance.family == "sm90"
         key_bytes = (problem.k.shape[-1] + problem.v.shape[-1]) * problem.q.dtype.itemsize
@@ -103,17 +114,17 @@ class Pass:
             *view(tensors["v"], problem.v),
             *self._outputs,
             *self._batch(box if hopper and problem.block_table is not None else 1),
-            *(listed, self._even_splits if split else 1, heads, packing, problem.group // packing, cached_keys),
+            *(listed, self.even_splits if split else 1, heads, packing, problem.group // packing, cached_keys),
             *divisor(problem.group),
             *(tensors["sinks"], tensors["slopes"], problem.heads * (slopes is not None and len(slopes.shape) == 2)),
             box,
             min(tickets, self.gpu.multiprocessors) if hopper else tickets,
         )
-        return Launch(instance.name, arguments, score_factors(self.scale, problem.softcap))
+        return Launch(instance.name, arguments, None)
 
     def _merges(self) -> tuple[int, ...]:
         """As many lanes take the splits as can then load them all at once. A schedule may split any sequence far."""
-        problem, splits = self.problem, self._splits.most if self._scheduled else self._even_splits
+        problem, splits = self.problem, self._splits.most if self._scheduled else self.even_splits
         lane_bits = max(5 - (ceil_div(splits, MERGE_LOADS) - 1).bit_length(), MIN_LANE_BITS)
         warps = self._merged * problem.heads * ceil_div(self.out.shape[-1], 4 << lane_bits)
         check_counts({"partial results": max(self._parts, warps)})
@@ -139,7 +150,7 @@ class Pass:
         """At most."""
         tiles, splits = self._tiles(instance, split), self._splits
         if not split or not self._scheduled:
-            return tiles * (self._even_splits if split else 1)
+            return tiles * (self.even_splits if split else 1)
         return min(tiles * splits.most, tiles * splits.fewest + self._chosen_entries)
 
     @property
@@ -153,7 +164,7 @@ class Pass:
         return choose_splits(self.problem, instance, self.gpu) if instance else Splits(1, 1, 1, 1)
 
     @cached_property
-    def _even_splits(self) -> int:
+    def even_splits(self) -> int:
         return even_splits(self.problem, self.division.split, self._splits) if self.division.split else 1
 
     @cached_property
@@ -175,7 +186,7 @@ class Pass:
     @cached_property
     def _parts(self) -> int:
         """The most splits of queries that there may be."""
-        instance, most = self.division.split, self._splits.most if self._scheduled else self._even_splits
+        instance, most = self.division.split, self._splits.most if self._scheduled else self.even_splits
         if instance is None or most == 1:
             return 0
         if self._splits.fewest == most or not self._scheduled:

@@ -53,7 +53,7 @@ def compute(call: Call) -> tuple[Tensor, Tensor | None]:
     elif plan.kernels is None:
         reference.attend_to_nothing(call, out, lse)
     else:
-        plan.kernels.run(call, out, lse)
+        plan.kernels.run(call, plan.scale, out, lse)
     return out, lse
 
 

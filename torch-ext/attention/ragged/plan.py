@@ -5,13 +5,11 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-import torch
-
 from .._checks import resolve_scale
 from .._gpu import Gpu
 from .._operand import contiguous_strides
 from ..exact.plan import kernel_family
-from .choice import PACKED_ROWS, divide
+from .choice import beats_dense, divide
 from .kernels import Kernels
 from .problem import UNKNOWN, Problem
 
@@ -38,8 +36,6 @@ def make_plan(problem: Problem, gpu: Gpu | None) -> Plan:
     if family is None or gpu is None or 0 in (*problem.q.shape, *problem.k.shape, problem.sequences, problem.capacity):
         return plan
     division = divide(problem, family, gpu)
-    # The dense float32 kernels split the keys too, but pack no heads.
-    many = problem.queries * problem.group > PACKED_ROWS if problem.q.dtype == torch.float32 else not division.split
-    if plain and many and problem.num_splits == 0:
+    if plain and problem.num_splits == 0 and not beats_dense(problem, division):
         return plan
-    return plan._replace(dense=False, kernels=Kernels(problem, division, scale, gpu))
+    return plan._replace(dense=False, kernels=Kernels(problem, division, gpu))
