@@ -11,14 +11,14 @@ from builder.local import load_build
 from . import plot, report
 from .shapes import GRID, MODELS, OFF_GRID
 
-SUITES = ("exact", "options", "sm80", "quantized", "mla")
+SUITES = ("exact", "options", "sm80", "serving", "model", "quantized", "mla")
 
 
 def measure(suites: list[str]) -> dict[str, Any]:
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a GPU, and torch sees none.")
     # Imported late: they need Triton's timer, which a CPU build of torch lacks.
-    from . import forward, mla, options, overheads, quantized
+    from . import forward, mla, options, overheads, quantized, serving
 
     lib = load_build()
     torch.manual_seed(0)
@@ -42,6 +42,15 @@ def measure(suites: list[str]) -> dict[str, Any]:
     if "sm80" in suites:
         print("Timing the mma.sync kernel", file=sys.stderr, flush=True)
         results["sm80"] = [forward.measure_sm80(lib, shape) for shape in GRID if shape.length == 4096]
+    if "serving" in suites:
+        print("Timing decode, pages and varlen", file=sys.stderr, flush=True)
+        results["serving"] = serving.measure(lib)
+    if "model" in suites:
+        print("Timing a language model", file=sys.stderr, flush=True)
+        # Only this suite needs transformers.
+        from . import model
+
+        results["model"] = model.measure()
     if "quantized" in suites:
         print("Timing quantized attention", file=sys.stderr, flush=True)
         results["quantized"] = {

@@ -1,8 +1,5 @@
 """Times of exact attention with masks and windows, and in float32, beside PyTorch's routes."""
 
-import math
-import statistics
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -11,12 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-from triton.testing import do_bench
 
 from .shapes import Shape
-from .timing import ROUNDS
-
-Calls = dict[str, Callable[[], Tensor]]
+from .timing import Calls, check_head, microseconds
 
 MASKED = Shape(4, 4096, 16, 16, 128, 128, False)
 WINDOW = 1024
@@ -34,8 +28,6 @@ FLOAT32_ODD = [
     (1000, 1000, 96),
     (3000, 5000, 96),
 ]
-# Relative L2, against float64.
-ALLOWED_ERROR = {torch.bfloat16: 2**-8, torch.float32: 2e-6}
 
 
 def measure(lib: ModuleType) -> dict[str, Any]:
@@ -64,9 +56,9 @@ def make_masks() -> dict[str, Tensor]:
 def _masked(lib: ModuleType, mask: Tensor) -> dict[str, float]:
     q, k, v = (x.transpose(1, 2) for x in MASKED.inputs())
     ours, peer = (partial(f, q, k, v, mask) for f in (lib.scaled_dot_product_attention, scaled_dot_product_attention))
-    _check(ours()[-1, -1], q[-1, -1], k[-1, -1], v[-1, -1], mask[-1, -1])
+    check_head(ours()[-1, -1], q[-1, -1], k[-1, -1], v[-1, -1], mask[-1, -1])
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return _microseconds({"ours": ours, "cuDNN": peer})
+        return microseconds({"ours": ours, "cuDNN": peer})
 
 
 def _windowed(lib: ModuleType, shape: Shape) -> dict[str, float]:
@@ -74,8 +66,10 @@ def _windowed(lib: ModuleType, shape: Shape) -> dict[str, float]:
     causal = partial(lib.attention, q, k, v, causal=True)
     windowed = partial(causal, window=(WINDOW, 0))
     behind = torch.arange(shape.length - 256, shape.length, device="cuda")[:, None] - torch.arange(shape.length).cuda()
-    _check(windowed()[-1, -256:, -1], q[-1, -256:, -1], k[-1, :, -1], v[-1, :, -1], (behind >= 0) & (behind <= WINDOW))
-    return _microseconds({"window": windowed, "causal": causal})
+    check_head(
+        windowed()[-1, -256:, -1], q[-1, -256:, -1], k[-1, :, -1], v[-1, :, -1], (behind >= 0) & (behind <= WINDOW)
+    )
+    return microseconds({"window": windowed, "causal": causal})
 
 
 def _float32(lib: ModuleType, queries: int, keys: int, dim: int) -> dict[str, Any]:
@@ -90,27 +84,6 @@ def _float32(lib: ModuleType, queries: int, keys: int, dim: int) -> dict[str, An
     before = torch.cuda.memory_allocated()
     out = calls["ours"]()
     scratch = torch.cuda.max_memory_allocated() - before - out.nbytes
-    error = _check(out[:256], q[:256], k, v)
+    error = check_head(out[:256], q[:256], k, v)
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
-        return {"sizes": [queries, keys, dim], "error": error, "scratch": scratch, **_microseconds(calls)}
-
-
-def _check(out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> float:
-    """Of one head. Returns the error."""
-    scores = q.double() @ k.double().T / math.sqrt(q.shape[1])
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    exact = scores.softmax(1) @ v.double()
-    error: float = ((out - exact).norm() / exact.norm()).item()
-    if not error <= ALLOWED_ERROR[q.dtype]:
-        raise RuntimeError(f"attention is wrong on K {tuple(k.shape)}: the relative error is {error:.2e}")
-    return error
-
-
-def _microseconds(calls: Calls) -> dict[str, float]:
-    names = list(calls)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(ROUNDS):
-        for name in names[turn:] + names[:turn]:
-            times[name].append(do_bench(calls[name], warmup=5, rep=25, return_mode="median"))
-    return {name: 1e3 * statistics.median(times[name]) for name in names}
+        return {"sizes": [queries, keys, dim], "error": error, "scratch": scratch, **microseconds(calls)}

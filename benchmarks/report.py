@@ -31,6 +31,11 @@ def tables(results: dict[str, Any]) -> str:
         parts += ["## float32", _float32(options["float32"]), _float32(options["float32_odd"])]
     if sm80 := results.get("sm80"):
         parts += ["## The mma.sync kernel", _throughput(sm80, [("sm80", "FA2")], ("sm80", "FA2"))]
+    if serving := results.get("serving"):
+        parts += ["## Decode", *_cached(serving["decode"]), *_cached(serving["decode_others"])]
+        parts += ["## Varlen and paged prefill", *_varlen(serving["even"], serving["uneven"])]
+    if model := results.get("model"):
+        parts += ["## A language model", _model(model)]
     if quantized := results.get("quantized"):
         parts.append("## Quantized attention\n\n![Quantized attention on the grid](quantized.png)")
         for rows in (quantized["grid"], quantized["models"]):
@@ -109,6 +114,41 @@ def _float32(rows: list[Row]) -> str:
     ]
     header = ["M", "N", "d", "ours, µs", "efficient, µs", "matmuls, µs", "Ratio", "Error", "Scratch, MB"]
     return table(header, lines) + "\n\n" + _summary("ours / the faster of those", ratios)
+
+
+def _times(rows: list[Row], pairs: list[tuple[str, str]]) -> list[str]:
+    """The table, and then how much faster the first of each pair is."""
+    names = list(rows[0]["us"])
+    lines = [[row["name"], *(f"{row['us'][name]:.1f}" for name in names)] for row in rows]
+    summaries = [
+        _summary(f"{ours} / {other}", [row["us"][other] / row["us"][ours] for row in rows]) for ours, other in pairs
+    ]
+    return [table(["Batch", *(f"{name}, µs" for name in names)], lines), "\n".join(summaries)]
+
+
+def _paged(rows: list[Row], beside: str) -> list[tuple[str, str]]:
+    return [(name, beside) for name in rows[0]["us"] if name.startswith("pages")]
+
+
+def _cached(rows: list[Row]) -> list[str]:
+    return _times(rows, [("attention", BASELINE), ("kvcache", BASELINE), *_paged(rows, "kvcache")])
+
+
+def _varlen(even: list[Row], uneven: list[Row]) -> list[str]:
+    return [
+        *_times(even, [("varlen", "attention"), *_paged(even, "varlen")]),
+        *_times(uneven, [("varlen", "FA2"), *_paged(uneven, "varlen")]),
+    ]
+
+
+def _model(rows: list[Row]) -> str:
+    lines = [
+        [row["name"], phase, f"{row[phase]['ours']:.0f}", f"{row[phase]['sdpa']:.0f}", f"{ratio:.2f}"]
+        for row in rows
+        for phase in ("prefill", "decode")
+        for ratio in [row[phase]["ours"] / row[phase]["sdpa"]]
+    ]
+    return table(["Prompts", "Phase", "ours, tokens/s", "sdpa, tokens/s", "Ratio"], lines)
 
 
 def _mla(workloads: list[Row], serving: list[Row]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,7 +12,11 @@ from triton.testing import do_bench
 from .peers import Contender
 from .shapes import Shape
 
+Calls = dict[str, Callable[[], Tensor]]
+
 ROUNDS = 3
+# Relative L2, against float64.
+ALLOWED_ERROR = {torch.bfloat16: 2**-8, torch.float32: 2e-6}
 
 
 def throughputs(contenders: dict[str, Contender], shape: Shape) -> dict[str, float]:
@@ -30,6 +35,27 @@ def throughputs(contenders: dict[str, Contender], shape: Shape) -> dict[str, flo
             with contenders[name].setting():
                 times[name].append(do_bench(calls[name], return_mode="median"))
     return {name: shape.operations / statistics.median(times[name]) / 1e9 for name in names}
+
+
+def microseconds(calls: Calls) -> dict[str, float]:
+    names = list(calls)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(ROUNDS):
+        for name in names[turn:] + names[:turn]:
+            times[name].append(do_bench(calls[name], warmup=5, rep=25, return_mode="median"))
+    return {name: 1e3 * statistics.median(times[name]) for name in names}
+
+
+def check_head(out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> float:
+    """Returns the error."""
+    scores = q.double() @ k.double().T / math.sqrt(q.shape[1])
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    exact = scores.softmax(1) @ v.double()
+    error: float = ((out - exact).norm() / exact.norm()).item()
+    if not error <= ALLOWED_ERROR[q.dtype]:
+        raise RuntimeError(f"attention is wrong on K {tuple(k.shape)}: the relative error is {error:.2e}")
+    return error
 
 
 def _check(name: str, out: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool, allowed: float) -> None:

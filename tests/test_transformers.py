@@ -1,0 +1,215 @@
+"""Models in transformers with `attn_implementation="org/attention"`, beside its eager attention."""
+
+import copy
+
+import pytest
+import torch
+from oracle import relative_l2
+
+from builder.local import REPO_ID
+
+transformers = pytest.importorskip("transformers")
+
+GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
+TEXTS = ["The capital of France is", "Once upon a time, in a village at the edge of a great forest, there lived", "Hi"]
+# Large weights make the scores large, so that attention is far from a mean.
+SMALL = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+WINDOW, LENGTHS, NEW_TOKENS = 24, (150, 7, 61), 20
+MODELS = {
+    "llama": {},
+    "mistral": {"sliding_window": WINDOW},
+    "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16},
+    # All experts serve each token, so that rounding cannot change its route.
+    "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+FEATURES = {"llama": "causal", "mistral": "window_left", "gemma2": "softcap", "gpt_oss": "s_aux"}
+FLOAT32_ERROR = 2e-5
+each_model = pytest.mark.parametrize("name", MODELS)
+
+
+@pytest.fixture
+def calls(internal, monkeypatch):
+    """Each call that reached our op. transformers may swap kernels without an error."""
+    ops, seen = internal("ragged.ops"), []
+    compute = ops.compute
+    monkeypatch.setattr(ops, "compute", lambda call: seen.append(call) or compute(call))
+    with torch.no_grad():
+        yield seen
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    """Kernels get bfloat16."""
+    if request.param == "emulated":
+        request.getfixturevalue("emulated")
+    return request.param
+
+
+class Models:
+    """One random model with our attention, and with eager attention in the same dtype and in float32."""
+
+    def __init__(self, name, place, implementation=REPO_ID, dtype=None):
+        self.device = "cuda" if place == "cuda" else "cpu"
+        dtype = dtype or (torch.float32 if place == "cpu" else torch.bfloat16)
+        config = transformers.AutoConfig.for_model(name, **SMALL, **MODELS[name])
+        self.ours, self.plain, self.exact = (
+            transformers.AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), dtype=own, attn_implementation=attention, experts_implementation="eager"
+            )
+            .to(self.device)
+            .eval()
+            for attention, own in ((implementation, dtype), ("eager", dtype), ("eager", torch.float32))
+        )
+        for key, weights in self.ours.named_parameters():
+            if key.endswith("sinks"):
+                weights.copy_(torch.arange(len(weights)) + 2)
+        for model in (self.plain, self.exact):
+            model.load_state_dict(self.ours.state_dict())
+
+    def prompts(self, lengths=LENGTHS):
+        return [torch.randint(1, SMALL["vocab_size"], (length,), device=self.device) for length in lengths]
+
+    def eager_logits(self, sequences, rows=slice(None)):
+        """Of each sequence alone: in the model's dtype, and in float32."""
+        return [torch.cat([x(tokens[None]).logits[0, rows] for tokens in sequences]) for x in (self.plain, self.exact)]
+
+    def assert_logits(self, logits, sequences, rows=slice(None)):
+        plain, exact = self.eager_logits(sequences, rows)
+        assert relative_l2(logits, exact) <= max(2 * relative_l2(plain, exact), FLOAT32_ERROR)
+
+    def assert_greedy(self, prompts, continuations):
+        """A token may differ from the best only where rounding moves eager attention's logits as far."""
+        assert [len(x) for x in continuations] == [NEW_TOKENS] * len(prompts)
+        sequences = [torch.cat([prompt, new])[:-1] for prompt, new in zip(prompts, continuations)]
+        plain, exact = self.eager_logits(sequences, slice(-NEW_TOKENS, None))
+        shortfall = exact.amax(1) - exact.gather(1, torch.cat(continuations)[:, None])[:, 0]
+        assert shortfall.max() <= 2 * (plain - exact).abs().max()
+
+
+def padded(sequences, side="left"):
+    tokens = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_side=side)
+    return {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
+
+
+def forward_padded(model, sequences, side):
+    inputs = padded(sequences, side)
+    positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    return model(**inputs, position_ids=positions).logits[inputs["attention_mask"] == 1]
+
+
+@pytest.mark.parametrize(("lengths", "side"), [((90, 90), "left"), (LENGTHS, "left"), (LENGTHS, "right")])
+@each_model
+def test_logits(calls, place, name, lengths, side):
+    models = Models(name, place)
+    prompts = models.prompts(lengths)
+    models.assert_logits(forward_padded(models.ours, prompts, side), prompts)
+    assert [call.cu_seqlens_q is not None for call in calls] == [lengths == LENGTHS] * 2
+
+
+@each_model
+def test_dropping_the_feature_would_show(calls, internal, monkeypatch, place, name):
+    ops, models = internal("ragged.ops"), Models(name, place)
+    dropped = {FEATURES[name]: internal("ragged.problem").Call._field_defaults[FEATURES[name]]}
+    compute, prompts = ops.compute, models.prompts()
+    monkeypatch.setattr(ops, "compute", lambda call: compute(call._replace(**dropped)))
+    plain, exact = models.eager_logits(prompts)
+    assert relative_l2(forward_padded(models.ours, prompts, "left"), exact) > max(5 * relative_l2(plain, exact), 0.05)
+
+
+@each_model
+def test_sequences_packed_into_one_row(calls, place, name):
+    models = Models(name, place)
+    prompts = models.prompts()
+    positions = torch.cat([torch.arange(len(x), device=models.device) for x in prompts])
+    logits = models.ours(torch.cat(prompts)[None], position_ids=positions[None], use_cache=False).logits[0]
+    models.assert_logits(logits, prompts)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("lengths", [(90,), LENGTHS], ids=["alone", "padded"])
+@each_model
+def test_generate(calls, place, name, lengths):
+    models = Models(name, place)
+    prompts = models.prompts(lengths)
+    options = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "output_logits": True, "return_dict_in_generate": True}
+    result = models.ours.generate(**padded(prompts), **options)
+    continuations = list(result.sequences[:, -NEW_TOKENS:])
+    models.assert_greedy(prompts, continuations)
+    sequences = [torch.cat([prompt, new[:-1]]) for prompt, new in zip(prompts, continuations)]
+    models.assert_logits(torch.stack(result.logits, 1).flatten(0, 1), sequences, slice(-NEW_TOKENS, None))
+    assert len(calls) == 2 * NEW_TOKENS
+
+
+@pytest.mark.parametrize("lengths", [(90, 90), LENGTHS], ids=["whole", "padded"])
+@each_model
+def test_compiled(calls, device, name, lengths):
+    """transformers unpads with `nonzero` and `item`, and gpt-oss routes with them, so those graphs break."""
+    torch.compiler.reset()
+    models, whole = Models(name, device, dtype=torch.bfloat16), lengths != LENGTHS
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(models.ours, fullgraph=whole and name != "gpt_oss", backend=backend)
+    prompts = models.prompts(lengths)
+    logits = compiled(torch.stack(prompts)).logits.flatten(0, 1) if whole else forward_padded(compiled, prompts, "left")
+    models.assert_logits(logits, prompts)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
+def test_continuous_batching(calls, place, name):
+    models = Models(name, place, f"{REPO_ID}:flash3")
+    prompts = models.prompts()
+    page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+    batching = transformers.ContinuousBatchingConfig(
+        **{page: 16}, num_blocks=128, max_batch_tokens=64, max_blocks_per_request=16, use_cuda_graph=place == "cuda"
+    )
+    generation = transformers.GenerationConfig(do_sample=False, max_new_tokens=NEW_TOKENS, eos_token_id=-1)
+    results = models.ours.generate_batch(
+        [x.tolist() for x in prompts], generation, continuous_batching_config=batching, progress_bar=False
+    )
+    by_length = {len(x.prompt_ids): x.generated_tokens for x in results.values()}
+    models.assert_greedy(prompts, [prompts[0].new_tensor(by_length[len(x)]) for x in prompts])
+    assert any(call.cu_seqlens_q is not None for call in calls)
+    # Only on a GPU, and only without windows, does transformers decode through a block table.
+    if (place, name) == ("cuda", "llama"):
+        assert any(call.appended and call.block_table is not None for call in calls)
+
+
+def pretrained(kind, name):
+    return [kind.from_pretrained(name, attn_implementation=x).eval() for x in (REPO_ID, "eager")]
+
+
+def test_pretrained_bert(calls):
+    ours, eager = pretrained(transformers.AutoModelForMaskedLM, BERT)
+    inputs = transformers.AutoTokenizer.from_pretrained(BERT)(TEXTS, padding=True, return_tensors="pt")
+    kept = inputs["attention_mask"] == 1
+    assert relative_l2(ours(**inputs).logits[kept], eager(**inputs).logits[kept]) <= FLOAT32_ERROR
+    assert [call.causal for call in calls] == [False] * 12
+
+
+def test_pretrained_gpt2(calls):
+    ours, eager = pretrained(transformers.AutoModelForCausalLM, GPT2)
+    # Otherwise transformers seeks a dtype for float32 inputs in an `nn.Linear`, which gpt2's attention lacks.
+    ours.config._is_quantized = True
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2, padding_side="left", pad_token="<|endoftext|>")
+    inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    kept = inputs["attention_mask"] == 1
+    assert relative_l2(ours(**inputs).logits[kept], eager(**inputs).logits[kept]) <= FLOAT32_ERROR
+    options = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "pad_token_id": tokenizer.pad_token_id}
+    assert torch.equal(ours.generate(**inputs, **options), eager.generate(**inputs, **options))
+    assert len(calls) == 12 * (1 + NEW_TOKENS)
+
+
+def test_the_example_generates_text(run_python):
+    assert run_python("examples/generate.py", "One, two, three,", "--tokens", "3") == "'One, two, three, four, five'\n"
