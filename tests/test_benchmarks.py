@@ -7,9 +7,11 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
-from benchmarks import peers, report
+from benchmarks import peers, report, serving
 from benchmarks.__main__ import main
 from benchmarks.shapes import GRID
+
+MACHINE = {"machine": {"gpu": "G", "torch": "T", "cudnn": "C"}}
 
 
 def test_sage_s_speed_is_as_recorded_on_the_grid_and_grows_with_length(monkeypatch):
@@ -29,7 +31,7 @@ def test_float32_is_compared_with_the_faster_route():
     ]
     masks, windows = [{"name": "M", "ours": 2, "cuDNN": 5}], [{"head_dim": 64, "window": 1, "causal": 8}]
     options = {"masks": masks, "windows": windows, "float32": rows, "float32_odd": rows}
-    text = report.tables({"machine": {"gpu": "G", "torch": "T", "cudnn": "C"}, "options": options})
+    text = report.tables(MACHINE | {"options": options})
     assert all(part in text for part in ("the faster of those: 4.00, worst row 2.00", "cuDNN: 2.50", "| 0.125 |"))
 
 
@@ -38,10 +40,41 @@ def test_redraws_a_run(monkeypatch, tmp_path):
     rows = [{**asdict(shape), "tflops": x, "carried": ["Sage2"]} for shape, x in zip(GRID[:6:3], speeds)]
     quantized = {"grid": rows, "models": [{"model": "M", **rows[0]}], "bandwidths": {"op": 2.5}, "scratch": {"FP8": 2}}
     run = tmp_path / "run.json"
-    run.write_text(json.dumps({"machine": {"gpu": "G", "torch": "T", "cudnn": "C"}, "quantized": quantized}))
+    run.write_text(json.dumps(MACHINE | {"quantized": quantized}))
     monkeypatch.setattr(sys, "argv", ["benchmarks", "--redraw", str(run), "--output", str(tmp_path)])
     main()
     text = (tmp_path / "speed.md").read_text()
     assert r"FP8 / Sage2\*: 4.00, worst row 2.00" in text
     assert "sageattn / the faster of FP8 and exact: 0.71, worst row 0.50" in text
     assert (tmp_path / "quantized.png").stat().st_size > 0
+
+
+def test_the_serving_suite_checks_each_call_and_reports_it(lib, monkeypatch):
+    times = {"attention": 10, "kvcache": 20, "varlen": 20, "pages of 16": 25, "pages of 256": 20, peers.BASELINE: 30}
+    monkeypatch.setattr(serving, "microseconds", lambda calls: {name: times[name] for name in calls})
+
+    def rows(lengths, calls):
+        batch = serving.Batch(lengths, (8, 2, 64), "cpu")
+        return [{"name": "N", "us": batch.times(calls(lib, batch))}]
+
+    decode, even = rows([(1, 300)] * 3, serving.decode_calls), rows([(90, 90)] * 2, serving.even_calls)
+    uneven = rows([(1, 300), (5, 17), (70, 270)], serving.varlen_calls)
+    uneven[0]["us"]["FA2"] = 80
+    results = {"decode": decode, "decode_others": decode, "even": even, "uneven": uneven}
+    text = report.tables(MACHINE | {"serving": results})
+    parts = ("kvcache / cuDNN: 1.50", "pages of 16 / kvcache: 0.80", "varlen / attention: 0.50", "varlen / FA2: 4.00")
+    assert all(part in text for part in parts)
+    with pytest.raises(RuntimeError, match="attention is wrong"):
+        rows([(90, 90)], lambda lib, batch: {"attention": lambda: lib.attention(*batch.dense())})
+
+
+def test_the_model_suite_runs_our_op_for_every_step(internal, monkeypatch):
+    model, ops, queries = pytest.importorskip("benchmarks.model"), internal("ragged.ops"), []
+    sizes = {"vocab_size": 99, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1}
+    monkeypatch.setattr(model, "SIZES", model.SIZES | sizes)
+    monkeypatch.setattr(model, "PROMPTS", {"padded": [30, 7]})
+    compute = ops.compute
+    monkeypatch.setattr(ops, "compute", lambda call: queries.append(len(call.q)) or compute(call))
+    text = report.tables(MACHINE | {"model": model.measure("cpu")})
+    assert queries == [37, *[2] * model.DECODE_STEPS] * (1 + model.ROUNDS)
+    assert all(f"| padded | {phase} |" in text for phase in ("prefill", "decode"))

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from oracle import make_qkv, randn
-from torch._dynamo.testing import CompileCounterWithBackend
 
 KINDS = ["func", "varlen", "kvcache"]
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -73,11 +72,12 @@ def test_opcheck(lib, device, kind):
 
 @each_kind
 def test_one_graph_serves_all_lengths(lib, device, kind):
-    counter, layer = CompileCounterWithBackend("inductor"), Layer(lib, kind)
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
-    for size in (30, 47, 130):
-        assert_same_effect(compiled, layer, make_inputs(kind, device, size))
-    assert counter.frame_count == 1
+    layer = Layer(lib, kind)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    assert_same_effect(compiled, layer, make_inputs(kind, device, 30))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for size in (47, 130):
+            assert_same_effect(compiled, layer, make_inputs(kind, device, size))
 
 
 def test_a_compiled_append_does_not_copy_the_cache(lib, device):

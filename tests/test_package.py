@@ -105,10 +105,19 @@ def test_the_demo_runs(run_python):
     assert {"kernel", "time"} <= report.keys()
 
 
+def first_example(page):
+    return (ROOT / page).read_text().partition("```python\n")[2].partition("```")[0]
+
+
 def test_the_readme_s_example_runs(lib, run_python):
     """Loading `lib` has set LOCAL_KERNELS."""
-    example = (ROOT / "README.md").read_text().partition("```python\n")[2].partition("```")[0]
+    example = first_example("README.md")
     assert run_python("-c", f"{example}print(out.shape)").splitlines()[-1] == "torch.Size([2, 1024, 8, 128])"
+
+
+def test_the_cache_example_appends(lib, device):
+    exec(first_example("docs/flash.md"), names := {"lib": lib, "torch": torch, "device": device})
+    assert torch.equal(names["k_cache"][[3, 4], [4, 8]], names["k"][:, 0])
 
 
 def test_archs_are_chosen_from_build_toml():
