@@ -69,7 +69,7 @@ class Batch:
         return k.unflatten(0, (-1, page_size)), v.unflatten(0, (-1, page_size)), table.int()
 
     def times(self, calls: Calls) -> dict[str, float]:
-        """After checking the last rows of the last sequence. A single query has too few, so all heads of a group count."""
+        """After checking the last sequence's last rows, in all heads of a group: one query is too few."""
         queries, keys = self.lengths[-1]
         rows, group = min(queries, CHECKED_ROWS), self.q.shape[1] // self.k.shape[1]
         seen = torch.ones(rows, keys, dtype=torch.bool, device=self.q.device).tril(keys - rows)

@@ -92,7 +92,15 @@ def test_compiles_with_lengths_as_ints_and_tensors(lib, device):
         longest = offsets.diff().max()
         packed = lib.flash_attn_varlen_qkvpacked_func(torch.stack([k[0], k[1], v[0]], 1), offsets, longest)
         counted = lib.flash_attn_varlen_func(k[0], k[1], v[0], offsets, offsets, longest.item(), longest.item())
-        return packed, counted, lib.flash_attn_with_kvcache(q, k, v, cache_seqlens=length, return_softmax_lse=True)
+        width = offsets[1].item()
+        torch._check(width >= 0)
+        read = lib.flash_attn_with_kvcache(q, k, v, cache_seqlens=longest.item(), window_size=(width, 0))
+        return (
+            packed,
+            counted,
+            read,
+            lib.flash_attn_with_kvcache(q, k, v, cache_seqlens=length, return_softmax_lse=True),
+        )
 
     compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
     for length in (40, 90):

@@ -22,6 +22,8 @@ SMALL = {
     "num_key_value_heads": 2,
     "head_dim": 64,
     "initializer_range": 0.1,
+    # With tied embeddings, a random model repeats its last token whatever attention does.
+    "tie_word_embeddings": False,
     "pad_token_id": 0,
     "bos_token_id": None,
     "eos_token_id": None,
@@ -95,7 +97,7 @@ class Models:
         sequences = [torch.cat([prompt, new])[:-1] for prompt, new in zip(prompts, continuations)]
         plain, exact = self.eager_logits(sequences, slice(-NEW_TOKENS, None))
         shortfall = exact.amax(1) - exact.gather(1, torch.cat(continuations)[:, None])[:, 0]
-        assert shortfall.max() <= 2 * (plain - exact).abs().max()
+        assert shortfall.max() <= 2 * (plain - exact).abs().max(), "not the greedy tokens"
 
 
 def padded(sequences, side="left"):
@@ -126,6 +128,9 @@ def test_dropping_the_feature_would_show(calls, internal, monkeypatch, place, na
     monkeypatch.setattr(ops, "compute", lambda call: compute(call._replace(**dropped)))
     plain, exact = models.eager_logits(prompts)
     assert relative_l2(forward_padded(models.ours, prompts, "left"), exact) > max(5 * relative_l2(plain, exact), 0.05)
+    tokens = models.ours.generate(**padded(prompts), do_sample=False, max_new_tokens=NEW_TOKENS)
+    with pytest.raises(AssertionError, match="not the greedy"):
+        models.assert_greedy(prompts, list(tokens[:, -NEW_TOKENS:]))
 
 
 @each_model
@@ -166,8 +171,21 @@ def test_compiled(calls, device, name, lengths):
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
-def test_continuous_batching(calls, place, name):
+drops_the_feature = pytest.mark.xfail(
+    transformers.__version__.startswith("5.17."),
+    reason="this transformers' continuous batching passes neither Mistral's window nor a softcap",
+    raises=AssertionError,
+    strict=True,
+)
+
+
+@pytest.mark.parametrize("name", ["llama", *(pytest.param(x, marks=drops_the_feature) for x in ("mistral", "gemma2"))])
+def test_continuous_batching(calls, monkeypatch, place, name):
+    # transformers decodes through a block table only without windows, and left to itself, only on a GPU.
+    if name == "llama" and place != "cuda":
+        for check in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
+            path = f"transformers.generation.continuous_batching.initialization.{check}"
+            monkeypatch.setattr(path, lambda *_, **__: None, raising=False)
     models = Models(name, place, f"{REPO_ID}:flash3")
     prompts = models.prompts()
     page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
@@ -181,9 +199,7 @@ def test_continuous_batching(calls, place, name):
     by_length = {len(x.prompt_ids): x.generated_tokens for x in results.values()}
     models.assert_greedy(prompts, [prompts[0].new_tensor(by_length[len(x)]) for x in prompts])
     assert any(call.cu_seqlens_q is not None for call in calls)
-    # Only on a GPU, and only without windows, does transformers decode through a block table.
-    if (place, name) == ("cuda", "llama"):
-        assert any(call.appended and call.block_table is not None for call in calls)
+    assert any(call.appended and call.block_table is not None for call in calls) == (name == "llama")
 
 
 def pretrained(kind, name):

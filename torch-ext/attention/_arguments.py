@@ -45,7 +45,7 @@ def refuse_dropout(dropout_p: Any) -> None:
 def require_integer(name: str, value: Any) -> int:
     if not _is_integer(value):
         raise TypeError(f"{name} is {_shown(value)}; it must be an integer")
-    if isinstance(value, int) and abs(value) >= 2**63:
+    if _overflows(value):
         raise ValueError(f"{name} is {value}; it must fit 64 bits")
     return value  # type: ignore[no-any-return]
 
@@ -64,7 +64,7 @@ def integer_pair(name: str, value: Any, meaning: str) -> tuple[int, int]:
     if isinstance(value, (tuple, list)) and len(value) == 2:
         first, second = value
         if _is_integer(first) and _is_integer(second):
-            if isinstance(first, int) and isinstance(second, int) and max(abs(first), abs(second)) >= 2**63:
+            if _overflows(first) or _overflows(second):
                 raise ValueError(f"{name} is {value!r}; both must fit 64 bits")
             return first, second
     raise TypeError(f"{name} is {_shown(value)}; it must be two integers, {meaning}")
@@ -77,3 +77,8 @@ def _shown(value: object) -> str:
 
 def _is_integer(value: object) -> bool:
     return isinstance(value, (numbers.Integral, torch.SymInt)) and not isinstance(value, bool)
+
+
+def _overflows(value: Any) -> bool:
+    """While compiling, an int may come from `item()`, and then cannot be compared."""
+    return not torch.compiler.is_compiling() and abs(value) >= 2**63

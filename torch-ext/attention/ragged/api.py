@@ -211,7 +211,11 @@ def _gather_new(
 def _lengths(cache_seqlens: Any, q: Tensor) -> Tensor | None:
     if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
         return cache_seqlens
-    if not -1 <= require_integer("cache_seqlens", cache_seqlens) < 2**31:
+    require_integer("cache_seqlens", cache_seqlens)
+    if torch.compiler.is_compiling():
+        # It may come from `item()`, and then only the running graph can compare it.
+        torch._check((cache_seqlens >= -1) & (cache_seqlens < 2**31))
+    elif not -1 <= cache_seqlens < 2**31:
         raise ValueError(f"cache_seqlens is {cache_seqlens}; it must be -1, or 0 to the cache's capacity")
     return q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
 
