@@ -170,7 +170,8 @@ class Problem(NamedTuple):
         if self.block_table is not None and len(self.block_table.shape) != 2:
             raise ValueError(f"block_table has shape {tuple(self.block_table.shape)}; it must be (B, pages)")
         for name, operand in self.indices.items():
-            shape = (self.sequences + name.startswith("cu_"), *operand.shape[1:2] * (name == "block_table"))
+            rows = self.sequences + 1 if name.startswith("cu_") else self.sequences
+            shape = (rows, operand.shape[1]) if name == "block_table" else (rows,)
             check_tensor(name, operand, (torch.int32,), self.q, shape)
 
     def _check_options(self) -> None:
