@@ -7,13 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import kernels
 import pytest
 import torch
 from oracle import check, make_qkv
 from sage_oracle import FP8_MMA, FP16, SM90
 
 from builder.extension import require_resolved
-from builder.local import load_build
 from builder.manifest import ROOT, BuildError, read_manifest
 from builder.toolkit import inspect_toolkit
 
@@ -42,7 +42,8 @@ def test_the_compatibility_package_loads_alone(lib, run_python):
 
 
 def test_the_cpu_variant_loads_beside_the_other(lib):
-    cpu = load_build(backend="cpu")
+    # In kernels 0.16, `get_kernel` ignores the back end of a local build.
+    cpu = kernels.get_local_kernel(Path(lib.__file__).parents[1], backend="cpu")
     assert Path(cpu.__file__).parent.name == "torch-cpu"
     inputs = make_qkv("cpu")
     assert torch.equal(check(cpu, *inputs)[0], lib.attention(*inputs))

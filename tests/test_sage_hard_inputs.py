@@ -53,7 +53,7 @@ def test_very_negative_scores_still_count(attend, name, device, dtype, smooth_k)
 @pytest.mark.parametrize("scale", [30, 1e4, 1e12, 1e30, -1e36])
 def test_huge_scores_pick_the_best_key(attend, name, device, scale):
     _, k, v = make_hnd(device, 1, 300, 300, 2, 2)
-    k = k.sign()
+    k = torch.ones_like(k).copysign(k)
     out, lse = attend(k * math.copysign(1, scale), k, v, sm_scale=scale, return_lse=True)
     assert relative_l1(out, v.double()) <= BUDGET[name]
     torch.testing.assert_close(lse, torch.full_like(lse, 64 * abs(scale)), rtol=0.01, atol=0)
