@@ -105,6 +105,11 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+
+
 @pytest.fixture(autouse=True)
 def release_large_buffers():
     """Several test processes may share one GPU."""

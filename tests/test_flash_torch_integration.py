@@ -4,6 +4,8 @@ import pytest
 import torch
 from oracle import make_qkv, randn
 
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
 KINDS = ["func", "varlen", "kvcache"]
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -44,11 +46,6 @@ def assert_same_effect(function, layer, inputs):
     copies = [x.clone() for x in inputs]
     assert torch.equal(function(*inputs), layer(*copies))
     assert all(map(torch.equal, inputs, copies))
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 @each_kind

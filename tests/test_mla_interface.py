@@ -6,10 +6,7 @@ import pytest
 import torch
 from mla_oracle import for_decode, make_batch
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def small(device, **options):

@@ -4,14 +4,11 @@ import pytest
 import torch
 from sage_oracle import BUDGET, FP16, SM90, make_hnd
 
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
 each_function = pytest.mark.parametrize("name", BUDGET)
 # The plain path; one with chunked statistics and a tile counter; one that copies.
 SHAPES = [(2, 70, 150, 4, 2, 64), (8, 1100, 1100, 16, 4, 128), (2, 70, 150, 4, 2, 21)]
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 @each_function

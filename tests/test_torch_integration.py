@@ -7,10 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 @pytest.mark.parametrize("return_lse", [False, True])
@@ -55,6 +52,21 @@ def test_compiles_with_every_option(lib, device):
         assert torch.equal(compiled(q, k, v, scale, **options), lib.attention(q, k, v, scale, **options))
 
 
+always_exporting = pytest.mark.xfail(
+    torch.__version__.startswith("2.11."),
+    reason="this torch's compiler always says that it is exporting, so the op's schema refuses the integer instead",
+    raises=RuntimeError,
+    strict=True,
+)
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=always_exporting)])
+def test_compiled_call_names_an_integer_past_64_bits(lib, dynamic):
+    compiled = torch.compile(lib.attention, dynamic=dynamic, backend="eager")
+    with pytest.raises(ValueError, match=r"window is .* must fit 64 bits"):
+        compiled(*make_qkv("cpu"), window=(2**70, 0))
+
+
 @pytest.mark.parametrize("flat", [False, True])
 def test_compiled_call_writes_out(lib, device, flat):
     q, k, v = (x[0, :, 0] if flat else x for x in make_qkv(device))
@@ -78,6 +90,18 @@ def test_exports_with_dynamic_lengths(lib, device, strict):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("strict", [False, True])
+def test_exports_a_window_that_follows_a_named_length(lib, strict):
+    class Layer(torch.nn.Module):
+        def forward(self, q):
+            return lib.attention(q, q, q, window=(q.shape[1] // 2, 0))
+
+    shapes = ({1: torch.export.Dim("length")},)
+    program = torch.export.export(Layer(), (randn("cpu", 2, 9, 2, 32),), dynamic_shapes=shapes, strict=strict)
+    longer = randn("cpu", 2, 40, 2, 32)
+    assert torch.equal(program.module()(longer), Layer()(longer))
+
+
 @pytest.mark.parametrize("trace", [lambda f, inputs: make_fx(f)(*inputs), torch.jit.trace], ids=["make_fx", "jit"])
 def test_tracers_of_real_tensors_record_the_op(lib, device, trace):
     traced = trace(lambda q, k, v: lib.attention(q, k, v), make_qkv(device))

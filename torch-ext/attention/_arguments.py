@@ -80,5 +80,11 @@ def _is_integer(value: object) -> bool:
 
 
 def _overflows(value: Any) -> bool:
-    """While compiling, an int may come from `item()`, and then cannot be compared."""
-    return not torch.compiler.is_compiling() and abs(value) >= 2**63
+    too_large: bool = abs(value) >= 2**63
+    if torch.compiler.is_compiling() and isinstance(value, (int, torch.SymInt)):
+        # Imported late, since it brings in sympy.
+        from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+        # An int from `item()` has no value yet, and export refuses a guard on a named Dim.
+        return statically_known_true(too_large) if torch.compiler.is_exporting() else guard_or_false(too_large)
+    return too_large
