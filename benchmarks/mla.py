@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import statistics
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -11,9 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.testing import do_bench
 
-from .timing import ROUNDS
+from . import timing
 
 # Queries and keys of each request, heads, and page size.
 SERVING = {
@@ -69,9 +67,7 @@ def _run(
         torch.cat(queries, 2).split(q_lens), indices.split(counts), out.split(q_lens), lse.split(q_lens)
     ):
         _check(results, q.float(), torch.cat([x[own] for x in caches], 2).flatten(0, 1).float(), scale)
-    microseconds = 1e3 * statistics.median(
-        do_bench(call, warmup=5, rep=25, return_mode="median") for _ in range(ROUNDS)
-    )
+    microseconds = timing.microseconds({"ours": call})["ours"]
     pairs = sum(queries * keys - queries * (queries - 1) // 2 for queries, keys in zip(q_lens, kv_lens))
     return {
         "requests": len(q_lens),

@@ -40,15 +40,8 @@ def plan_even_batch(given: dense.Problem, family: str, gpu: Gpu) -> EvenBatch | 
     if given.mask is not None or (given.top_left and bounded) or given.strategy == "sm90":
         return None
     left, right = given.window
-    problem = Problem(
-        given.q,
-        given.k,
-        given.v,
-        s_aux=given.sinks,
-        causal=given.causal,
-        window_left=left,
-        window_right=right,
-        softcap=given.softcap or 0.0,
+    problem = Problem(given.q, given.k, given.v, **Call._field_defaults)._replace(
+        s_aux=given.sinks, causal=given.causal, window_left=left, window_right=right, softcap=given.softcap or 0.0
     )
     division = divide(problem, family, gpu)
     return EvenBatch(Kernels(problem, division, gpu, given.out)) if beats_dense(problem, division) else None

@@ -58,29 +58,31 @@ class Call(NamedTuple):
 
 
 class Problem(NamedTuple):
+    """A `Call`, field for field, with its tensors described."""
+
     q: Operand
     k: Operand
     v: Operand
-    cu_seqlens_q: Operand | None = None
-    cu_seqlens_k: Operand | None = None
-    cache_seqlens: Operand | None = None
-    cache_leftpad: Operand | None = None
-    cache_batch_idx: Operand | None = None
-    block_table: Operand | None = None
-    alibi_slopes: Operand | None = None
-    s_aux: Operand | None = None
-    softmax_scale: float | None = None
-    causal: bool = False
-    window_left: int = UNBOUNDED
-    window_right: int = UNBOUNDED
-    softcap: float = 0.0
-    max_seqlen_q: int = UNKNOWN
-    max_seqlen_k: int = UNKNOWN
-    cached: bool = False
-    appended: int = 0
-    num_splits: int = 0
-    strategy: str = "auto"
-    return_lse: bool = False
+    cu_seqlens_q: Operand | None
+    cu_seqlens_k: Operand | None
+    cache_seqlens: Operand | None
+    cache_leftpad: Operand | None
+    cache_batch_idx: Operand | None
+    block_table: Operand | None
+    alibi_slopes: Operand | None
+    s_aux: Operand | None
+    softmax_scale: float | None
+    causal: bool
+    window_left: int
+    window_right: int
+    softcap: float
+    max_seqlen_q: int
+    max_seqlen_k: int
+    cached: bool
+    appended: int
+    num_splits: int
+    strategy: str
+    return_lse: bool
 
     @property
     def indices(self) -> dict[str, Operand]:
