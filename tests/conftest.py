@@ -95,6 +95,15 @@ def flash_kernels(request):
     return make_flash(request)
 
 
+@pytest.fixture
+def ragged_calls(internal, monkeypatch):
+    """Each call that reached our op. transformers may swap kernels without an error."""
+    ops, seen = internal("ragged.ops"), []
+    compute = ops.compute
+    monkeypatch.setattr(ops, "compute", lambda call: seen.append(call) or compute(call))
+    return seen
+
+
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 def dtype(request):
     return request.param

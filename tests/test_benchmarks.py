@@ -68,13 +68,11 @@ def test_the_serving_suite_checks_each_call_and_reports_it(lib, monkeypatch):
         rows([(90, 90)], lambda lib, batch: {"attention": lambda: lib.attention(*batch.dense())})
 
 
-def test_the_model_suite_runs_our_op_for_every_step(internal, monkeypatch):
-    model, ops, queries = pytest.importorskip("benchmarks.model"), internal("ragged.ops"), []
+def test_the_model_suite_runs_our_op_for_every_step(ragged_calls, monkeypatch):
+    model = pytest.importorskip("benchmarks.model")
     sizes = {"vocab_size": 99, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1}
     monkeypatch.setattr(model, "SIZES", model.SIZES | sizes)
     monkeypatch.setattr(model, "PROMPTS", {"padded": [30, 7]})
-    compute = ops.compute
-    monkeypatch.setattr(ops, "compute", lambda call: queries.append(len(call.q)) or compute(call))
     text = report.tables(MACHINE | {"model": model.measure("cpu")})
-    assert queries == [37, *[2] * model.DECODE_STEPS] * (1 + model.ROUNDS)
+    assert [len(call.q) for call in ragged_calls] == [37, *[2] * model.DECODE_STEPS] * (1 + model.ROUNDS)
     assert all(f"| padded | {phase} |" in text for phase in ("prefill", "decode"))

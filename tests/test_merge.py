@@ -43,8 +43,7 @@ def test_empty_and_huge_parts(lib, device):
     assert lses.grad.tolist() == [[0, 0, -0.5, 0], [0, 0, 0.5, 0]]
 
 
-def test_opcheck_and_compile(lib, device):
-    torch.compiler.reset()
+def test_opcheck_and_compile(lib, device, fresh_compiler):
     compiled = torch.compile(lib.merge_attention_states, fullgraph=True, dynamic=True)
     for queries in (5, 9):
         outs, lses = map(list, parts_of(lib, *make_qkv(device, 2, queries, 30), [10, 20]))

@@ -89,7 +89,6 @@ def test_exports_with_dynamic_lengths(lib, device, strict):
     assert torch.equal(program.module()(*inputs), Layer()(*inputs))
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("strict", [False, True])
 def test_exports_a_window_that_follows_a_named_length(lib, strict):
     class Layer(torch.nn.Module):
@@ -102,6 +101,7 @@ def test_exports_a_window_that_follows_a_named_length(lib, strict):
     assert torch.equal(program.module()(longer), Layer()(longer))
 
 
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("trace", [lambda f, inputs: make_fx(f)(*inputs), torch.jit.trace], ids=["make_fx", "jit"])
 def test_tracers_of_real_tensors_record_the_op(lib, device, trace):
     traced = trace(lambda q, k, v: lib.attention(q, k, v), make_qkv(device))

@@ -42,13 +42,9 @@ each_model = pytest.mark.parametrize("name", MODELS)
 
 
 @pytest.fixture
-def calls(internal, monkeypatch):
-    """Each call that reached our op. transformers may swap kernels without an error."""
-    ops, seen = internal("ragged.ops"), []
-    compute = ops.compute
-    monkeypatch.setattr(ops, "compute", lambda call: seen.append(call) or compute(call))
+def calls(ragged_calls):
     with torch.no_grad():
-        yield seen
+        yield ragged_calls
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -159,9 +155,8 @@ def test_generate(calls, place, name, lengths):
 
 @pytest.mark.parametrize("lengths", [(90, 90), LENGTHS], ids=["whole", "padded"])
 @each_model
-def test_compiled(calls, device, name, lengths):
+def test_compiled(calls, fresh_compiler, device, name, lengths):
     """transformers unpads with `nonzero` and `item`, and gpt-oss routes with them, so those graphs break."""
-    torch.compiler.reset()
     models, whole = Models(name, device, dtype=torch.bfloat16), lengths != LENGTHS
     backend = "inductor" if device == "cuda" else "aot_eager"
     compiled = torch.compile(models.ours, fullgraph=whole and name != "gpt_oss", backend=backend)
