@@ -19,6 +19,10 @@ PLACES = ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.fixture
 def always_fused(internal, monkeypatch):
     monkeypatch.setattr(internal("backward.plan"), "gains_by_fusing", lambda *arguments: True)
+    forget_plans = internal("backward.kernels").record.cache_clear
+    forget_plans()
+    yield
+    forget_plans()
 
 
 @pytest.fixture(params=["cpu", *KERNELS, "emulated-fused", pytest.param("cuda-fused", marks=pytest.mark.gpu)])

@@ -58,6 +58,29 @@ def test_opcheck(lib, device, kind):
     torch.library.opcheck(backward, tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in arguments))
 
 
+@each_kind
+def test_eager_gradients_are_the_op_s(lib, device, kind):
+    """A profiler sends both passes through the dispatcher."""
+    function, inputs = function_and_inputs(lib, kind, device, 20)
+    grads = [torch.randn_like(x) for x in function(*inputs)]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        observed = gradients(function, inputs, grads)
+    assert any(event.name.endswith("attention_backward") for event in profile.events())
+    assert all(map(torch.equal, gradients(function, inputs, grads), observed))
+
+
+@pytest.mark.parametrize("name", ["attention", "flash_attn_func"])
+def test_a_gradient_whose_zeros_or_sign_are_a_flag(flash, name):
+    inputs = make_qkv(flash.device)
+    grad = torch.randn_like(inputs[0])
+
+    def given(grad):
+        return gradients(lambda *qkv: [getattr(flash.lib, name)(*qkv, strategy=flash.strategy)], inputs, [grad])
+
+    assert all(map(torch.equal, given(torch._neg_view(grad)), given(-grad)))
+    assert not any(x.any() for x in given(torch._efficientzerotensor(grad.shape, dtype=grad.dtype, device=grad.device)))
+
+
 def test_the_op_has_gradients_without_its_lse(lib, device):
     inputs = make_qkv(device)
     grads = [torch.randn_like(inputs[0])]

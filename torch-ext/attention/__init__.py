@@ -4,7 +4,6 @@ import sys
 
 from . import layers
 from ._ops import ops
-from .backward import autograd  # noqa: F401
 from .distributed.ring import ring_attention
 from .exact.api import attention, explain, softmax_attention
 from .exact.merge import merge_attention_states

@@ -14,6 +14,16 @@ from ._tiling import round_up
 SCRATCH_ALIGNMENT = 256
 
 Arguments = tuple[Union[int, Tensor, None], ...]
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides and dtype
+
+
+def layout_of(tensor: Tensor | None) -> Layout | None:
+    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype)
+
+
+def stand_in(layout: Layout | None) -> Tensor | None:
+    """A tensor to record launches on."""
+    return None if layout is None else torch.empty_strided(layout[0], layout[1], dtype=layout[2], device="meta")
 
 
 class Launch(NamedTuple):

@@ -40,6 +40,12 @@ def may_skip_dispatcher(*tensors: Tensor) -> bool:
     )
 
 
+def only_autograd_observes(*tensors: Tensor) -> bool:
+    if torch.compiler.is_compiling() or tensors[0].is_meta or not needs_gradients(*tensors):
+        return False
+    return all(type(tensor) is Tensor for tensor in tensors) and may_skip_dispatcher()
+
+
 def needs_gradients(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 

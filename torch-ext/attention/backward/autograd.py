@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import LIBRARY
+from .._library import LIBRARY, may_skip_dispatcher
 from .._no_gradients import refusal, refuse_gradients, remember_inputs
 from .._ops import add_op_namespace_prefix
-from ..exact.ops import attention_op
+from ..exact import ops as dense_ops
 from ..exact.problem import Call
+from ..ragged import ops as ragged_ops
 from ..ragged import problem as ragged
-from ..ragged.ops import ragged_attention_op
-from .ops import attention_backward_op, has_backward, ragged_attention_backward_op
+from .ops import attention_backward_op, dense_gradients, has_backward, ragged_attention_backward_op, ragged_gradients
 
 Grads = tuple[Any, ...]
 
@@ -39,6 +39,14 @@ def _results(forward: Any, call: Any, out: Tensor, lse: Tensor, grads: Grads) ->
     return torch.zeros_like(out) if grads[0] is None else grads[0], grads[1] if call.return_lse else None, out, lse
 
 
+def _is_direct(arguments: tuple[Any, ...]) -> bool:
+    """Autograd may pass a gradient whose zeros or sign are only a flag, which the dispatcher resolves."""
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    if not may_skip_dispatcher(*tensors) or tensors[0].is_meta:
+        return False
+    return not any(grad._is_zerotensor() or grad.is_neg() for grad in tensors[:2])
+
+
 def _needed(ctx: Any, fields: Sequence[str], gradients: dict[str, Tensor]) -> Grads:
     return tuple(gradients[name] if needed else None for name, needed in zip(fields, ctx.needs_input_grad))
 
@@ -47,7 +55,8 @@ def _attention(ctx: Any, *grads: Tensor | None) -> Grads:
     *inputs, out, lse = _saved(ctx)
     call = Call(*inputs)
     mask_gradient = dict(zip(Call._fields, ctx.needs_input_grad)).get("mask", False)
-    found = attention_backward_op(*_results(attention_op, call, out, lse, grads), mask_gradient, False, *call)
+    arguments = (*_results(dense_ops.attention_op, call, out, lse, grads), mask_gradient, False, *call)
+    found = (dense_gradients if _is_direct(arguments) else attention_backward_op)(*arguments)
     return _needed(ctx, Call._fields, dict(zip(("q", "k", "v", "mask", "sinks"), found)))
 
 
@@ -69,11 +78,34 @@ def _ragged_attention(ctx: Any, *grads: Tensor | None) -> Grads:
         return refuse_gradients(ctx, *grads)
     *inputs, out, lse = _saved(ctx)
     call = ragged.Call(*inputs)
-    found = ragged_attention_backward_op(*_results(ragged_attention_op, call, out, lse, grads), *call)
+    arguments = (*_results(ragged_ops.ragged_attention_op, call, out, lse, grads), *call)
+    found = (ragged_gradients if _is_direct(arguments) else ragged_attention_backward_op)(*arguments)
     gradients, slopes = dict(zip(("q", "k", "v", "s_aux"), found)), call.alibi_slopes
     if slopes is not None and ctx.needs_input_grad[ragged.Call._fields.index("alibi_slopes")]:
         gradients["alibi_slopes"] = refusal([found[0]], slopes.shape, slopes.dtype, "alibi_slopes")
     return _needed(ctx, ragged.Call._fields, gradients)
+
+
+class EagerAttention(torch.autograd.Function):
+    """The op for a call that only autograd observes, in a third of the host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        results = dense_ops.compute(Call(*inputs))
+        _save(ctx, inputs, results)
+        return results
+
+    backward = staticmethod(_attention)
+
+
+class EagerRaggedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        results = ragged_ops.compute(ragged.Call(*inputs))
+        _save_ragged(ctx, inputs, results)
+        return results
+
+    backward = staticmethod(_ragged_attention)
 
 
 def _register(name: str, backward: Callable[..., Grads], save: Callable[..., None] = _save) -> None:

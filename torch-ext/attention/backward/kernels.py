@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from .._gpu import Gpu
 from .._instances import FLOATS, BackwardInstance, FusedBackward
-from .._launches import Arguments, Launch
-from .._operand import describe, dtype_name
+from .._launches import Arguments, Launch, Layout, Recording, layout_of, stand_in
+from .._operand import describe_fake, dtype_name
 from .._staging import readable
 from .._tiling import MAX_COUNT, ceil_div
 from ..exact.dropout import dropout_integers
-from ..exact.problem import UNBOUNDED
+from ..exact.problem import UNBOUNDED, Call
 from ..ragged.arguments import check_counts, view
 from .plan import make_plan, section
 from .task import Gradients, Task
@@ -21,43 +24,107 @@ from .task import Gradients, Task
 BOOL_MASK, RECORD_FLOATS = -1, 4
 
 
+class Tensors(NamedTuple):
+    """What the kernels read and write, as they need it."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    grad_out: Tensor
+    grad_q: Tensor
+    grad_k: Tensor
+    grad_v: Tensor
+    lse: Tensor
+    grad_lse: Tensor | None
+    records: Tensor
+    mask: Tensor | None
+    grad_mask: Tensor | None
+    sinks: Tensor | None
+    slopes: Tensor | None
+    seed: Tensor | None
+    query_offsets: Tensor | None
+    key_offsets: Tensor | None
+
+
+class Settings(NamedTuple):
+    scale: float
+    causal: bool
+    window: tuple[int, int]
+    softcap: float | None
+    top_left: bool
+    dropout_p: float
+    partial: bool
+    deterministic: bool
+
+    def task(self, x: Tensors) -> Task:
+        call = Call(x.q, x.k, x.v, self.scale, self.causal, x.mask, *self.window, self.softcap, x.sinks)
+        call = call._replace(top_left=self.top_left, dropout_p=self.dropout_p, seed=x.seed)
+        offsets = None if x.query_offsets is None or x.key_offsets is None else (x.query_offsets, x.key_offsets)
+        results = (x.grad_out, x.grad_lse, x.out, x.lse)
+        return Task(call, *results, x.grad_mask is not None, self.partial, x.slopes, offsets, self.deterministic)
+
+
 def differentiate(task: Task, scale: float, family: str, gpu: Gpu) -> Gradients:
     """There are scores, and they are not float32."""
+    call, tensors = task.call, _stage(task)
+    options = (call.causal, (call.window_left, call.window_right), call.softcap, call.top_left, call.dropout_p)
+    settings = Settings(scale, *options, task.partial, task.deterministic)
+    recording, fused = record(settings, family, gpu, *map(layout_of, tensors))
+    alarm = tensors.lse.new_zeros(2, dtype=torch.int32) if fused else None
+    # The second word counts the fused kernel's tiles.
+    recording.replay(tensors.q, (*tensors[1:], alarm, None if alarm is None else alarm[1]))
+
+    sinks = None if call.sinks is None else tensors.records[..., -1].sum((0, 2))
+    padded = (tensors.grad_q, tensors.grad_k, tensors.grad_v)
+    q, k, v = (x if x.shape == given.shape else x[..., : given.shape[3]] for x, given in zip(padded, call[:3]))
+    return Gradients(q, k, v, tensors.grad_mask, sinks)
+
+
+def _stage(task: Task) -> Tensors:
     call = task.call
-    inputs = [readable(x) for x in (*call[:3], task.out, task.grad_out)]
+    q, k, v, out, grad_out = map(readable, (*call[:3], task.out, task.grad_out))
     # No block writes the rows outside the offsets.
-    new = torch.zeros if task.offsets else torch.empty
-    q, k, v = (new(x.shape, dtype=x.dtype, device=x.device) for x in inputs[:3])
-    mask = (
-        call.mask.new_zeros(call.mask.shape, dtype=torch.float32)
-        if task.mask_gradient and call.mask is not None
-        else None
-    )
+    new = Tensor.new_zeros if task.offsets else Tensor.new_empty
+    grads = (new(q, q.shape), new(k, k.shape), new(v, v.shape))
     lse, grad_lse = task.lse.contiguous(), None if task.grad_lse is None else task.grad_lse.contiguous()
-    records = new((*lse.shape, RECORD_FLOATS), dtype=lse.dtype, device=lse.device)
+    records = new(lse, (*lse.shape, RECORD_FLOATS))
     if task.offsets and grad_lse is not None:
         records[..., -1] = grad_lse.masked_fill(lse == -torch.inf, 0)
 
-    plan = make_plan(task, scale, family, gpu)
-    # The second word counts the fused kernel's tiles.
-    alarm = lse.new_zeros(2, dtype=torch.int32) if plan.fused else None
+    mask = call.mask
+    grad_mask = mask.new_zeros(mask.shape, dtype=torch.float32) if task.mask_gradient and mask is not None else None
+    if mask is not None and mask.is_floating_point() and dtype_name(mask.dtype) not in FLOATS:
+        stored = [size if stride else 1 for size, stride in zip(mask.shape, mask.stride())]
+        mask = mask.as_strided(stored, mask.stride()).float()
+    sinks, slopes = (None if x is None else x.float().contiguous() for x in (call.sinks, task.slopes))
+    offsets = (task.offsets[0].contiguous(), task.offsets[1].contiguous()) if task.offsets else (None, None)
+    optional = (mask, grad_mask, sinks, slopes, call.seed, *offsets)
+    return Tensors(q, k, v, out, grad_out, *grads, lse, grad_lse, records, *optional)
+
+
+@lru_cache(maxsize=1024)
+def record(settings: Settings, family: str, gpu: Gpu, *layouts: Layout | None) -> tuple[Recording, bool]:
+    """The launches, and whether the first is the fused kernel's. They take `Tensors`, the alarm and the counter."""
+    operands: list[Any] = [stand_in(layout) for layout in layouts]
+    tensors = Tensors(*operands)
+    task, lse = settings.task(tensors), tensors.lse
+    plan = make_plan(task, settings.scale, family, gpu)
+    alarm, counter = (lse.new_empty(1, dtype=torch.int32) if plan.fused else None for _ in range(2))
     # With offsets, all sequences lie in one run.
-    runs = (x[0] if task.offsets else x for x in (*inputs, q, k, v))
-    tensors = (
-        *(number for x in runs for number in view(x, describe(x))),
-        *(lse, lse.stride(0) * (len(lse) > 1), 1, lse.shape[2], 1, grad_lse, records, alarm),
+    views = (view(x, describe_fake(x[0] if task.offsets else x)) for x in operands[:8])
+    shared = (
+        *(number for numbers in views for number in numbers),
+        *(lse, lse.stride(0) * (len(lse) > 1), 1, lse.shape[2], 1, tensors.grad_lse, tensors.records, alarm),
     )
-    options = (*_options(task), *_scores(mask), call.seed, *dropout_integers(call.dropout_p))
-    floats, device = (scale, call.softcap or 0.0), q.get_device()
-    if plan.fused and alarm is not None:
-        own = (*_fused_arguments(task, plan.fused, alarm[1:], gpu), *tensors)
-        sizes = _sizes(task, plan.fused.step_queries, plan.fused)
-        Launch(plan.fused.name, (*own, *sizes, *options), floats).start(gpu, device)
+    options = (*_options(task), *_scores(tensors.grad_mask), tensors.seed, *dropout_integers(settings.dropout_p))
+    floats, launches = (settings.scale, settings.softcap or 0.0), []
+    if plan.fused and counter is not None:
+        own, sizes = _fused_arguments(task, plan.fused, counter, gpu), _sizes(task, plan.fused.step_queries, plan.fused)
+        launches.append(Launch(plan.fused.name, (*own, *shared, *sizes, *options), floats))
     sizes = _sizes(task, plan.ordered.tile_rows, plan.ordered)
-    Launch(plan.ordered.name, (*tensors, *sizes, *options), floats).start(gpu, device)
-    sinks = None if call.sinks is None else records[..., -1].sum((0, 2))
-    q, k, v = (x[..., : given.shape[3]] for x, given in zip((q, k, v), call[:3]))
-    return Gradients(q, k, v, mask, sinks)
+    launches.append(Launch(plan.ordered.name, (*shared, *sizes, *options), floats))
+    return Recording(launches, [*operands, alarm, counter], gpu), plan.fused is not None
 
 
 def _fused_arguments(task: Task, instance: FusedBackward, counter: Tensor, gpu: Gpu) -> Arguments:
@@ -75,7 +142,7 @@ def _sizes(task: Task, slot_queries: int, instance: BackwardInstance) -> Argumen
     for index, (rows, tile_rows) in enumerate(((queries, slot_queries), (keys, instance.tile_rows))):
         slots = task.slots(rows, tile_rows)
         check_counts({"rows": rows, "tiles": slots * heads, "steps": heads * ceil_div(rows, instance.step_queries)})
-        sides += (task.offsets[index].contiguous() if task.offsets else None, rows, slots)
+        sides += (task.offsets[index] if task.offsets else None, rows, slots)
     return (*sides, task.sequences, heads, heads // kv_heads)
 
 
@@ -83,14 +150,9 @@ def _options(task: Task) -> Arguments:
     call = task.call
     window = (call.window_left, 0 if call.causal else call.window_right)
     bounds = (MAX_COUNT if side == UNBOUNDED else min(side, MAX_COUNT) for side in window)
-    sinks, slopes = (None if x is None else x.float().contiguous() for x in (call.sinks, task.slopes))
+    sinks, slopes, mask = call.sinks, task.slopes, call.mask
     slope_stride = call.q.shape[2] if slopes is not None and slopes.dim() == 2 else 0
-    mask, kind = call.mask, BOOL_MASK
-    if mask is not None and mask.is_floating_point():
-        if dtype_name(mask.dtype) not in FLOATS:
-            stored = [size if stride else 1 for size, stride in zip(mask.shape, mask.stride())]
-            mask = mask.as_strided(stored, mask.stride()).float()
-        kind = FLOATS.index(dtype_name(mask.dtype))
+    kind = FLOATS.index(dtype_name(mask.dtype)) if mask is not None and mask.is_floating_point() else BOOL_MASK
     return (*bounds, int(call.top_left), int(task.partial), sinks, slopes, slope_stride, kind, *_scores(mask))
 
 

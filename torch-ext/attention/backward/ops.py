@@ -66,7 +66,7 @@ def _dense_inputs(arguments: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
     return (*call[:3], call.mask if mask_gradient else None, call.sinks)
 
 
-def _dense(*arguments: Any) -> tuple[Tensor, ...]:
+def dense_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     inputs = _dense_inputs(arguments)
     return _like(inputs, _differentiate(Task(Call(*arguments[6:]), *arguments[:6])))
 
@@ -79,7 +79,7 @@ def _ragged_inputs(arguments: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
     return (*call[:3], call.s_aux)
 
 
-def _ragged(*arguments: Any) -> tuple[Tensor, ...]:
+def ragged_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, call, offsets = _ragged_inputs(arguments), ragged.Call(*arguments[4:]), None
     tensors = (*call[:3], *arguments[:4])
     if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
@@ -94,9 +94,14 @@ def _like(inputs: tuple[Tensor | None, ...], gradients: tuple[Tensor | None, ...
     """Contiguous, in each input's shape and dtype."""
     assert gradients[0] is not None
     return tuple(
-        or_empty(None if x is None or grad is None else grad.to(x.dtype).contiguous().view(x.shape), gradients[0])
+        or_empty(None if x is None or grad is None else _cast(grad, x), gradients[0])
         for x, grad in zip(inputs, gradients)
     )
+
+
+def _cast(grad: Tensor, like: Tensor) -> Tensor:
+    grad = (grad if grad.dtype == like.dtype else grad.to(like.dtype)).contiguous()
+    return grad if grad.shape == like.shape else grad.view(like.shape)
 
 
 def _fake(inputs_of: Callable[[tuple[Any, ...]], tuple[Tensor | None, ...]]) -> Callable[..., tuple[Tensor, ...]]:
@@ -109,7 +114,7 @@ def _fake(inputs_of: Callable[[tuple[Any, ...]], tuple[Tensor | None, ...]]) -> 
 attention_backward_op = define_op(
     f"attention_backward({_RESULTS}, bool mask_gradient, bool partial, Tensor q, Tensor k, Tensor v, {OPTIONS}) "
     "-> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_mask, Tensor grad_sinks)",
-    _dense,
+    dense_gradients,
     _fake(_dense_inputs),
 )
 refuse_backward("attention_backward")
@@ -117,7 +122,7 @@ refuse_backward("attention_backward")
 ragged_attention_backward_op = define_op(
     f"ragged_attention_backward({_RESULTS}, Tensor q, Tensor k, Tensor v, {OTHERS}) "
     "-> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_s_aux)",
-    _ragged,
+    ragged_gradients,
     _fake(_ragged_inputs),
 )
 refuse_backward("ragged_attention_backward")

@@ -30,7 +30,7 @@ class Task(NamedTuple):
 
     @property
     def sequences(self) -> int:
-        return len(self.offsets[0]) - 1 if self.offsets else len(self.call.q)
+        return self.offsets[0].shape[0] - 1 if self.offsets else self.call.q.shape[0]
 
     def slots(self, rows: int, tile_rows: int) -> int:
         """For the tiles of a head's queries or keys. `rows` is their tensor's."""

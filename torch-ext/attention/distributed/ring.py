@@ -14,8 +14,8 @@ from .._arguments import optional_number, require_choice, require_flag, require_
 from .._library import autocast_inputs
 from .._no_gradients import refuse_tangents
 from ..backward.ops import attention_backward_op
+from ..exact.dispatch import dispatch
 from ..exact.merge import merge_attention_states
-from ..exact.ops import dispatch
 from ..exact.problem import Call
 
 LAYOUTS = ("contiguous", "zigzag")

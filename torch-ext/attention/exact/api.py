@@ -12,7 +12,8 @@ from .._gpu import HOPPER, Capability, Gpu, gpu_of
 from .._library import autocast_dtype, autocast_inputs, may_skip_dispatcher
 from .._no_gradients import refuse_tangents
 from .._operand import describe_any, dtype_name
-from .ops import attention_into_op, compute_matrices, dispatch, overlaps_input, softmax_attention_op
+from .dispatch import dispatch
+from .ops import attention_into_op, compute_matrices, overlaps_input, softmax_attention_op
 from .plan import Plan, make_plan
 from .problem import DTYPES, UNBOUNDED, Call
 

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from .._checks import check_tensor, resolve_scale
 from .._gpu import gpu_of
-from .._library import define_op, may_skip_dispatcher, needs_gradients
+from .._library import define_op
 from .._operand import Operand, describe, describe_fake, may_overlap
-from ..distributed.sharding import is_sharded, run_sharded
 from .plan import Plan, make_plan
 from .problem import UNBOUNDED, Call, Problem
 
@@ -21,7 +20,6 @@ OPTIONS = (
     "float? softcap=None, Tensor? sinks=None, bool return_lse=False, str strategy='auto', bool top_left=False, "
     "float dropout_p=0.0, Tensor? seed=None"
 )
-_RETURN_LSE = Call._fields.index("return_lse")
 
 
 def compute(call: Call) -> tuple[Tensor, Tensor | None]:
@@ -32,19 +30,6 @@ def compute(call: Call) -> tuple[Tensor, Tensor | None]:
     out, lse = call.q.new_empty_strided(*plan.out_layout), _new_lse(call, problem)
     plan.method.run(call, scale, out, lse)
     return out, lse
-
-
-def dispatch(call: Call) -> tuple[Tensor, Tensor | None]:
-    """The `attention` op, by the shortest way that is open."""
-    optional = () if call.mask is None and call.sinks is None else [x for x in (call.mask, call.sinks) if x is not None]
-    if call.q.is_cuda and may_skip_dispatcher(call.q, call.k, call.v, *optional):
-        return compute(call)
-    if is_sharded(call.q):
-        return run_sharded(dispatch, call, call.problem(None, describe_fake))
-    # The backward pass needs the lse.
-    return_lse = call.return_lse or needs_gradients(call.q, call.k, call.v, *optional)
-    results: tuple[Tensor, Tensor] = attention_op(*call[:_RETURN_LSE], return_lse, *call[_RETURN_LSE + 1 :])
-    return results
 
 
 def compute_into(call: Call, out: Tensor, lse: Tensor | None) -> None:

@@ -10,8 +10,8 @@ from .._checks import check_mask, check_shapes, check_tensor
 from .._library import autocast_inputs
 from .._no_gradients import refuse_tangents
 from .._operand import describe_fake
+from .dispatch import dispatch
 from .dropout import draw_seed
-from .ops import dispatch
 from .problem import DTYPES, MAX_HEAD_DIM, Call
 
 NAMES = ("query", "key", "value")

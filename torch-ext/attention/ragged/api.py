@@ -18,7 +18,7 @@ from .._arguments import (
 from .._library import autocast_dtype, autocast_inputs
 from ..exact.dropout import draw_seed
 from ..exact.problem import DTYPES
-from .ops import dispatch
+from .dispatch import dispatch
 from .problem import INDICES, UNKNOWN, Append, Call
 
 Result = Union[Tensor, tuple[Tensor, Tensor, None]]

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from .._checks import reads_indices
 from .._gpu import gpu_of
-from .._library import define_op, may_skip_dispatcher, needs_gradients
-from .._no_gradients import refuse_backward_through_writes, refuse_tangents
+from .._library import define_op
+from .._no_gradients import refuse_backward_through_writes
 from .._operand import describe_fake
-from ..distributed.sharding import is_sharded, run_sharded
 from ..exact import ops as dense_ops
 from . import reference
 from .append import append
@@ -27,26 +26,6 @@ OTHERS = (
     "bool causal, SymInt window_left, SymInt window_right, float softcap, SymInt max_seqlen_q, SymInt max_seqlen_k, "
     "bool cached, SymInt appended, SymInt num_splits, str strategy, bool deterministic, bool return_lse"
 )
-
-
-def dispatch(call: Call, new: Append | None = None) -> tuple[Tensor, Tensor | None]:
-    """The ops, by the shortest way that is open."""
-    tensors = [x for x in (call.tensors + new[:4] if new else call.tensors) if x is not None]
-    refuse_tangents("flash_attn", *tensors)
-    direct = call.q.is_cuda and may_skip_dispatcher(*tensors)
-    if not direct and is_sharded(call.q):
-        if call.cached or call.block_table is not None:
-            raise TypeError("q is a DTensor; with a cache it must be a plain tensor, such as q.to_local()")
-        return run_sharded(dispatch, call, call.problem(describe_fake))
-    if new is not None:
-        turned_q = append(new, call) if direct else append_op(*new, *call)
-        if new.rotary_cos is not None and turned_q is not None:
-            call = Call(turned_q, *call[1:])
-    if direct:
-        return compute(call)
-    # The backward pass needs the lse.
-    results: tuple[Tensor, Tensor] = ragged_attention_op(*call[:-1], call.return_lse or needs_gradients(*tensors))
-    return results
 
 
 def compute(call: Call) -> tuple[Tensor, Tensor | None]:

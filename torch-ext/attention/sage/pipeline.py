@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._gpu import Gpu, gpu_of
-from .._launches import Launch, Recording
+from .._launches import Launch, Layout, Recording, layout_of, stand_in
 from .._staging import readable
 from .._tiling import round_up
 from .formats import FP8, QUANTIZED_ROWS, V_PADDING, Arithmetic, Groups, Operands, Packing, Statistics, key_groups
@@ -18,8 +18,6 @@ from .steps import Steps, steps_for
 
 # Q's scales cost nothing to keep, so "per thread" gives each row its own.
 EACH_ROW, EACH_WARP = Groups(8, 8), Groups(16)
-
-Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes, strides and dtype
 
 
 class Recipe(NamedTuple):
@@ -49,8 +47,7 @@ class Recipe(NamedTuple):
             self.take_steps(steps_for(q), scale, q, k, v, result, lse, *(packing or ()))
         else:
             others = (k, v, result, lse, *(packing or ()))
-            layouts = (None if x is None else (x.shape, x.stride(), x.dtype) for x in (q, *others))
-            record(self, scale, gpu, *layouts).replay(q, others)
+            record(self, scale, gpu, *map(layout_of, (q, *others))).replay(q, others)
         if result is not out:
             out.copy_(result[..., : out.shape[3]])
 
@@ -119,7 +116,7 @@ class Recipe(NamedTuple):
 @lru_cache(maxsize=1024)
 def record(recipe: Recipe, scale: float, gpu: Gpu, *layouts: Layout | None) -> Recording:
     """Taking the steps costs the host more than a short call's kernels run, so it is done once for each layout."""
-    operands: list[Any] = [x and torch.empty_strided(x[0], x[1], dtype=x[2], device="meta") for x in layouts]
+    operands: list[Any] = [stand_in(layout) for layout in layouts]
     launches: list[Launch] = []
     recipe.take_steps(Kernels(gpu, launches.append), scale, *operands)
     return Recording(launches, operands, gpu)
