@@ -16,23 +16,29 @@ def each(instances):
     return pytest.mark.parametrize("instance", instances, ids=lambda instance: instance.name)
 
 
+def forget_plans(internal):
+    internal("exact.plan").make_plan.cache_clear()
+    internal("exact.shortcut").prepare.cache_clear()
+
+
 @pytest.fixture
 def inputs(instance, internal, monkeypatch):
     """Leaves the plan one instance, and makes inputs of its dtype and head sizes."""
     own = next(x for x in internal("_instances").FORWARD if x.name == instance.name)
     monkeypatch.setattr(internal("exact.choice"), "_candidates", lambda *kind: [own])
     monkeypatch.setattr(internal("exact.plan"), "plan_even_batch", lambda *_: None)
-    internal("exact.plan").make_plan.cache_clear()
+    forget_plans(internal)
     dtype = getattr(torch, instance.dtype)
     yield lambda *shape: make_qkv("cuda", *shape, instance.head_dim, instance.value_dim, dtype)
-    internal("exact.plan").make_plan.cache_clear()
+    forget_plans(internal)
 
 
 @pytest.fixture(params=[1, 5, 132], ids="{}_sms".format)
 def gpu_size(request, internal, monkeypatch):
     """A GPU made to look small takes small problems through every turn of the tile order, and splits no keys."""
     gpu = internal("_gpu").Gpu(internal("_gpu").HOPPER, multiprocessors=request.param, l2_bytes=2**21)
-    monkeypatch.setattr(internal("exact.ops"), "gpu_of", lambda device: gpu)
+    for name in ("exact.ops", "exact.shortcut"):
+        monkeypatch.setattr(internal(name), "gpu_of", lambda device: gpu)
 
 
 @pytest.mark.edge

@@ -16,6 +16,7 @@ from .dispatch import dispatch
 from .ops import attention_into_op, compute_matrices, overlaps_input, softmax_attention_op
 from .plan import Plan, make_plan
 from .problem import DTYPES, UNBOUNDED, Call
+from .shortcut import OURS, attend_plainly
 
 
 def attention(
@@ -52,6 +53,9 @@ def attention(
     Returns:
         The output (B, Sq, Hq, Dv), or (output, lse).
     """
+    plain = mask is None and window is None and softcap is None and sinks is None and out is None
+    if plain and return_lse is False and (done := attend_plainly(Q, K, V, scale, causal, strategy, OURS)) is not None:
+        return done
     call, target = _gather(Q, K, V, scale, causal, mask, window, softcap, sinks, return_lse, out, strategy)
     refuse_tangents("attention", Q, K, V, mask, sinks)
     if target is not None:

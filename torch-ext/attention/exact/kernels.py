@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -36,6 +36,13 @@ class Kernel:
     mask: MaskReader | None
 
     def run(self, call: Call, scale: float, out: Tensor, lse: Tensor | None) -> None:
+        if self._settled:
+            addresses = (call.q.data_ptr(), call.k.data_ptr(), call.v.data_ptr(), out.data_ptr(), address(lse))
+            launch(self._kernel, self.problem.q.device.index, addresses + self._settled, score_factors(scale, None))
+        else:
+            self._run_with_buffers(call, scale, out, lse)
+
+    def _run_with_buffers(self, call: Call, scale: float, out: Tensor, lse: Tensor | None) -> None:
         q, k, v, result = call.q, call.k, call.v, out
         if True in self.copied:
             q, k, v = (aligned_like(x).copy_(x) if copy else x for x, copy in zip((q, k, v), self.copied))
@@ -81,6 +88,12 @@ class Kernel:
         sinks = None if call.sinks is None else call.sinks.float().contiguous()
         mask = self.mask.prepare(call.mask) if self.mask and call.mask is not None else (None, None)
         return sinks, *mask, call.seed
+
+    @cached_property
+    def _settled(self) -> Integers:
+        """What follows the operands' addresses, if there is one launch and it needs no other tensor."""
+        needs_more = True in self.copied or self._scratch_offsets[-1] or self.schedule.dynamic or self.instance.scope
+        return () if needs_more or len(self._passes) > 1 else (0, 0, 0, 0, 0, *self._passes[0][1])
 
     @cached_property
     def _kernel(self) -> int:
@@ -179,6 +192,7 @@ def copy_note(copied: tuple[bool, ...]) -> str:
     return f"{', '.join(names)}: rows are not contiguous and 16-byte aligned" * bool(names)
 
 
+@lru_cache(maxsize=256)
 def score_factors(scale: float, softcap: float | None) -> tuple[float, float, float]:
     """A forward kernel's floats. Hidden scores are infinite, so the second must be neither zero nor infinite."""
     scale_log2 = math.copysign(min(max(abs(scale) * LOG2_E, SMALLEST_FLOAT32), FLOAT32.max), scale)

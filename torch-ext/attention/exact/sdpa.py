@@ -13,6 +13,7 @@ from .._operand import describe_fake
 from .dispatch import dispatch
 from .dropout import draw_seed
 from .problem import DTYPES, MAX_HEAD_DIM, Call
+from .shortcut import TORCH, TORCH_GROUPED, attend_plainly
 
 NAMES = ("query", "key", "value")
 
@@ -42,6 +43,10 @@ def scaled_dot_product_attention(
     Returns:
         (..., Hq, L, Ev), with the heads side by side in memory. A row that sees no key gives 0.
     """
+    if attn_mask is None and type(dropout_p) is float and type(enable_gqa) is bool and not dropout_p:
+        done = attend_plainly(query, key, value, scale, is_causal, "auto", TORCH_GROUPED if enable_gqa else TORCH)
+        if done is not None:
+            return done
     for name, tensor in zip(NAMES, (query, key, value)):
         if require_tensor(name, tensor).dim() < 2:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must have at least 2 dimensions")
