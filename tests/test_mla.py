@@ -8,15 +8,21 @@ import torch
 from mla_oracle import assert_right, check, for_decode, make_batch
 from oracle import poisoned_memory
 
-KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80")]
-each_kernel = pytest.mark.parametrize("strategy", KERNELS)
+KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm90-wgmma", "sm80")]
+each_kernel = pytest.mark.parametrize("strategy", KERNELS, indirect=True)
 # Few enough keys for a single launch; and enough for a schedule with splits.
 each_size = pytest.mark.parametrize("long", [70, 1500])
 
 
 @pytest.fixture(params=["auto", *KERNELS])
-def strategy(request):
-    return request.param
+def strategy(request, internal, monkeypatch):
+    """Hopper has a kernel of its own for few tokens, and these tests have few."""
+    name, _, only = request.param.partition("-")
+    if only:
+        monkeypatch.setattr(internal("mla.kernels"), "_plan_few_tokens", lambda *_: None)
+    internal("mla.ops").make_plan.cache_clear()
+    yield name
+    internal("mla.ops").make_plan.cache_clear()
 
 
 @pytest.fixture
@@ -52,6 +58,15 @@ def test_decode(lib, device, strategy, heads, long):
         assert_right(*lib.mla_paged_decode(**for_decode(batch), strategy=strategy), batch)
 
 
+@pytest.mark.seeds(12)
+def test_random_small_decodes_with_some_longer_requests(lib, device, strategy, seed):
+    choose = random.Random(seed).choice
+    q_lens = [choose([1, 2, 5]), *(choose([0, 1]) for _ in range(choose([0, 3, 40]))), 0, 0, 0, 0]
+    kv_lens = [choose([0, 1, 32, 65, 129, 193, 700, 3000]) for _ in q_lens]
+    sizes = (choose([1, 5, 16]), choose([1, 3, 64]), choose([torch.bfloat16, torch.float16]))
+    check(lib, make_batch(device, q_lens, kv_lens, *sizes), strategy, causal=choose([True, False]))
+
+
 @each_kernel
 @pytest.mark.parametrize(
     ("q_lens", "kv_lens", "heads"),
@@ -61,6 +76,8 @@ def test_decode(lib, device, strategy, heads, long):
         ([2] * 35, [4096] * 35, 128),
         ([1], [100000], 16),
         ([3000], [100], 16),
+        ([900], [900], 16),
+        ([1] * 66, [50000, *range(0, 650, 10)], 16),
     ],
 )
 def test_many_works_for_each_block(lib, strategy, q_lens, kv_lens, heads):
@@ -189,6 +206,24 @@ def test_bad_offsets_stay_in_bounds(lib, strategy, long):
         offsets = batch[name].new_tensor([choose([-(2**31), -1, 0, 2, 26, 27, long, 2**31 - 1]) for _ in range(4)])
         lib.mla_paged_prefill(**batch | {name: offsets, "kv_lens": choose([None, batch["kv_lens"]])}, strategy=strategy)
     check(lib, batch, strategy)
+
+
+@each_kernel
+@pytest.mark.edge
+def test_a_small_decode_with_bad_entries_and_spare_tokens(lib, strategy):
+    batch, choose = make_batch("cuda", [1] * 6, [40, 900, 900, 5, 0, 70]), random.Random(0).choice
+    expected = lib.mla_paged_prefill(**batch, strategy=strategy)
+    for _ in range(20):
+        name = choose(["qo_indptr", "kv_indptr"])
+        offsets = batch[name].new_tensor([choose([-(2**31), -1, 0, 0, 6, 6, 1915, 2**31 - 1]) for _ in range(7)])
+        lib.mla_paged_prefill(**batch | {name: offsets, "kv_lens": choose([None, batch["kv_lens"]])}, strategy=strategy)
+    batch["kv_indices"][500], batch["kv_lens"][3], batch["qo_indptr"][-1] = -1, 6, 5
+    with poisoned_memory():
+        results = lib.mla_paged_prefill(**batch, strategy=strategy)
+    for result, clean, nothing in zip(results, expected, (0, -math.inf)):
+        assert result[[1, 3]].isnan().all()
+        torch.testing.assert_close(result[[0, 2, 4]], clean[[0, 2, 4]], rtol=2**-6, atol=2**-8)
+        assert (result[5] == nothing).all()
 
 
 @each_kernel

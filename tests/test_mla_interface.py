@@ -114,7 +114,8 @@ def test_scratch_is_bounded_and_ignores_the_pool(plan):
 
 
 def test_the_kernel_follows_the_gpu(plan):
-    assert [plan(9, capability=x).strategy for x in ((8, 0), (9, 0), (12, 0))] == ["sm80", "sm90", "sm80"]
+    assert [plan(9999, capability=x).kernel for x in ((8, 0), (9, 0), (12, 0))] == ["sm80", "sm90", "sm80"]
+    assert [plan(9, capability=x).kernel for x in ((8, 0), (9, 0), (12, 0))] == ["sm80", "tokens", "sm80"]
     with pytest.raises(RuntimeError, match=r"needs compute capability 9\.0, but"):
         plan(9, capability=(8, 9), strategy="sm90")
     with pytest.raises(RuntimeError, match=r"needs compute capability 8\.0 or later"):

@@ -262,7 +262,7 @@ __global__ __launch_bounds__(384, 1) void mla_attention_wgmma(const __grid_const
     Leader<kDtype>(p, shared).run();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-    if (p.counts) prefetch_inputs(p, threadIdx.x % 128);
+    prefetch_inputs(p, threadIdx.x % 128);
     Follower<kDtype>(p, shared).run();
   }
 }

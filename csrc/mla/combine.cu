@@ -8,7 +8,8 @@ namespace {
 constexpr int kQuarters = 4, kThreads = 128, kBlocksForEachSm = 4, kPartsAtOnce = 16;
 
 __global__ __launch_bounds__(kThreads, kBlocksForEachSm) void combine_parts(const __grid_constant__ Params p) {
-  // The schedule is complete before this kernel can start; only the parts are not.
+  // A schedule is complete before this kernel can start, but the few-token kernel lists its splits itself.
+  if (p.tile_rows == kTokenRows) wait_for_previous_kernel();
   const int part_rows = p.part_rows, rows = __ldcg(&p.counts->splits) * part_rows;
   for (int item = threadIdx.x / 32 * gridDim.x + blockIdx.x; item < rows * kQuarters;
        item += kThreads / 32 * gridDim.x) {
@@ -46,7 +47,7 @@ __global__ __launch_bounds__(kThreads, kBlocksForEachSm) void combine_parts(cons
         total += weight;
       }
     }
-    const float inverse = total == 0 ? 0.0f : __fdividef(1.0f, total);
+    const float inverse = inverse_of(total);
     reinterpret_cast<uint2*>(p.by_token(p.out, split.first_row + row))[column / 4] = {
         pack(sum.x * inverse, sum.y * inverse, p.dtype), pack(sum.z * inverse, sum.w * inverse, p.dtype)};
     if (column == 0) p.lse[split.first_row + row] = origin * kLog2E + __log2f(total);

@@ -46,7 +46,7 @@ struct WarpRows {
   }
 };
 
-// Memory would be idle while the schedule is made, so each block brings some rows of Q and of the cache into L2. The
+// Memory would be idle while the works are found, so each block brings some rows of Q and of the cache into L2. The
 // keys of all blocks fill a third of it.
 __device__ inline void prefetch_inputs(const Params& p, int thread) {
   constexpr int kKeys = 112, kQueries = 16;
@@ -137,7 +137,8 @@ struct Producer {
     int ticket = blockIdx.x;
     do {
       const Work work = in_uniform_registers(work_at(p, ticket));
-      ticket += gridDim.x;
+      // Without a schedule they are dealt out back and forth, so that a short one follows a long one.
+      ticket = 2 * (ticket / gridDim.x + 1) * gridDim.x - 1 - ticket;
       if (work.rows == 0) continue;
       int key = work.key_begin + WarpRows::own_row(), page = page_of(p, work, key);
       announce({work, previous_bad});

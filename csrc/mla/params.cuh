@@ -9,6 +9,8 @@ namespace attention::mla {
 constexpr int kLatent = 512, kRope = 64;
 // The keys of a split, and of a step of the Hopper kernel, come in multiples of this.
 constexpr int kStepKeys = 64;
+// Of a tile of the few-token kernel.
+constexpr int kTokenRows = 16;
 
 // Some rows of one request against some of its keys. Row r is head r % heads of token r / heads.
 struct alignas(16) Work {

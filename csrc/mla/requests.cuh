@@ -14,6 +14,19 @@ __device__ inline int span_start(const Params& p, int span) {
          int(p.heads.value);
 }
 
+// A request's part of the page table.
+struct Pages {
+  int first;
+  int keys;  // -1 if its offsets or its length are bad
+
+  __device__ static Pages of(const Params& p, int request) {
+    const int first = __ldg(p.kv_indptr + request), last = __ldg(p.kv_indptr + request + 1);
+    const int64_t room = (int64_t(last) - first) * p.page_size.value,
+                  keys = p.kv_lens ? __ldg(p.kv_lens + request) : room;
+    return first < 0 || last > p.index_count || keys < 0 || keys > room ? Pages{0, -1} : Pages{first, int(keys)};
+  }
+};
+
 // A slot's whole tile. Span i starts at slot span_start / tile_rows + i, so bisection finds it without a prefix sum.
 __device__ inline Work tile_in(const Params& p, int slot) {
   const int heads = p.heads.value, tile_rows = p.tile_rows;
@@ -36,17 +49,12 @@ __device__ inline Work tile_in(const Params& p, int slot) {
   Work work{.first_row = begin + tile * tile_rows, .part = -1};
   work.rows = min(end - work.first_row, tile_rows);
   if (request < 0 || request >= p.requests) return work;
-  const int first = __ldg(p.kv_indptr + request), last = __ldg(p.kv_indptr + request + 1);
-  const int64_t room = (int64_t(last) - first) * p.page_size.value,
-                keys = p.kv_lens ? __ldg(p.kv_lens + request) : room;
-  if (first < 0 || last > p.index_count || keys < 0 || keys > room) {
-    work.checked_end = -1;
-    return work;
-  }
-  work.first_page = first;
+  const auto [first_page, keys] = Pages::of(p, request);
+  work.first_page = first_page;
   work.checked_end = keys;
+  if (keys < 0) return work;
   work.diagonal = p.causal ? keys - p.heads.quotient(end) + 1 : keys;
-  work.key_end = max(min(int(p.heads.quotient(work.first_row + work.rows - 1)) + work.diagonal, int(keys)), 0);
+  work.key_end = max(min(int(p.heads.quotient(work.first_row + work.rows - 1)) + work.diagonal, keys), 0);
   return work;
 }
 
@@ -98,12 +106,12 @@ __device__ inline Source cache_row(const Params& p, const Work& work, int key, i
 }
 
 // Whether this thread, of kThreads, finds a fault past the keys that the work reads. Any spoils the whole request.
-template <int kThreads>
+template <int kThreads, int kAtOnce = 8>
 __device__ bool finds_later_fault(const Params& p, const Work& work, int thread) {
   const int end = work.checked_end > work.key_end ? p.page_size.quotient(work.checked_end - 1) + 1 : 0;
   uint32_t largest = 0;
   const int first = p.page_size.quotient(work.key_end) + thread;
-#pragma unroll 8
+#pragma unroll kAtOnce
   for (int index = first; index < end; index += kThreads) {
     largest = max(largest, uint32_t(__ldg(p.kv_indices + work.first_page + index)));
   }

@@ -14,22 +14,40 @@ constexpr float kLog2E = 1.4426950408889634f;
 // Within the tile, for the warp that has its `band`-th 16 rows.
 __device__ inline int own_row(int band, int half) { return 16 * band + threadIdx.x % 32 / 4 + 8 * half; }
 
+// A positive scale can wait until the maximum is subtracted. Any other is applied first.
+struct Scaling {
+  bool comes_first;
+  float to_log2;
+
+  __device__ explicit Scaling(const Params& p)
+      : comes_first(!(p.scale > 0x1p-100f && p.scale < 0x1p100f)), to_log2(comes_first ? kLog2E : p.scale * kLog2E) {}
+
+  // A part's is a natural logarithm, which cannot overflow.
+  __device__ float lse(const Params& p, const Work& work, float maximum, float total) const {
+    const float top = maximum * (comes_first ? 1.0f : p.scale);
+    return work.part < 0 ? top * kLog2E + __log2f(total) : top + __logf(total);
+  }
+};
+
+__device__ inline float* lse_of(const Params& p, const Work& work) {
+  return work.part < 0 ? p.lse + work.first_row : p.part_lse + work.part * p.part_rows;
+}
+
+__device__ inline float inverse_of(float total) { return total == 0 ? 0.0f : __fdividef(1.0f, total); }
+
 // The maximum is exact, not lazy: the largest weight is then 1, which bfloat16 does not round.
 struct Softmax {
   // Past this, the rounding of maximum * scale would show in the weights, so the subtraction must come first.
   static constexpr float kMaxFusedShift = 256.0f;
 
   int limit[2];  // a row's first unseen key, less this lane's first column
-  // A positive scale can wait until the maximum is subtracted. Any other is applied first.
-  bool scales_first;
-  float to_log2;
+  Scaling scaling;
   float maximum[2] = {-INFINITY, -INFINITY};
   float total[2] = {};  // this lane's part
   float shift[2] = {};  // a weight is exp2(score * to_log2 + shift)
   bool subtracts_first = false;
 
-  __device__ Softmax(const Params& p, const Work& work, int band)
-      : scales_first(!(p.scale > 0x1p-100f && p.scale < 0x1p100f)), to_log2(scales_first ? kLog2E : p.scale * kLog2E) {
+  __device__ Softmax(const Params& p, const Work& work, int band) : scaling(p) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = p.heads.quotient(work.first_row + min(own_row(band, half), work.rows - 1));
@@ -42,6 +60,7 @@ struct Softmax {
   template <Dtype kDtype, int kCount, typename Shrink>
   __device__ float2 weigh(const Params& p, float (&scores)[kCount], int key, uint32_t (&weights)[kCount / 2],
                           Shrink shrink) {
+    const auto [scales_first, to_log2] = scaling;
     if (__any_sync(kWholeWarp, scales_first || min(limit[0], limit[1]) - key <= 2 * kCount - 7)) {
       const float factor = scales_first ? p.scale : 1.0f;
 #pragma unroll
@@ -88,16 +107,14 @@ struct Softmax {
   __device__ float2 close() {
 #pragma unroll
     for (float& sum : total) sum = across_lanes<1, 4>(sum, Sum());
-    return {total[0] == 0 ? 0.0f : __fdividef(1.0f, total[0]), total[1] == 0 ? 0.0f : __fdividef(1.0f, total[1])};
+    return {inverse_of(total[0]), inverse_of(total[1])};
   }
 
   __device__ void store_lse(const Params& p, const Work& work, int band, bool bad) const {
-    float* target = work.part < 0 ? p.lse + work.first_row : p.part_lse + work.part * p.part_rows;
+    float* target = lse_of(p, work);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      // A part's is a natural logarithm, which cannot overflow.
-      const float top = maximum[half] * (scales_first ? 1.0f : p.scale);
-      const float lse = work.part < 0 ? top * kLog2E + __log2f(total[half]) : top + __logf(total[half]);
+      const float lse = scaling.lse(p, work, maximum[half], total[half]);
       if (threadIdx.x % 4 == 0 && own_row(band, half) < work.rows) target[own_row(band, half)] = bad ? NAN : lse;
     }
   }

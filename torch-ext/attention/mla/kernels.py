@@ -16,9 +16,15 @@ from .._staging import readable
 from .._tiling import MAX_COUNT, ceil_div, round_up
 from .problem import LATENT, Call, Problem
 
-TILE_ROWS = {"sm90": 64, "sm80": 32}
+TILE_ROWS = {"sm90": 64, "sm80": 32, "tokens": 16}
 # If all the requests together cannot have more keys, one launch takes the tiles as they are.
 MAX_UNSCHEDULED_KEYS = 512
+# The few-token kernel has a thread for each request. Past so many keys in a request, splits repay their second launch.
+MAX_TOKEN_REQUESTS, MAX_WHOLE_KEYS = 512, 192
+# It reads a request's keys again for each token, which pays only up to so many for each SM.
+MAX_REREAD_KEYS = 256
+# A lone prompt's tiles need no schedule if the SMs get between so many each.
+PROMPT_WAVES = (1.5, 4)
 # A split has at least this many keys, and a block seldom gets more than three.
 MIN_PART_KEYS, PARTS_FOR_EACH_BLOCK = 128, 3
 # Of `Counts`, `Work` and `Split` in csrc/mla/params.cuh.
@@ -32,7 +38,7 @@ Strides = tuple[int, ...]
 class Launch:
     problem: Problem
     gpu: Gpu
-    strategy: str
+    kernel: str
     slots: int  # each holds a tile or nothing
     max_parts: int  # 0 if unscheduled
     part_rows: int
@@ -59,7 +65,7 @@ class Launch:
 
     @cached_property
     def _kernel(self) -> int:
-        return find_kernel(f"mla_{self.strategy}", self.gpu.capability)
+        return find_kernel(f"mla_{self.kernel}", self.gpu.capability)
 
     @cached_property
     def _strides(self) -> list[Strides] | None:
@@ -84,7 +90,7 @@ class Launch:
         (tokens, heads, _), (pages, page_size, _) = problem.q_nope.shape, problem.ckv_cache.shape
         return (
             *(problem.requests, tokens, problem.kv_indices.shape[0], pages, *divisor(heads), *divisor(page_size)),
-            *(problem.causal, DTYPE_CODES[problem.q_nope.dtype], TILE_ROWS[self.strategy], self.slots),
+            *(problem.causal, DTYPE_CODES[problem.q_nope.dtype], TILE_ROWS[self.kernel], self.slots),
             self.gpu.multiprocessors,
         )
 
@@ -120,12 +126,27 @@ def plan_launch(problem: Problem, gpu: Gpu) -> Launch:
         if count > limit:
             raise ValueError(f"{what.format(count)}; the kernels take at most {limit}")
 
+    if strategy == "sm90" and (few := _plan_few_tokens(problem, keys, gpu)):
+        return few
     if problem.qo_indptr is None:
         slots, request_rows = tokens * ceil_div(heads, tile_rows), heads
     else:
         # Each request may end in a short tile, as may the unowned tokens before the first and after the last.
         slots, request_rows = tokens * heads // tile_rows + problem.requests + 2, tokens * heads
     max_parts = min(PARTS_FOR_EACH_BLOCK * gpu.multiprocessors, slots * ceil_div(keys, MIN_PART_KEYS))
-    return Launch(
-        problem, gpu, strategy, slots, max_parts * (keys > MAX_UNSCHEDULED_KEYS), min(tile_rows, request_rows)
-    )
+    lone_prompt = problem.requests == 1 and problem.causal and keys < tokens + tokens // 8 + page_size
+    balanced = lone_prompt and PROMPT_WAVES[0] <= slots / gpu.multiprocessors <= PROMPT_WAVES[1]
+    scheduled = keys > MAX_UNSCHEDULED_KEYS and not balanced
+    return Launch(problem, gpu, strategy, slots, max_parts * scheduled, min(tile_rows, request_rows))
+
+
+def _plan_few_tokens(problem: Problem, keys: int, gpu: Gpu) -> Launch | None:
+    """Each SM gets at most one work."""
+    (tokens, heads, _), blocks, mean_keys = problem.q_nope.shape, gpu.multiprocessors, keys / max(problem.requests, 1)
+    tiles = tokens * ceil_div(heads, TILE_ROWS["tokens"])
+    reads_little = tokens <= problem.requests or tokens * mean_keys <= MAX_REREAD_KEYS * blocks
+    wants_splits = keys > MAX_UNSCHEDULED_KEYS or mean_keys > MAX_WHOLE_KEYS
+    splits = wants_splits and reads_little and tiles == tokens <= blocks // 2
+    if problem.requests > MAX_TOKEN_REQUESTS or tiles > blocks or (keys > MAX_UNSCHEDULED_KEYS and not splits):
+        return None
+    return Launch(problem, gpu, "tokens", tiles, blocks * splits, heads)
