@@ -17,12 +17,21 @@ PLACES = ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture
-def always_fused(internal, monkeypatch):
-    monkeypatch.setattr(internal("backward.plan"), "gains_by_fusing", lambda *arguments: True)
-    forget_plans = internal("backward.kernels").record.cache_clear
+def force(internal, monkeypatch):
+    """Fixes the result of one of the plan's functions."""
+
+    def forget_plans():
+        internal("backward.kernels").record.cache_clear()
+        internal("backward.plain").record_plain.cache_clear()
+
     forget_plans()
-    yield
+    yield lambda name, result: monkeypatch.setattr(internal("backward.plan"), name, lambda *arguments: result)
     forget_plans()
+
+
+@pytest.fixture
+def always_fused(force):
+    force("gains_by_fusing", True)
 
 
 @pytest.fixture(params=["cpu", *KERNELS, "emulated-fused", pytest.param("cuda-fused", marks=pytest.mark.gpu)])
@@ -84,6 +93,36 @@ def test_who_gets_the_fused_kernel(lib, emulated, queries, keys, options, fused)
     inputs = make_qkv("cpu", 1, queries, keys, 3, 3, 64)
     gradients(partial(lib.flash_attn_func, return_attn_probs=True, **options), inputs, [torch.ones_like(inputs[0])])
     assert any("fused" in name for name in emulated) == fused
+
+
+@pytest.mark.edge
+@pytest.mark.parametrize(
+    ("parts", "dim", "options"), [(2, 64, {}), (4, 128, {"causal": True}), (2, 250, {"softcap": 3.0})]
+)
+def test_a_group_of_heads_in_parts(flash, force, parts, dim, options):
+    force("choose_parts", parts)
+    check(flash, *make_qkv(flash.device, 1, 70, 140, 8, 2, dim), **options)
+
+
+def test_parts_of_varlen_and_of_a_call_too_large_to_fuse(flash, force):
+    force("choose_parts", 2)
+    q, k, v = make_qkv(flash.device, 1, 70, 70, 4, 2, 64)
+    q[..., 0], k[..., 0], offsets = 64, 1024, flash.ints([0, 70])
+    attend = partial(flash.lib.flash_attn_varlen_func, return_attn_probs=True, strategy=flash.strategy)
+    grads = [torch.randn_like(q)]
+    ours = gradients(lambda *x: attend(*x, offsets, offsets, 70, 70), (q[0], k[0], v[0]), [grads[0][0]])
+    exact = gradients(plain_attention, (q, k, v), grads, torch.double)
+    assert all(relative_l2(x.double(), y[0]) < 2**-7 for x, y in zip(ours[1:], exact[1:]))
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "heads", "kv_heads", "parts"),
+    [(1, 3000, 28, 4, 7), (1, 4096, 32, 1, 32), (64, 4096, 32, 8, 1), (1, 128, 32, 8, 1), (1, 3000, 4, 4, 1)],
+)
+def test_only_few_long_tiles_are_cut_into_parts(internal, batch, length, heads, kv_heads, parts):
+    q, k, v = (torch.empty(batch, length, count, 128, device="meta") for count in (heads, kv_heads, kv_heads))
+    task = internal("backward.task").Task(internal("exact.problem").Call(q, k, v, causal=True), q, None, q, q)
+    assert internal("backward.plan").choose_parts(task, internal("_gpu").Gpu(internal("_gpu").HOPPER)) == parts
 
 
 @pytest.mark.edge

@@ -18,7 +18,7 @@ def each(instances):
 
 def forget_plans(internal):
     internal("exact.plan").make_plan.cache_clear()
-    internal("exact.shortcut").prepare.cache_clear()
+    internal("exact.prepared").prepare.cache_clear()
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def inputs(instance, internal, monkeypatch):
 def gpu_size(request, internal, monkeypatch):
     """A GPU made to look small takes small problems through every turn of the tile order, and splits no keys."""
     gpu = internal("_gpu").Gpu(internal("_gpu").HOPPER, multiprocessors=request.param, l2_bytes=2**21)
-    for name in ("exact.ops", "exact.shortcut"):
+    for name in ("exact.ops", "exact.prepared"):
         monkeypatch.setattr(internal(name), "gpu_of", lambda device: gpu)
 
 

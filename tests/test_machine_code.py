@@ -119,8 +119,8 @@ def test_backward_kernels_use_their_family_s_products(instance):
 @each(FUSED_BACKWARD)
 def test_the_fused_backward_kernel_overlaps_its_products_without_spills(instance):
     code = disassemble(cubin_of(instance))
-    assert all(instruction in code for instruction in ("HGMMA", "UTMALDG", "UBLKRED"))
-    assert code.count("WARPGROUP.DEPBAR") == 4
+    assert all(instruction in code for instruction in ("HGMMA", "UTMALDG", "F32x4"))
+    assert code.count("WARPGROUP.DEPBAR") == 8
     assert spilled_bytes(instance) == 0
 
 

@@ -97,7 +97,8 @@ class Backward(NamedTuple):
     keys: Side
     sequences: Int64
     heads: Int64
-    group: Int64  # query heads for each key head
+    group: Int64  # query heads for each head of grad_k and grad_v
+    parts: Int64  # such heads for each head of K and V
     left: Int64  # of the window; 2^30 - 2^10 for no bound
     right: Int64
     top_left: Int64

@@ -64,7 +64,7 @@ class Block:
     args: Backward
     gradients: str  # of which of "q", "k" and "v"
     sequence: Int32
-    head: Int32  # of the owned tensors
+    head: Int32  # of the gradients
     row: Int32
     queries: Run
     keys: Run
@@ -109,6 +109,10 @@ class Block:
         return self._tensors(self.by_keys)
 
     @property
+    def owned_head(self) -> Int32:
+        return divide(self.head, Int32(self.args.parts)) if self.by_keys else self.head
+
+    @property
     def streamed(self) -> Tensors:
         return self._tensors(not self.by_keys)
 
@@ -123,9 +127,8 @@ class Block:
     def steps(self) -> Steps:
         first, end = self.visibility.tile_range(self.row, self.config.tile_rows, self.step_rows)
         group = Int32(self.args.group)
-        head, count = (
-            (self.head * group, (end - first) * group) if self.by_keys else (divide(self.head, group), end - first)
-        )
+        head = self.head * group if self.by_keys else divide(self.head, group * Int32(self.args.parts))
+        count = (end - first) * group if self.by_keys else end - first
         return Steps(count, Step(head, first * self.step_rows), end * self.step_rows)
 
     def record_of(self, step: Step, index: Int32) -> tuple[Int64, Boolean]:

@@ -14,7 +14,7 @@ Maps = tuple[TensorMap, ...]  # of the owned tensors, and then of the streamed
 
 def describe_all(args: Backward, gradients: str, layouts: list[TileLayout]) -> Maps:
     by_queries = [(args.q, args.heads), (args.grad_out, args.heads)]
-    by_keys = [(args.k, args.heads // args.group), (args.v, args.heads // args.group)]
+    by_keys = [(view, args.heads // (args.group * args.parts)) for view in (args.k, args.v)]
     tensors = by_queries + by_keys if gradients == "q" else by_keys + by_queries
     return tuple(boxes.describe(*x, tile, tile.rows) for x, tile in zip(tensors, layouts, strict=True))
 

@@ -59,7 +59,7 @@ class Loop:
         block = self.block
         steps = block.steps()
         step = steps.first
-        self._copy(self.tiles[:2], block.owned, block.head, block.row)
+        self._copy(self.tiles[:2], block.owned, block.owned_head, block.row)
         self._stream(step, Int32(0))
         band = Band.open(block, block.row + self.warp_row)
         for done in cutlass.range(steps.count, unroll=1):

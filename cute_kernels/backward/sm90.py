@@ -80,7 +80,7 @@ class Loop:
         step, count = steps.first, _owned_count(block.gradients)
         self.owned_ring.expect(Uint32(0), count * self.tiles[0].layout.bytes)
         for index in cutlass.range_constexpr(WARPGROUPS):
-            place = Step(block.head, block.row + index * WARPGROUP_ROWS)
+            place = Step(block.owned_head, block.row + index * WARPGROUP_ROWS)
             load_tiles(block, maps[:count], self.tiles[:count], block.owned, place, index, self.owned_ring.filled(0))
         for done in cutlass.range(steps.count, unroll=1):
             use = Uint32(done)

@@ -84,13 +84,6 @@ void store_bytes(Thread& t, const Operands& x) {
   std::memcpy(t.block->global(t.address(x, 0), size, 16), t.block->shared(t.address(x, 2), size, 16), size);
 }
 
-void add_floats(Thread& t, const Operands& x) {
-  const size_t size = t.get<uint32_t>(x[4]);
-  auto* to = reinterpret_cast<float*>(t.block->global(t.address(x, 0), size, 16));
-  const auto* from = reinterpret_cast<float*>(t.block->shared(t.address(x, 2), size, 16));
-  std::transform(to, to + size / sizeof(float), from, to, std::plus());
-}
-
 Action copy(const Opcode& op) {
   if (op.is("cp.async.cg")) {
     return [](Thread& t, const Operands& x) {
@@ -108,7 +101,6 @@ Action copy(const Opcode& op) {
   if (op.is("cp.async.bulk.tensor")) return op.has("bulk_group") ? store_box : load_box;
   if (op.is("cp.async.bulk") && op.has("mbarrier::complete_tx::bytes")) return load_bytes;
   if (op.is("cp.async.bulk.global") && op.has("bulk_group")) return store_bytes;
-  if (op.is("cp.reduce.async.bulk.global") && op.has("add.f32")) return add_floats;
   return {};
 }
 
@@ -153,9 +145,10 @@ Action memory_access(const Opcode& op) {
       for (size_t i = 0; i < count; ++i) std::memcpy(target + i * size, t.registers + x[2 + i], size);
     };
   }
-  if (op.is("red.global.add.f32")) {
-    return [](Thread& t, const Operands& x) {
-      *reinterpret_cast<float*>(find(t, false, t.address(x, 0), 4)) += t.get<float>(x[2]);
+  if (op.is("red.global.add") && op.has("f32")) {
+    return [=](Thread& t, const Operands& x) {
+      float* sums = reinterpret_cast<float*>(find(t, false, t.address(x, 0), size * count));
+      for (size_t i = 0; i < count; ++i) sums[i] += t.get<float>(x[2 + i]);
     };
   }
   if (op.is("atom") && op.has("add") && op.type()[0] == 'u') {

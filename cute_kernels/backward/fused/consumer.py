@@ -1,8 +1,9 @@
 """The fused kernel's consumers: two warpgroups of 64 keys each.
 
-In each step, both leave their dSᵀ in shared memory and meet at a barrier. Each then takes half of dS·K, over all 128
-keys, and adds it to Q's sums under the next step's first product. Two buffers of dSᵀ are enough: whoever passes a
-step's barrier knows that the other has finished with the step before.
+In each step, both leave their dSᵀ in shared memory. One step later, each takes half of dS·K, over all 128 keys, and
+adds it to Q's sums. So neither waits for the other, and one's exponentials run under the other's products.
+
+A warp arrives at `grads_ring` once it has stored this step's dSᵀ and read the last one's. So two buffers are enough.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32
 
-from ...common.access import load_shared_vector, store
+from ...common.access import load_shared_vector
 from ...common.fragments import (
     ROWS,
     WARP_ROWS,
@@ -29,7 +30,7 @@ from ...sm90 import wgmma
 from ..arguments import Backward
 from ..block import Band, Block, Step
 from .memory import WARPGROUPS, Memory
-from .scratch import FLOAT_BYTES, PIECE_BYTES, PIECE_COLUMNS, WARPS, Scratch, piece_of, vector_offset
+from .scratch import FLOAT_BYTES, PIECE_COLUMNS, Scratch, piece_of, vector_offset
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,6 @@ class Consumer:
             use = self._sum_tile(Block.at(self.memory.config, self.args, "kv", sequence, head, row), tiles, use)
             tiles += 1
             sequence, head, row = self._receive(tiles)
-        cute.arch.cp_async_bulk_wait_group(0)
 
     def _receive(self, use: Uint32) -> tuple[Int32, ...]:
         self.memory.owned_ring.wait_filled(use)
@@ -56,23 +56,20 @@ class Consumer:
     @cute.jit
     def _sum_tile(self, block: Block, tiles: Uint32, use: Uint32) -> Uint32:
         memory, steps = self.memory, block.steps()
-        band = Band.open(block, block.row + self.warp * WARP_ROWS)
-        step, slot = steps.first, Int32(-1)
-        piece = make_accumulator(PIECE_COLUMNS)
-        piece.fill(0.0)
-        for _ in cutlass.range(steps.count, unroll=1):
-            memory.ring.wait_filled(use)
-            scores = self._start_product(0, use)
-            if slot >= 0:
-                self._add_to_sums(piece, slot)
-            piece.store(self._finish_step(band, step, scores, use).load())
-            slot = block.slot_of(step)
+        band, step = Band.open(block, block.row + self.warp * WARP_ROWS), steps.first
+        self._take_step(band, step, None, use)
+        for _ in cutlass.range(steps.count - 1, unroll=1):
+            last_slot = block.slot_of(step)
             step = steps.after(step, block.step_rows)
             use += 1
+            self._take_step(band, step, last_slot, use)
+        memory.grads_ring.wait_freed(use + 1)
+        piece = self._start_piece(use)
+        wgmma.wait_for_products()
         memory.owned_ring.free(tiles)
-        self._add_to_sums(piece, slot)
+        self._add_to_sums(piece, block.slot_of(step))
         band.store()
-        return use
+        return use + 1
 
     def _start_product(self, index: int, use: Uint32) -> cute.Tensor:
         """Sᵀ, or dPᵀ."""
@@ -85,32 +82,36 @@ class Consumer:
         right = replace(self.memory.streamed[index], transposed=True)
         wgmma.product(total, left, right, b_stage=self.memory.ring.stage(use), accumulate=True, wait=False)
 
-    def _finish_step(self, band: Band, step: Step, scores: cute.Tensor, use: Uint32) -> cute.Tensor:
-        """Sᵀ is under way. Returns this warp's piece of dS·K."""
-        grad_k, grad_v = band.sums
-        grads = self._start_product(1, use)
+    def _take_step(self, band: Band, step: Step, last_slot: Int32 | None, use: Uint32) -> None:
+        memory, (grad_k, grad_v) = self.memory, band.sums
+        memory.ring.wait_filled(use)
+        scores, grads = self._start_product(0, use), self._start_product(1, use)
         wgmma.wait_for_products(1)
         self._weigh(by_rows(scores), use)
         self._hide(band, step, by_rows(scores))
-        # That takes registers for P in both precisions.
+        wgmma.wait_for_products()
+        self._differentiate(by_rows(scores), by_rows(grads), use)
+        rounded, weights = self._round(grads), self._round(scores)
+        # With longer steps, ptxas would find no registers for that, and make each product wait.
         early = cute.size(scores) <= 32
         if early:
-            self._start_sum(grad_v, self._round(scores), 1, use)
-        wgmma.wait_for_products(int(early))
-        self._differentiate(by_rows(scores), by_rows(grads), use)
-        rounded = self._round(grads)
-        if not early:
-            self._start_sum(grad_v, self._round(scores), 1, use)
+            self._start_sum(grad_v, weights, 1, use)
+        memory.grads_ring.wait_freed(use)
         own = self._grads(use, self.warp >> 2)
         store_operand(rounded, own.layout, own.address, (self.warp & 3) * WARP_ROWS)
-        cute.arch.fence_view_async_shared()
+        piece = None if last_slot is None else self._start_piece(use - 1)
+        if not early:
+            self._start_sum(grad_v, weights, 1, use)
         self._start_sum(grad_k, rounded, 0, use)
-        cute.arch.barrier(barrier_id=1, number_of_threads=32 * WARPS)
-        piece = self._start_piece(use)
-        wgmma.wait_for_products(WARPGROUPS)
-        self.memory.ring.free(use)
+        if piece is not None:
+            wgmma.wait_for_products(1 if early else 2)
+        cute.arch.fence_view_async_shared()
+        cute.arch.sync_warp()
+        memory.grads_ring.free(use)
+        if piece is not None:
+            self._add_to_sums(piece, last_slot)
         wgmma.wait_for_products()
-        return piece
+        memory.ring.free(use)
 
     def _terms(self, use: Uint32, which: int) -> list[Float32]:
         """For each of this thread's columns."""
@@ -160,20 +161,14 @@ class Consumer:
             wgmma.product(piece, left, right, accumulate=half > 0, wait=False)
         return piece
 
-    @cute.jit
     def _add_to_sums(self, piece: cute.Tensor, slot: Int32) -> None:
-        target: Int64 = self.scratch.sums_of(slot, self.warp)
-        own = self.memory.pieces + self.warp * PIECE_BYTES
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
-        cute.arch.sync_warp()
-        for index in cutlass.range_constexpr(cute.size(piece) // 4):
-            store("shared", own + vector_offset(index), [piece[4 * index + x] for x in range(4)])
-        cute.arch.fence_view_async_shared()
-        cute.arch.sync_warp()
-        with cute.arch.elect_one():
-            addition = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32"
-            cute.arch.inline_ptx(f"{addition} [{{$r0}}], [{{$r1}}], {PIECE_BYTES};", read_only_args=[target, own])
-            cute.arch.cp_async_bulk_commit_group()
+        """Straight from the registers: a bulk addition would go through shared memory, which is busy enough."""
+        target = self.scratch.sums_of(slot, self.warp) + Int64(vector_offset(0))
+        for index in range(0, cute.size(piece), 4):
+            cute.arch.inline_ptx(
+                "red.global.add.v4.f32 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};",
+                read_only_args=[target + 32 * index * FLOAT_BYTES, *(piece[index + x] for x in range(4))],
+            )
 
 
 def _panel(tile: Shared, index: Int32) -> Shared:

@@ -1,11 +1,12 @@
-"""The fused kernel, which is persistent, and the launch of all three."""
+"""The fused kernel, which is persistent, and the launch of those around it."""
 
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import GridConstant, Int32
+from cutlass import GridConstant, Int32, Int64
 from cutlass.experimental.cuda import TensorMap
 
+from ...common.access import store
 from ...instances import FusedBackward
 from ...sm90.forward import REGISTERS
 from ...sm90.forward_memory import WARPS_PER_GROUP
@@ -45,11 +46,18 @@ def attention_backward_fused(
             Consumer(memory, scratch, args, warp - WARPS_PER_GROUP).run()
 
 
+@cute.kernel
+def attention_backward_clear(alarm: Int64, counter: Int64) -> None:
+    store("global", alarm, [Int32(0)])
+    store("global", counter, [Int32(0)])
+
+
 @cute.jit
 def launch(
     config: cutlass.Constexpr[FusedBackward], grid: Grid, scratch: Scratch, args: Backward, stream: cuda.CUstream
 ) -> None:
     slots, threads = (Int32(args.queries.slots * args.heads), 1, 1), (32 * WARPS, 1, 1)
+    attention_backward_clear(args.alarm, grid.counter).launch(grid=(1, 1, 1), block=(32, 1, 1), stream=stream)
     attention_backward_prepare(config, scratch, args).launch(grid=slots, block=threads, stream=stream)
     attention_backward_fused(config, *describe_all(args, "kv", Memory.layouts(config)), grid, scratch, args).launch(
         grid=(Int32(grid.workers), 1, 1),

@@ -22,7 +22,7 @@ from .scratch import Scratch, terms_bytes
 class Grid(NamedTuple):
     workers: Int64
     section: Int64  # of `TileOrder`
-    counter: Int64  # the address of a zero
+    counter: Int64  # its address
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ class Producer:
         return Block.in_slot(self.memory.config, self.args, "kv", head, (sequence + 1) * order.row_tiles - 1 - tile)
 
     def _owned_places(self, block: Block) -> list[Step]:
-        return [Step(block.head, block.row + index * self.memory.owned[0].layout.rows) for index in range(WARPGROUPS)]
+        head, rows = block.owned_head, self.memory.owned[0].layout.rows
+        return [Step(head, block.row + index * rows) for index in range(WARPGROUPS)]
 
     def _prefetch_owned(self, block: Block) -> None:
         for place in self._owned_places(block):

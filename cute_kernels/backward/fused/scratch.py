@@ -55,7 +55,10 @@ class Scratch(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """A block's queries, in the kernels before and after. They go backwards, and so start with what L2 holds."""
+    """A block's queries, in the kernels before and after.
+
+    They go backwards, and so start with what L2 holds, and take all heads together, as those lie side by side.
+    """
 
     number: Int32
     sequence: Int32
@@ -65,9 +68,11 @@ class Slot(NamedTuple):
 
     @staticmethod
     def of_block(config: FusedBackward, args: Backward) -> "Slot":
-        number, slots = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0], Int32(args.queries.slots)
-        head = divide(number, slots)
-        sequence, tile = args.queries.locate(number - head * slots, Int32(args.sequences), config.step_queries)
+        index = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
+        slot = divide(index, Int32(args.heads))
+        head = index - slot * Int32(args.heads)
+        number = head * Int32(args.queries.slots) + slot
+        sequence, tile = args.queries.locate(slot, Int32(args.sequences), config.step_queries)
         run = args.queries.run(sequence)
         return Slot(
             number, sequence, head, run, Int32(cutlass.select_(tile < 0, run.length, tile * config.step_queries))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -25,26 +26,23 @@ BOOL_MASK, RECORD_FLOATS = -1, 4
 
 
 class Tensors(NamedTuple):
-    """What the kernels read and write, as they need it."""
+    """All but the gradients of Q, K and V, as the kernels need it."""
 
     q: Tensor
     k: Tensor
     v: Tensor
     out: Tensor
     grad_out: Tensor
-    grad_q: Tensor
-    grad_k: Tensor
-    grad_v: Tensor
     lse: Tensor
-    grad_lse: Tensor | None
-    records: Tensor
-    mask: Tensor | None
-    grad_mask: Tensor | None
-    sinks: Tensor | None
-    slopes: Tensor | None
-    seed: Tensor | None
-    query_offsets: Tensor | None
-    key_offsets: Tensor | None
+    grad_lse: Tensor | None = None
+    records: Tensor | None = None  # in scratch memory, unless the sinks' gradient is wanted
+    mask: Tensor | None = None
+    grad_mask: Tensor | None = None
+    sinks: Tensor | None = None
+    slopes: Tensor | None = None
+    seed: Tensor | None = None
+    query_offsets: Tensor | None = None
+    key_offsets: Tensor | None = None
 
 
 class Settings(NamedTuple):
@@ -65,31 +63,38 @@ class Settings(NamedTuple):
         return Task(call, *results, x.grad_mask is not None, self.partial, x.slopes, offsets, self.deterministic)
 
 
+class Recorded(NamedTuple):
+    recording: Recording
+    shapes: list[tuple[int, ...]]  # of the gradients that the kernels write
+    parts: int
+
+    def run(self, tensors: tuple[Any, ...], new: Callable[..., Tensor]) -> list[Tensor]:
+        """From `Tensors` to the gradients of Q, K and V."""
+        grads = [new(tensors[0], shape) for shape in self.shapes]
+        self.recording.replay(tensors[0], (*tensors[1:], *grads))
+        if self.parts > 1:
+            grads[1:] = [torch.unflatten(x, 2, (-1, self.parts)).sum(3, dtype=x.dtype) for x in grads[1:]]
+        return grads
+
+
 def differentiate(task: Task, scale: float, family: str, gpu: Gpu) -> Gradients:
     """There are scores, and they are not float32."""
-    call, tensors = task.call, _stage(task)
+    # No block writes the rows outside the offsets.
+    call, new = task.call, Tensor.new_zeros if task.offsets else Tensor.new_empty
     options = (call.causal, (call.window_left, call.window_right), call.softcap, call.top_left, call.dropout_p)
-    settings = Settings(scale, *options, task.partial, task.deterministic)
-    recording, fused = record(settings, family, gpu, *map(layout_of, tensors))
-    alarm = tensors.lse.new_zeros(2, dtype=torch.int32) if fused else None
-    # The second word counts the fused kernel's tiles.
-    recording.replay(tensors.q, (*tensors[1:], alarm, None if alarm is None else alarm[1]))
-
-    sinks = None if call.sinks is None else tensors.records[..., -1].sum((0, 2))
-    padded = (tensors.grad_q, tensors.grad_k, tensors.grad_v)
+    settings, tensors = Settings(scale, *options, task.partial, task.deterministic), _stage(task, new)
+    padded = record(settings, family, gpu, *map(layout_of, tensors)).run(tensors, new)
+    sinks = None if tensors.records is None else tensors.records[..., -1].sum((0, 2))
     q, k, v = (x if x.shape == given.shape else x[..., : given.shape[3]] for x, given in zip(padded, call[:3]))
     return Gradients(q, k, v, tensors.grad_mask, sinks)
 
 
-def _stage(task: Task) -> Tensors:
+def _stage(task: Task, new: Callable[..., Tensor]) -> Tensors:
     call = task.call
     q, k, v, out, grad_out = map(readable, (*call[:3], task.out, task.grad_out))
-    # No block writes the rows outside the offsets.
-    new = Tensor.new_zeros if task.offsets else Tensor.new_empty
-    grads = (new(q, q.shape), new(k, k.shape), new(v, v.shape))
     lse, grad_lse = task.lse.contiguous(), None if task.grad_lse is None else task.grad_lse.contiguous()
-    records = new(lse, (*lse.shape, RECORD_FLOATS))
-    if task.offsets and grad_lse is not None:
+    records = None if call.sinks is None else new(lse, (*lse.shape, RECORD_FLOATS))
+    if task.offsets and grad_lse is not None and records is not None:
         records[..., -1] = grad_lse.masked_fill(lse == -torch.inf, 0)
 
     mask = call.mask
@@ -100,50 +105,53 @@ def _stage(task: Task) -> Tensors:
     sinks, slopes = (None if x is None else x.float().contiguous() for x in (call.sinks, task.slopes))
     offsets = (task.offsets[0].contiguous(), task.offsets[1].contiguous()) if task.offsets else (None, None)
     optional = (mask, grad_mask, sinks, slopes, call.seed, *offsets)
-    return Tensors(q, k, v, out, grad_out, *grads, lse, grad_lse, records, *optional)
+    return Tensors(q, k, v, out, grad_out, lse, grad_lse, records, *optional)
 
 
 @lru_cache(maxsize=1024)
-def record(settings: Settings, family: str, gpu: Gpu, *layouts: Layout | None) -> tuple[Recording, bool]:
-    """The launches, and whether the first is the fused kernel's. They take `Tensors`, the alarm and the counter."""
+def record(settings: Settings, family: str, gpu: Gpu, *layouts: Layout | None) -> Recorded:
     operands: list[Any] = [stand_in(layout) for layout in layouts]
     tensors = Tensors(*operands)
     task, lse = settings.task(tensors), tensors.lse
     plan = make_plan(task, settings.scale, family, gpu)
-    alarm, counter = (lse.new_empty(1, dtype=torch.int32) if plan.fused else None for _ in range(2))
+    shapes = [tuple(tensors.q.shape), *((*x.shape[:2], x.shape[2] * plan.parts, x.shape[3]) for x in operands[1:3])]
+    grads = [tensors.q.new_empty(shape) for shape in shapes]
+    records = lse.new_empty(*lse.shape, RECORD_FLOATS) if tensors.records is None else tensors.records
+    alarm = lse.new_empty(1) if plan.fused else None
     # With offsets, all sequences lie in one run.
-    views = (view(x, describe_fake(x[0] if task.offsets else x)) for x in operands[:8])
+    views = (view(x, describe_fake(x[0] if task.offsets else x)) for x in (*operands[:5], *grads))
     shared = (
         *(number for numbers in views for number in numbers),
-        *(lse, lse.stride(0) * (len(lse) > 1), 1, lse.shape[2], 1, tensors.grad_lse, tensors.records, alarm),
+        *(lse, lse.stride(0) * (len(lse) > 1), 1, lse.shape[2], 1, tensors.grad_lse, records, alarm),
     )
     options = (*_options(task), *_scores(tensors.grad_mask), tensors.seed, *dropout_integers(settings.dropout_p))
     floats, launches = (settings.scale, settings.softcap or 0.0), []
-    if plan.fused and counter is not None:
-        own, sizes = _fused_arguments(task, plan.fused, counter, gpu), _sizes(task, plan.fused.step_queries, plan.fused)
+    if plan.fused:
+        own = _fused_arguments(task, plan.fused, plan.parts, gpu)
+        sizes = _sizes(task, plan.fused.step_queries, plan.fused, plan.parts)
         launches.append(Launch(plan.fused.name, (*own, *shared, *sizes, *options), floats))
-    sizes = _sizes(task, plan.ordered.tile_rows, plan.ordered)
+    sizes = _sizes(task, plan.ordered.tile_rows, plan.ordered, plan.parts)
     launches.append(Launch(plan.ordered.name, (*shared, *sizes, *options), floats))
-    return Recording(launches, [*operands, alarm, counter], gpu), plan.fused is not None
+    return Recorded(Recording(launches, [*operands, *grads], gpu), shapes, plan.parts)
 
 
-def _fused_arguments(task: Task, instance: FusedBackward, counter: Tensor, gpu: Gpu) -> Arguments:
+def _fused_arguments(task: Task, instance: FusedBackward, parts: int, gpu: Gpu) -> Arguments:
     """Its `Grid` and its `Scratch`."""
     (_, queries, heads, _), (_, keys, kv_heads, _) = task.call.q.shape, task.call.k.shape
     rows = heads * task.slots(queries, instance.step_queries) * instance.step_queries
-    terms, sums = (counter.new_empty(rows, width, dtype=torch.float32) for width in (2, instance.head_dim))
-    workers = min(gpu.multiprocessors, kv_heads * task.slots(keys, instance.tile_rows))
-    return workers, section(task, instance, gpu), counter, terms, sums
+    counter, terms, sums = (task.lse.new_empty(size) for size in (1, 2 * rows, instance.head_dim * rows))
+    workers = min(gpu.multiprocessors, kv_heads * parts * task.slots(keys, instance.tile_rows))
+    return workers, section(task, instance, parts, gpu), counter, terms, sums
 
 
-def _sizes(task: Task, slot_queries: int, instance: BackwardInstance) -> Arguments:
+def _sizes(task: Task, slot_queries: int, instance: BackwardInstance, parts: int) -> Arguments:
     (_, queries, heads, _), (_, keys, kv_heads, _) = task.call.q.shape, task.call.k.shape
     sides: Arguments = ()
     for index, (rows, tile_rows) in enumerate(((queries, slot_queries), (keys, instance.tile_rows))):
         slots = task.slots(rows, tile_rows)
         check_counts({"rows": rows, "tiles": slots * heads, "steps": heads * ceil_div(rows, instance.step_queries)})
         sides += (task.offsets[index] if task.offsets else None, rows, slots)
-    return (*sides, task.sequences, heads, heads // kv_heads)
+    return (*sides, task.sequences, heads, heads // kv_heads // parts, parts)
 
 
 def _options(task: Task) -> Arguments:

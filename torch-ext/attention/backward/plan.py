@@ -19,39 +19,64 @@ MIN_FUSED_KEYS = {64: 192, 128: 896}
 MAX_PADDING = 2
 # The fused kernel multiplies the scale by log2(e).
 MAX_FUSED_SCALE = 2.0**100
+# In the time that a tile of keys takes for so many queries: a part's start, store and sum, and the sums' launches.
+PART_QUERIES, SUM_QUERIES = 320, 1024
+# At the end, the SMs idle for about this share of the longest tile.
+IDLE_SHARE = 0.4
+# With more tiles for each SM, parts gain too little for their memory.
+MAX_WAVES_WITH_PARTS = 6
 
 
 class Plan(NamedTuple):
     fused: FusedBackward | None
     ordered: BackwardInstance  # after a fused one, it works only if that one could not
+    parts: int  # of each group of heads; they sum the gradients of K and V apart
 
 
 def make_plan(task: Task, scale: float, family: str, gpu: Gpu) -> Plan:
     call, arch = task.call, ARCHS[gpu.capability.major]
     dtype, widest = dtype_name(call.q.dtype), max(call.q.shape[3], call.v.shape[3])
+    parts = choose_parts(task, gpu)
     if family == "sm90" and not (task.general or task.deterministic) and abs(scale) < MAX_FUSED_SCALE:
         fused = next((x for x in FUSED_BACKWARD if x.dtype == dtype and x.head_dim >= widest), None)
-        if fused and gains_by_fusing(task, fused, gpu):
-            return Plan(fused, _ordered("sm80", arch, dtype, widest, False))
-    return Plan(None, _ordered(family, arch, dtype, widest, task.general))
+        if fused and gains_by_fusing(task, fused, parts, gpu):
+            return Plan(fused, _ordered("sm80", arch, dtype, widest, False), parts)
+    return Plan(None, _ordered(family, arch, dtype, widest, task.general), parts)
 
 
-def gains_by_fusing(task: Task, instance: FusedBackward, gpu: Gpu) -> bool:
+def choose_parts(task: Task, gpu: Gpu) -> int:
+    """A tile of keys takes all the heads of its group in turn. With few tiles, that would leave SMs idle."""
+    call = task.call
+    group, queries = call.q.shape[2] // call.k.shape[2], len(call.q) * call.q.shape[1] / task.sequences
+    waves = call.k.shape[2] * task.slots(call.k.shape[1], FusedBackward.tile_rows) / gpu.multiprocessors
+    if waves > MAX_WAVES_WITH_PARTS:
+        return 1
+    mean = queries * _seen_keys(task) / (len(call.k) * call.k.shape[1] / task.sequences)
+
+    def time(parts: int) -> float:
+        longest = min(2 * mean, queries) * group / parts
+        summing = (waves * parts * PART_QUERIES + SUM_QUERIES) * (parts > 1)
+        return max(waves * mean * group + IDLE_SHARE * longest, longest) + summing
+
+    return min((parts for parts in range(1, group + 1) if group % parts == 0), key=time)
+
+
+def gains_by_fusing(task: Task, instance: FusedBackward, parts: int, gpu: Gpu) -> bool:
     (batch, queries, _, _), (_, keys, kv_heads, _) = task.call.q.shape, task.call.k.shape
     padded = task.slots(queries, instance.step_queries) * instance.step_queries
     # Otherwise the ordered kernel for Q has work for SMs that would idle.
-    fills_the_gpu = kv_heads * task.slots(keys, instance.tile_rows) >= gpu.multiprocessors
+    fills_the_gpu = kv_heads * parts * task.slots(keys, instance.tile_rows) >= gpu.multiprocessors
     enough_keys = _seen_keys(task) >= MIN_FUSED_KEYS[instance.head_dim]
     return fills_the_gpu and enough_keys and padded <= MAX_PADDING * batch * queries
 
 
-def section(task: Task, instance: FusedBackward, gpu: Gpu) -> int:
-    """How many heads of K have their tiles taken together, longest first."""
+def section(task: Task, instance: FusedBackward, parts: int, gpu: Gpu) -> int:
+    """How many heads of K, or parts of them, have their tiles taken together, longest first."""
     call = task.call
     if not call.causal and call.window_right == UNBOUNDED:
         return 1
     # Q, the output's gradient, and the sums.
-    streamed = call.q.shape[1] * call.q.shape[2] // call.k.shape[2] * instance.head_dim * (2 + 2 + 4)
+    streamed = call.q.shape[1] * call.q.shape[2] // (call.k.shape[2] * parts) * instance.head_dim * (2 + 2 + 4)
     running_anyway = ceil_div(gpu.multiprocessors, ceil_div(call.k.shape[1], instance.tile_rows))
     return max(gpu.l2_bytes // L2_SHARES // streamed, running_anyway)
 

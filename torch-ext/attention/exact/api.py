@@ -15,8 +15,9 @@ from .._operand import describe_any, dtype_name
 from .dispatch import dispatch
 from .ops import attention_into_op, compute_matrices, overlaps_input, softmax_attention_op
 from .plan import Plan, make_plan
+from .prepared import OURS
 from .problem import DTYPES, UNBOUNDED, Call
-from .shortcut import OURS, attend_plainly
+from .shortcut import attend_plainly
 
 
 def attention(

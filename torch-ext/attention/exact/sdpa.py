@@ -12,8 +12,9 @@ from .._no_gradients import refuse_tangents
 from .._operand import describe_fake
 from .dispatch import dispatch
 from .dropout import draw_seed
+from .prepared import TORCH, TORCH_GROUPED
 from .problem import DTYPES, MAX_HEAD_DIM, Call
-from .shortcut import TORCH, TORCH_GROUPED, attend_plainly
+from .shortcut import attend_plainly
 
 NAMES = ("query", "key", "value")
 

@@ -1,0 +1,74 @@
+"""Gradients for the calls that take `exact/shortcut.py`'s way. Only the first with its layouts is checked."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._library import may_skip_dispatcher
+from .._operand import ALIGNMENT, Operand, contiguous_strides, in_reach
+from ..exact.plan import kernel_family
+from ..exact.prepared import Prepared, to_operand
+from ..exact.problem import Call
+from .kernels import Recorded, Settings, Tensors, record
+from .ops import attention_backward_op
+
+_NO_OPTIONS = (None,) * len(Tensors._field_defaults)
+
+
+class PlainAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, prepared: Prepared) -> Tensor:
+        lse = q.new_empty(prepared.plan.problem.lse_shape, dtype=torch.float32)
+        out = prepared.run(q, k, v, lse)
+        ctx.prepared = prepared
+        ctx.save_for_backward(q, k, v, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, v, out, lse), prepared = ctx.saved_tensors, ctx.prepared
+        tensors = (q, k, v, out, grad, lse)
+        recorded = _find(prepared, tensors)
+        grads = recorded.run(tensors + _NO_OPTIONS, Tensor.new_empty) if recorded else _through_op(prepared, tensors)
+        return (*map(prepared.reordered, grads), None)
+
+
+def _through_op(prepared: Prepared, tensors: tuple[Tensor, ...]) -> list[Tensor]:
+    problem, (q, k, v, out, grad) = prepared.plan.problem, map(prepared.reordered, tensors[:5])
+    call = Call(q, k, v, prepared.scale, problem.causal, strategy=problem.strategy, top_left=problem.top_left)
+    return list(attention_backward_op(grad, None, out, tensors[5], False, False, *call)[:3])
+
+
+def _find(prepared: Prepared, tensors: tuple[Tensor, ...]) -> Recorded | None:
+    """Hooks may have changed the saved tensors. A gradient's zeros or sign may be only a flag."""
+    if not may_skip_dispatcher(*tensors) or tensors[4]._is_zerotensor() or tensors[4].is_neg():
+        return None
+    if any(x.data_ptr() % ALIGNMENT for x in tensors):
+        return None
+    layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
+    return record_plain(prepared, torch.are_deterministic_algorithms_enabled(), *layouts)
+
+
+@lru_cache(maxsize=1024)
+def record_plain(prepared: Prepared, deterministic: bool, *layouts: Any) -> Recorded | None:
+    problem, gpu, lse = prepared.plan.problem, prepared.plan.gpu, layouts[5]
+    q, k, v, out, grad = operands = [to_operand(x, prepared.heads_first) for x in layouts[:5]]
+    family = kernel_family(problem.strategy, q.device, gpu)
+    if family is None or gpu is None or q.dtype == torch.float32 or 0 in (*q.shape, *k.shape):
+        return None
+    expected_lse = (problem.lse_shape, contiguous_strides(problem.lse_shape), torch.float32, q.device)
+    if (q, k, v) != problem[:3] or lse != expected_lse or not all(_is_like_output(x, prepared) for x in (out, grad)):
+        return None
+    settings = Settings(
+        prepared.scale, problem.causal, problem.window, None, problem.top_left, 0.0, False, deterministic
+    )
+    return record(settings, family, gpu, *(x[:3] for x in (*operands, lse)), *_NO_OPTIONS)
+
+
+def _is_like_output(operand: Operand, prepared: Prepared) -> bool:
+    problem = prepared.plan.problem
+    return (operand.shape, *operand[2:]) == (problem.out_shape, *problem.q[2:]) and in_reach(operand)
