@@ -115,8 +115,16 @@ def flash_kernels(request):
 @pytest.fixture
 def ragged_calls(internal, monkeypatch):
     """Each call that reached our op. transformers may swap kernels without an error."""
-    ops, seen = internal("ragged.ops"), []
-    compute = ops.compute
+    ops, api, seen = internal("ragged.ops"), internal("ragged.api"), []
+    compute, attend_plainly = ops.compute, api.attend_plainly
+
+    def shortcut(q, k, v, scale, causal, *others):
+        out = attend_plainly(q, k, v, scale, causal, *others)
+        if out is not None:
+            seen.append(api.Call(q, k, v, softmax_scale=scale, causal=causal))
+        return out
+
+    monkeypatch.setattr(api, "attend_plainly", shortcut)
     monkeypatch.setattr(ops, "compute", lambda call: seen.append(call) or compute(call))
     return seen
 

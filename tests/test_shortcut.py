@@ -25,14 +25,16 @@ def test_it_gives_the_op_s_bits(lib, internal, monkeypatch, seed):
     inputs = [in_random_layout(rng, x) if rng.random() < 0.2 else x for x in inputs]
     causal, scale = rng.choice([False, True]), rng.choice([None, 0.3])
     function = partial(lib.attention, causal=causal, scale=scale)
-    if seed % 2:
+    if seed % 3 == 1:
+        function = partial(lib.flash_attn_func, causal=causal, softmax_scale=scale)
+    if seed % 3 == 2:
         inputs = [x.transpose(1, 2) for x in inputs]
         function = partial(lib.scaled_dot_product_attention, is_causal=causal, scale=scale, enable_gqa=True)
     grad = torch.randn_like(function(*inputs))
     grad = rng.choice([grad, grad.contiguous(), in_random_layout(rng, grad)])
     with poisoned_memory():
         short = both_passes(function, inputs, grad)
-        for module in ("exact.api", "exact.sdpa"):
+        for module in ("exact.api", "exact.sdpa", "ragged.api"):
             monkeypatch.setattr(internal(module), "attend_plainly", lambda *arguments: None)
         long = both_passes(function, inputs, grad)
     assert all(map(torch.equal, short, long))
@@ -40,9 +42,10 @@ def test_it_gives_the_op_s_bits(lib, internal, monkeypatch, seed):
 
 def test_both_passes_take_it(lib, internal, monkeypatch):
     inputs = make_qkv("cuda", 2, 70, 70, 4, 4, 64)
-    for module, name in (("exact.api", "dispatch"), ("exact.sdpa", "dispatch"), ("backward.plain", "_through_op")):
-        monkeypatch.setattr(internal(module), name, None)
-    for function in (lib.attention, lib.scaled_dot_product_attention):
+    for module in ("exact.api", "exact.sdpa", "ragged.api"):
+        monkeypatch.setattr(internal(module), "dispatch", None)
+    monkeypatch.setattr(internal("backward.plain"), "_through_op", None)
+    for function in (lib.attention, lib.flash_attn_func, lib.scaled_dot_product_attention):
         assert len(both_passes(function, inputs, torch.randn_like(inputs[0]))) == 5
 
 
@@ -52,6 +55,16 @@ def test_saved_tensors_may_come_back_in_another_layout(lib):
     expected = run()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x.mT.contiguous().mT):
         assert all(map(torch.equal, run(), expected))
+
+
+@pytest.mark.parametrize("given", [torch.bfloat16, torch.half, torch.float])
+def test_autocast_still_casts(lib, given):
+    inputs = make_qkv("cuda", dtype=given)
+    lib.attention(*inputs)
+    with torch.autocast("cuda", torch.bfloat16):
+        out = lib.attention(*inputs)
+    assert out.dtype == torch.bfloat16
+    assert torch.equal(out, lib.attention(*(x.bfloat16() for x in inputs)))
 
 
 def test_known_layouts_do_not_excuse_bad_arguments(lib):

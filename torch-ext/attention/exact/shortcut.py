@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._library import may_skip_dispatcher
+from .._library import autocast_dtype, may_skip_dispatcher
 from .._operand import ALIGNMENT
 from ..backward.plain import PlainAttention
 from .prepared import prepare
@@ -16,7 +16,7 @@ from .prepared import prepare
 
 def attend_plainly(q: Any, k: Any, v: Any, scale: Any, causal: Any, strategy: Any, convention: int) -> Tensor | None:
     """None for whatever is unusual or wrong. The long way then does the work, or raises the error."""
-    if not may_skip_dispatcher() or torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
+    if not may_skip_dispatcher() or forward_ad._current_level >= 0:
         return None
     if type(q) is not Tensor or type(k) is not Tensor or type(v) is not Tensor:
         return None
@@ -37,7 +37,7 @@ def attend_plainly(q: Any, k: Any, v: Any, scale: Any, causal: Any, strategy: An
         )
     except (RuntimeError, TypeError, ValueError):
         return None
-    if prepared is None:
+    if prepared is None or autocast_dtype(q) not in (None, q.dtype):
         return None
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         out: Tensor = PlainAttention.apply(q, k, v, prepared)

@@ -17,11 +17,14 @@ from .._arguments import (
 )
 from .._library import autocast_dtype, autocast_inputs
 from ..exact.dropout import draw_seed
+from ..exact.prepared import OURS
 from ..exact.problem import DTYPES
+from ..exact.shortcut import attend_plainly
 from .dispatch import dispatch
 from .problem import INDICES, UNKNOWN, Append, Call
 
 Result = Union[Tensor, tuple[Tensor, Tensor, None]]
+_NO_WINDOW = (-1, -1)
 
 
 def flash_attn_func(
@@ -31,7 +34,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: tuple[int, int] = _NO_WINDOW,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -62,6 +65,10 @@ def flash_attn_func(
     Returns:
         The output (B, Sq, Hq, Dv).
     """
+    if window_size is _NO_WINDOW and alibi_slopes is None and s_aux is None and not torch.compiler.is_compiling():
+        plain = _are_plain(dropout_p, softcap, deterministic, return_attn_probs, num_splits, strategy)
+        if plain and (done := attend_plainly(q, k, v, softmax_scale, causal, strategy, OURS)) is not None:
+            return done
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux, num_splits, strategy)
     return _run(Call(q, k, v, **options, **_training(q, dropout_p, deterministic, return_attn_probs)))
 
@@ -189,6 +196,12 @@ def flash_attn_with_kvcache(
     )
     out, lse = dispatch(_checked(call, casts=new is None), new)
     return (out, lse) if call.return_lse else out  # type: ignore[return-value]
+
+
+def _are_plain(*options: Any) -> bool:
+    """The types come first, since a tensor cannot be compared."""
+    types = (float, float, bool, bool, int, str)
+    return tuple(map(type, options)) == types and options == (0.0, 0.0, False, False, 0, "auto")
 
 
 def _gather_new(
