@@ -179,3 +179,11 @@ def test_mla_kernels(tmp_path):
         assert code.count("WARPGROUP.DEPBAR") == 3
     for code in (*hopper.values(), *older.values()):
         assert not re.search(r"\b(STL|LDL)\b", between_products(code)), "registers spill"
+
+
+def test_the_few_token_mla_kernels_do_not_spill(tmp_path):
+    kernels = kernels_of("mla/attention_tokens.cu", "90a", tmp_path)
+    assert len(kernels) == 4
+    for code in kernels.values():
+        assert "HMMA.16816.F32" in code
+        assert not re.search(r"\b(STL|LDL)\b", code)

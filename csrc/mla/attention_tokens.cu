@@ -27,7 +27,7 @@ struct Shared {
   TokenFinder finder;
 };
 
-// Eight rows must meet all banks. Padding them would halve the speed of cp.async, so they are swizzled.
+// Eight rows must meet all banks. Padding them would slow cp.async, so they are swizzled.
 __device__ uint32_t locate(const char (*rows)[kRowBytes], int row, int byte) {
   return shared_address(rows[row]) + (byte ^ (row & 7) * 16);
 }
