@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from oracle import in_random_layout, make_qkv, poisoned_memory
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.gpu
 
@@ -55,6 +56,16 @@ def test_saved_tensors_may_come_back_in_another_layout(lib):
     expected = run()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x.mT.contiguous().mT):
         assert all(map(torch.equal, run(), expected))
+
+
+@pytest.mark.parametrize("name", ["attention", "flash_attn_func", "scaled_dot_product_attention"])
+def test_a_checkpoint_may_be_recomputed_the_long_way(lib, name):
+    """With as many heads as rows, only the values would show a transposed tensor."""
+    leaves, function = [x.requires_grad_() for x in make_qkv("cuda", 1, 16, 16, 16, 16)], getattr(lib, name)
+    grad, out = torch.randn_like(leaves[0]), checkpoint(function, *leaves, use_reentrant=False)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        found = torch.autograd.grad(out, leaves, grad)
+    assert all(map(torch.equal, found, torch.autograd.grad(function(*leaves), leaves, grad)))
 
 
 @pytest.mark.parametrize("given", [torch.bfloat16, torch.half, torch.float])

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._library import may_skip_dispatcher
 from .._operand import ALIGNMENT, Operand, contiguous_strides, in_reach
 from ..exact.plan import kernel_family
-from ..exact.prepared import Prepared, to_operand
+from ..exact.prepared import Prepared
 from ..exact.problem import Call
 from .kernels import Recorded, Settings, Tensors, record
 from .ops import attention_backward_op
@@ -20,10 +20,13 @@ _NO_OPTIONS = (None,) * len(Tensors._field_defaults)
 
 
 class PlainAttention(torch.autograd.Function):
+    """On (B, S, H, D) tensors. It saves what the op does, since a checkpoint may go one way and then the other."""
+
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, prepared: Prepared) -> Tensor:
-        lse = q.new_empty(prepared.plan.problem.lse_shape, dtype=torch.float32)
-        out = prepared.run(q, k, v, lse)
+        plan = prepared.plan
+        out, lse = q.new_empty_strided(*plan.out_layout), q.new_empty(plan.problem.lse_shape, dtype=torch.float32)
+        plan.method.run(Call(q, k, v), prepared.scale, out, lse)
         ctx.prepared = prepared
         ctx.save_for_backward(q, k, v, out, lse)
         return out
@@ -34,13 +37,13 @@ class PlainAttention(torch.autograd.Function):
         tensors = (q, k, v, out, grad, lse)
         recorded = _find(prepared, tensors)
         grads = recorded.run(tensors + _NO_OPTIONS, Tensor.new_empty) if recorded else _through_op(prepared, tensors)
-        return (*map(prepared.reordered, grads), None)
+        return (*grads, None)
 
 
 def _through_op(prepared: Prepared, tensors: tuple[Tensor, ...]) -> list[Tensor]:
-    problem, (q, k, v, out, grad) = prepared.plan.problem, map(prepared.reordered, tensors[:5])
+    problem, (q, k, v, out, grad, lse) = prepared.plan.problem, tensors
     call = Call(q, k, v, prepared.scale, problem.causal, strategy=problem.strategy, top_left=problem.top_left)
-    return list(attention_backward_op(grad, None, out, tensors[5], False, False, *call)[:3])
+    return list(attention_backward_op(grad, None, out, lse, False, False, *call)[:3])
 
 
 def _find(prepared: Prepared, tensors: tuple[Tensor, ...]) -> Recorded | None:
@@ -56,7 +59,7 @@ def _find(prepared: Prepared, tensors: tuple[Tensor, ...]) -> Recorded | None:
 @lru_cache(maxsize=1024)
 def record_plain(prepared: Prepared, deterministic: bool, *layouts: Any) -> Recorded | None:
     problem, gpu, lse = prepared.plan.problem, prepared.plan.gpu, layouts[5]
-    q, k, v, out, grad = operands = [to_operand(x, prepared.heads_first) for x in layouts[:5]]
+    q, k, v, out, grad = operands = [Operand._make((*x, True)) for x in layouts[:5]]
     family = kernel_family(problem.strategy, q.device, gpu)
     if family is None or gpu is None or q.dtype == torch.float32 or 0 in (*q.shape, *k.shape):
         return None

@@ -11,7 +11,8 @@ from torch.autograd import forward_ad
 from .._library import autocast_dtype, may_skip_dispatcher
 from .._operand import ALIGNMENT
 from ..backward.plain import PlainAttention
-from .prepared import prepare
+from .prepared import Prepared, prepare
+from .problem import Call
 
 
 def attend_plainly(q: Any, k: Any, v: Any, scale: Any, causal: Any, strategy: Any, convention: int) -> Tensor | None:
@@ -40,6 +41,14 @@ def attend_plainly(q: Any, k: Any, v: Any, scale: Any, causal: Any, strategy: An
     if prepared is None or autocast_dtype(q) not in (None, q.dtype):
         return None
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        out: Tensor = PlainAttention.apply(q, k, v, prepared)
-        return out
-    return prepared.run(q, k, v, None)
+        return _with_gradients(q, k, v, prepared)
+    out = q.new_empty_strided(prepared.out_shape, prepared.out_strides)
+    prepared.plan.method.run(Call(q, k, v), prepared.scale, out, None)
+    return out
+
+
+def _with_gradients(q: Tensor, k: Tensor, v: Tensor, prepared: Prepared) -> Tensor:
+    if prepared.heads_first:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    out: Tensor = PlainAttention.apply(q, k, v, prepared)
+    return out.transpose(1, 2) if prepared.heads_first else out
