@@ -50,4 +50,6 @@ for name, dim in (("batch", 0), ("heads", 2)):
     found = results(lib.attention, *(distribute_tensor(x, mesh, [Shard(dim)]) for x in whole))
     report(name, [x.to_local() for x in found], [x.chunk(ranks, dim)[rank] for x in expected])  # type: ignore[attr-defined]
 
+# gloo's threads outlive a group that a mesh holds, and abort the process if they free a tensor while Python exits.
+dist.barrier()
 dist.destroy_process_group()

@@ -75,5 +75,7 @@ check_sharded(compiled, floats(2, 20, 20), [batch, heads], [batch, heads])
 x = distribute_tensor(randn("cpu", 1, 1, 20, 16).expand(2, 2, -1, -1), mesh, [Shard(1), Replicate()])
 dropped = lib.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
 assert not torch.equal(dropped.full_tensor()[:, 0], dropped.full_tensor()[:, 1])
+# As in examples/distributed.py.
+dist.barrier()
 dist.destroy_process_group()
 print("passed")
