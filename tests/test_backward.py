@@ -24,8 +24,11 @@ def force(internal, monkeypatch):
         internal("backward.kernels").record.cache_clear()
         internal("backward.plain").record_plain.cache_clear()
 
-    forget_plans()
-    yield lambda name, result: monkeypatch.setattr(internal("backward.plan"), name, lambda *arguments: result)
+    def fix(name, result):
+        monkeypatch.setattr(internal("backward.plan"), name, lambda *arguments: result)
+        forget_plans()
+
+    yield fix
     forget_plans()
 
 
@@ -34,11 +37,18 @@ def always_fused(force):
     force("gains_by_fusing", True)
 
 
+@pytest.fixture
+def little_room(always_fused, force):
+    """So that small calls too must reuse the room for Q's sums."""
+    force("choose_section", 1)
+    force("held_slices", 1)
+
+
 @pytest.fixture(params=["cpu", *KERNELS, "emulated-fused", pytest.param("cuda-fused", marks=pytest.mark.gpu)])
 def flash(request):
     """Also with the fused kernel at sizes that are too small to get it."""
     if "fused" in request.param:
-        request.getfixturevalue("always_fused")
+        request.getfixturevalue("little_room")
     return make_flash(request, request.param.replace("fused", "sm90"))
 
 
@@ -75,6 +85,32 @@ def test_fused_instance(request, lib, place, instance, options):
     inputs = make_qkv(flash.device, 2, 200, 290, 4, 2, dim - 8 * bool(options), dim, getattr(torch, instance.dtype))
     check(flash, *inputs, **options)
     assert instance.name in launched
+
+
+@pytest.mark.edge
+@pytest.mark.seeds(8)
+@pytest.mark.usefixtures("always_fused")
+@pytest.mark.parametrize("place", PLACES)
+def test_any_room_for_the_sums_gives_the_same_gradients(request, lib, force, place, seed):
+    """With at most two tiles of keys, the order of a sum's terms does not matter."""
+    rng, flash = random.Random(seed), make_flash(request, f"{place}-sm90")
+    kv_heads, group, dim = rng.choice([(7, 1, 64), (3, 2, 120), (2, 4, 40), (5, 1, 128)])
+    attend = partial(lib.flash_attn_func, causal=rng.random() < 0.5, return_attn_probs=True)
+    inputs = make_qkv(flash.device, 2, rng.randint(1, 140), rng.randint(100, 140), kv_heads * group, kv_heads, dim)
+    if seed % 2:
+        lengths = [(70, 140), (0, 5), (4, 0), (130, 30)]
+        rng.shuffle(lengths)
+        sequences = flash.sequences(lengths, kv_heads * group, kv_heads, dim)
+        offsets = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), map(flash.offsets, sequences)))
+        attend = partial(lib.flash_attn_varlen_func, **attend.keywords, **offsets, max_seqlen_q=1, max_seqlen_k=1)
+        inputs = [torch.cat(x) for x in sequences]
+    force("choose_parts", rng.choice([1, group]))
+    force("choose_section", rng.randint(1, 2))
+    grads, found = [torch.randn_like(inputs[0])], []
+    for held in (1000, rng.randint(1, 4)):
+        force("held_slices", held)
+        found.append(gradients(attend, inputs, grads))
+    assert all(map(torch.equal, *found))
 
 
 @pytest.mark.parametrize(
@@ -285,6 +321,25 @@ def test_many_tiles_for_each_block_agree_with_ordered_sums(lib, dim, spread):
     for _ in range(5):
         for found, right in zip(gradients(attend, inputs, grads), ordered):
             assert (found - right).abs().max() <= 2**-7 * right.abs().max()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("always_fused")
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("held", [1, 3, 100])
+def test_blocks_that_wait_for_room_lose_no_sum_while_other_streams_take_sms(lib, force, dim, held):
+    force("choose_section", 1)
+    force("held_slices", held)
+    inputs = make_qkv("cuda", 16, 300, 256, 16, 16, dim)
+    attend, grads = partial(lib.flash_attn_func, return_attn_probs=True), [torch.randn_like(inputs[0])]
+    assert_gradients(attend, plain_attention, inputs)
+    first, found = gradients(attend, inputs, grads), []
+    torch.cuda.synchronize()
+    for stream in [torch.cuda.Stream() for _ in range(4)] * 3:
+        with torch.cuda.stream(stream):
+            found.append(gradients(attend, inputs, grads))
+    torch.cuda.synchronize()
+    assert all(all(map(torch.equal, own, first)) for own in found)
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@
 namespace attention::mla {
 
 constexpr int kLatent = 512, kRope = 64;
-// The keys of a split, and of a step of the Hopper kernel, come in multiples of this.
+// The keys of a scheduled split, and of a step of the wgmma kernel, come in multiples of this.
 constexpr int kStepKeys = 64;
 // Of a tile of the few-token kernel.
 constexpr int kTokenRows = 16;

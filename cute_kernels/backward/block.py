@@ -136,12 +136,6 @@ class Block:
         row = self.args.row_index(self.sequence, step.head, self.queries.first + step.row + index)
         return self.args.records + RECORD_BYTES * row, step.row + index < self.queries.length
 
-    def slot_of(self, step: Step) -> Int32:
-        """Of streamed queries, if a slot holds one step of them. It counts through all heads."""
-        side = self.args.queries
-        first = step.head * Int32(side.slots) + side.first_slot(self.sequence, self.queries, self.step_rows)
-        return first + divide(step.row, self.step_rows)
-
     def _tensors(self, of_keys: bool) -> Tensors:
         args = self.args
         return Tensors((args.k, args.v), self.keys) if of_keys else Tensors((args.q, args.grad_out), self.queries)

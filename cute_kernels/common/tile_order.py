@@ -42,5 +42,8 @@ class TileOrder(NamedTuple):
         # Back and forth, so that whoever got a long tile gets a short one next.
         ticket = done * workers + select(done & 1 == 0, worker, workers - 1 - worker)
         if self.counter.toint() != 0:
-            ticket = workers + cute.arch.atomic_add(self.counter, Int32(1), sem="relaxed", scope="gpu")
+            ticket = workers + self.draw()
         return ticket
+
+    def draw(self) -> Int32:
+        return cute.arch.atomic_add(self.counter, Int32(1), sem="relaxed", scope="gpu")

@@ -47,6 +47,7 @@ struct Block {
   std::vector<uint8_t> memory;
   std::map<Word, Barrier> barriers;
   std::vector<std::function<void()>> transfers;  // of TMA: they end only when no warp can go on
+  int counts = 0;                                // how often a counter in global memory rose
 
   uint8_t* shared(Word address, size_t size, size_t alignment) {
     address = uint32_t(address) - kSharedBase;
@@ -73,6 +74,7 @@ struct Thread {
   bool waiting = false;  // set by an instruction that must be tried again
   std::vector<Copy> copies;
   int groups = 0;
+  int counts_seen = -1;
 
   template <typename T = Word>
   T get(int slot) const {

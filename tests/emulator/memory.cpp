@@ -130,6 +130,12 @@ Action mbarrier(const Opcode& op) {
 Action memory_access(const Opcode& op) {
   if (op.is("cp")) return copy(op);
   if (op.is("mbarrier")) return mbarrier(op);
+  if (op.is("nanosleep")) {
+    return [](Thread& t, const Operands&) {
+      t.waiting = t.counts_seen == t.block->counts;
+      t.counts_seen = t.block->counts;
+    };
+  }
   if (!op.has("shared") && !op.has("global")) return {};
   const bool shared = op.has("shared");
   const size_t size = op.bytes(), count = op.has("v4") ? 4 : op.has("v2") ? 2 : 1;
@@ -149,6 +155,12 @@ Action memory_access(const Opcode& op) {
     return [=](Thread& t, const Operands& x) {
       float* sums = reinterpret_cast<float*>(find(t, false, t.address(x, 0), size * count));
       for (size_t i = 0; i < count; ++i) sums[i] += t.get<float>(x[2 + i]);
+    };
+  }
+  if (op.is("red.release") && op.has("add.u32")) {
+    return [](Thread& t, const Operands& x) {
+      *reinterpret_cast<uint32_t*>(find(t, false, t.address(x, 0), 4)) += t.get<uint32_t>(x[2]);
+      ++t.block->counts;
     };
   }
   if (op.is("atom") && op.has("add") && op.type()[0] == 'u') {

@@ -29,7 +29,7 @@ from ...common.tiles import Shared, store_operand
 from ...sm90 import wgmma
 from ..arguments import Backward
 from ..block import Band, Block, Step
-from .memory import WARPGROUPS, Memory
+from .memory import WARPGROUPS, Memory, Work
 from .scratch import FLOAT_BYTES, PIECE_COLUMNS, Scratch, piece_of, vector_offset
 
 
@@ -43,33 +43,38 @@ class Consumer:
     @cute.jit
     def run(self) -> None:
         tiles, use = Uint32(0), Uint32(0)
-        sequence, head, row = self._receive(tiles)
-        while row >= 0:
-            use = self._sum_tile(Block.at(self.memory.config, self.args, "kv", sequence, head, row), tiles, use)
+        work = self.memory.receive(tiles)
+        while work.row >= 0:
+            use = self._sum_tile(work, tiles, use)
             tiles += 1
-            sequence, head, row = self._receive(tiles)
-
-    def _receive(self, use: Uint32) -> tuple[Int32, ...]:
-        self.memory.owned_ring.wait_filled(use)
-        return tuple(cute.arch.make_warp_uniform(x) for x in load_shared_vector(self.memory.work, Int32)[:3])
+            work = self.memory.receive(tiles)
 
     @cute.jit
-    def _sum_tile(self, block: Block, tiles: Uint32, use: Uint32) -> Uint32:
-        memory, steps = self.memory, block.steps()
+    def _sum_tile(self, work: Work, tiles: Uint32, use: Uint32) -> Uint32:
+        memory, slices = self.memory, self.scratch.slices
+        block = self._block(work)
+        steps = block.steps()
         band, step = Band.open(block, block.row + self.warp * WARP_ROWS), steps.first
         self._take_step(band, step, None, use)
         for _ in cutlass.range(steps.count - 1, unroll=1):
-            last_slot = block.slot_of(step)
+            last_slot = slices.slot(memory.config, work.origin, step)
             step = steps.after(step, block.step_rows)
             use += 1
             self._take_step(band, step, last_slot, use)
         memory.grads_ring.wait_freed(use + 1)
         piece = self._start_piece(use)
+        # No registers were left to keep its place.
+        band = replace(band, block=self._block(memory.receive(tiles)))
         wgmma.wait_for_products()
         memory.owned_ring.free(tiles)
-        self._add_to_sums(piece, block.slot_of(step))
+        self._add_to_sums(piece, slices.slot(memory.config, work.origin, step))
+        cute.arch.sync_warp()
+        memory.added_ring.free(tiles)
         band.store()
         return use + 1
+
+    def _block(self, work: Work) -> Block:
+        return Block.at(self.memory.config, self.args, "kv", work.sequence, work.head, work.row)
 
     def _start_product(self, index: int, use: Uint32) -> cute.Tensor:
         """Sᵀ, or dPᵀ."""

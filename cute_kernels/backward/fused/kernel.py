@@ -3,19 +3,20 @@
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import GridConstant, Int32, Int64
+from cutlass import GridConstant, Int32
 from cutlass.experimental.cuda import TensorMap
 
-from ...common.access import store
 from ...instances import FusedBackward
 from ...sm90.forward import REGISTERS
 from ...sm90.forward_memory import WARPS_PER_GROUP
 from ..arguments import Backward
 from ..copies import describe_all
 from .consumer import Consumer
-from .memory import WARPGROUPS, Memory
+from .memory import RECYCLERS, WARPGROUPS, Memory
+from .passes import attention_backward_clear, attention_backward_finish, attention_backward_prepare
 from .producer import Grid, Producer
-from .scratch import WARPS, Scratch, attention_backward_finish, attention_backward_prepare
+from .recycler import Recycler, report_tiles
+from .scratch import WARPS, Scratch
 
 
 @cute.kernel
@@ -40,16 +41,14 @@ def attention_backward_fused(
         if wanted & (warp == 0):
             with cute.arch.elect_one():
                 Producer(memory, (k_map, v_map, q_map, grad_out_map), grid, scratch, args).run()
+        elif wanted & (warp == 1):
+            report_tiles(memory, scratch, args)
+        elif wanted:
+            Recycler(memory, scratch, args, warp - (WARPS_PER_GROUP - RECYCLERS)).run()
     else:
         cute.arch.setmaxregister_increase(REGISTERS[WARPGROUPS][1])
         if wanted:
             Consumer(memory, scratch, args, warp - WARPS_PER_GROUP).run()
-
-
-@cute.kernel
-def attention_backward_clear(alarm: Int64, counter: Int64) -> None:
-    store("global", alarm, [Int32(0)])
-    store("global", counter, [Int32(0)])
 
 
 @cute.jit
@@ -57,7 +56,7 @@ def launch(
     config: cutlass.Constexpr[FusedBackward], grid: Grid, scratch: Scratch, args: Backward, stream: cuda.CUstream
 ) -> None:
     slots, threads = (Int32(args.queries.slots * args.heads), 1, 1), (32 * WARPS, 1, 1)
-    attention_backward_clear(args.alarm, grid.counter).launch(grid=(1, 1, 1), block=(32, 1, 1), stream=stream)
+    attention_backward_clear(args.alarm, scratch).launch(grid=(1, 1, 1), block=(32, 1, 1), stream=stream)
     attention_backward_prepare(config, scratch, args).launch(grid=slots, block=threads, stream=stream)
     attention_backward_fused(config, *describe_all(args, "kv", Memory.layouts(config)), grid, scratch, args).launch(
         grid=(Int32(grid.workers), 1, 1),
@@ -66,4 +65,5 @@ def launch(
         min_blocks_per_mp=1,
         stream=stream,
     )
-    attention_backward_finish(config, scratch, args).launch(grid=slots, block=threads, stream=stream)
+    held = (scratch.slices.held_slots(), 1, 1)
+    attention_backward_finish(config, scratch, args).launch(grid=held, block=threads, stream=stream)

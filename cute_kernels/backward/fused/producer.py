@@ -8,8 +8,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32
 
 from ...common.access import copy_bulk, store
-from ...common.divisor import divide, divide_up
-from ...common.fragments import select
+from ...common.counters import count_up, wait_for_count
 from ...common.tile_order import TileOrder
 from ...sm90 import tma
 from ..arguments import Backward
@@ -22,7 +21,6 @@ from .scratch import Scratch, terms_bytes
 class Grid(NamedTuple):
     workers: Int64
     section: Int64  # of `TileOrder`
-    counter: Int64  # its address
 
 
 @dataclass(frozen=True)
@@ -35,40 +33,44 @@ class Producer:
 
     @cute.jit
     def run(self) -> None:
-        memory, order, worker = self.memory, self._order(), cute.arch.block_idx()[0]
-        ticket, tiles, use = worker, Uint32(0), Uint32(0)
+        memory, scratch, slices, order = self.memory, self.scratch, self.scratch.slices, self._order()
+        ticket, tiles, use = order.draw(), Uint32(0), Uint32(0)
         while ticket < order.tiles():
             block = self._locate(order, ticket)
+            index = slices.index_of(self.args, block.sequence, block.head)
+            if index >= Int32(slices.held.value):
+                wait_for_count(scratch.emptied(index - Int32(slices.held.value)), Int32(slices.slots.value))
             if block.has_rows:
                 use = self._load_tile(block, tiles, use)
                 tiles += 1
-            ticket = order.next_ticket(worker, cute.arch.grid_dim()[0], Int32(0))
+            else:
+                count_up(scratch.added(index))
+            ticket = order.draw()
         memory.owned_ring.wait_freed(tiles)
         store("shared", memory.work, [Int32(-1)] * 4)
         memory.owned_ring.publish(tiles)
 
     @cute.jit
     def _load_tile(self, block: Block, tiles: Uint32, use: Uint32) -> Uint32:
+        origin = self.scratch.slices.origin(self.memory.config, self.args, block.sequence, block.queries)
         steps = block.steps()
         step = steps.first
         self._prefetch_owned(block)
-        for done in cutlass.range(steps.count, unroll=1):
-            self._load_step(block, step, use)
-            # A stage is free earlier than K and V are.
-            if done == 0:
-                self._load_owned(block, tiles)
+        # A stage is free earlier than K and V are.
+        self._load_step(block, origin, step, use)
+        self._load_owned(block, origin, tiles)
+        for _ in cutlass.range(steps.count - 1, unroll=1):
             step = steps.after(step, block.step_rows)
             use += 1
-        return use
+            self._load_step(block, origin, step, use)
+        return use + 1
 
     def _order(self) -> TileOrder:
         """With offsets, all slots count as one sequence's."""
-        args, keys = self.args, self.args.keys
-        heads = divide(Int32(args.heads), Int32(args.group))
-        slices = heads * select(keys.offsets != 0, Int32(1), Int32(args.sequences))
-        tiles = select(keys.offsets != 0, Int32(keys.slots), divide_up(Int32(keys.rows), self.memory.config.tile_rows))
-        counter = cute.make_ptr(Int32, self.grid.counter, cutlass.AddressSpace.gmem)
-        return TileOrder(slices, heads, tiles, Int32(self.grid.section), counter)
+        slices = self.scratch.slices
+        counter = cute.make_ptr(Int32, self.scratch.tile_counter, cutlass.AddressSpace.gmem)
+        section = Int32(self.grid.section)
+        return TileOrder(Int32(slices.total), Int32(slices.heads), Int32(slices.key_tiles), section, counter)
 
     def _locate(self, order: TileOrder, ticket: Int32) -> Block:
         """The order starts with the last tiles, and of keys the first take longest."""
@@ -84,17 +86,19 @@ class Producer:
             for index, tile in enumerate(self.memory.owned):
                 tma.prefetch(self.maps[index], tile.layout, box_of(block, block.owned, index, place, tile))
 
-    def _load_owned(self, block: Block, use: Uint32) -> None:
-        tiles, ring = self.memory.owned, self.memory.owned_ring
+    def _load_owned(self, block: Block, origin: Int32, use: Uint32) -> None:
+        tiles, ring, slices = self.memory.owned, self.memory.owned_ring, self.scratch.slices
         ring.wait_freed(use)
-        store("shared", self.memory.work, [block.sequence, block.head, block.row, Int32(0)])
+        origin -= slices.displaced(slices.index_of(self.args, block.sequence, block.head))
+        store("shared", self.memory.work, [block.sequence, block.head, block.row, origin])
         ring.expect(use, 2 * tiles[0].layout.bytes)
         for index, place in enumerate(self._owned_places(block)):
             load_tiles(block, self.maps[:2], tiles, block.owned, place, index, ring.filled(use))
 
-    def _load_step(self, block: Block, step: Step, use: Uint32) -> None:
+    def _load_step(self, block: Block, origin: Int32, step: Step, use: Uint32) -> None:
         memory, ring, size = self.memory, self.memory.ring, terms_bytes(self.memory.config)
         ring.wait_freed(use)
         ring.expect(use, 2 * memory.streamed[0].layout.stage_bytes + size)
         load_tiles(block, self.maps[2:], memory.streamed, block.streamed, step, ring.stage(use), ring.filled(use))
-        copy_bulk(memory.terms(use), self.scratch.terms_of(memory.config, block.slot_of(step)), size, ring.filled(use))
+        terms = self.scratch.terms_of(memory.config, self.scratch.slices.slot(memory.config, origin, step))
+        copy_bulk(memory.terms(use), terms, size, ring.filled(use))

@@ -1,30 +1,32 @@
-"""What the fused kernel keeps in global memory for each slot of queries, and the kernels before and after it.
+"""What the fused kernel keeps in global memory.
 
-Terms   each query's -lse*log2(e), and then each one's delta. A lane's four of every 16 lie side by side.
-Sums    of Q's gradient, in float32: a piece of 16 x 64 for each consumer warp, in the order of its registers.
+A slice is what `TileOrder` calls one: the queries that one head of K's gradient sums, in one sequence or, with offsets,
+in all. Slots of queries are numbered through the slices, head by head.
+
+Terms      for each slot: each query's -lse*log2(e), and then each one's delta. A lane's four of every 16 lie together.
+Targets    for each slot: a `Target`, in 16 bytes
+Sums       of Q's gradient, in float32. A slot has a piece of 16 x 64 for each consumer warp, in the order of its
+           registers. There is room for `held` slices; each later one takes the place of the one so far before it.
+Counters   the tiles that were taken, and the slots that were taken to be emptied
+Progress   for each slice: its tiles that have added their share, and its slots that were emptied
 """
 
-import math
 from typing import NamedTuple
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Int32, Int64
 
-from ...common.access import Reading, load_if, store
-from ...common.divisor import divide
-from ...common.fragments import ROWS, WARP_ROWS, by_rows, element_type, first_column, first_row, make_accumulator
-from ...common.output import normalize
-from ...common.softmax import LOG2_E, MAX_FUSED_SHIFT
+from ...common.divisor import Divisor, divide
+from ...common.fragments import WARP_ROWS, select
 from ...instances import WARPGROUP_ROWS, FusedBackward
 from ..arguments import Backward, Run
-from ..block import store_rows
-from ..records import Query
+from ..block import Step
 
 FLOAT_BYTES, VECTOR_BYTES = 4, 16
 WARPS = FusedBackward.tile_rows // WARP_ROWS
 PIECE_COLUMNS = 64
 PIECE_BYTES = WARP_ROWS * PIECE_COLUMNS * FLOAT_BYTES
+PIECE_VECTORS = PIECE_BYTES // (32 * VECTOR_BYTES)  # of a lane
 SUMS_BYTES = WARPS * PIECE_BYTES
 
 
@@ -42,79 +44,58 @@ def vector_offset(index: int) -> Int32:
     return (32 * index + cute.arch.lane_idx()) * VECTOR_BYTES
 
 
+class Slices(NamedTuple):
+    total: Int64
+    held: Divisor
+    heads: Int64  # of K's gradient
+    key_tiles: Int64  # in each
+    head_slots: Int64  # of queries, in each of its heads
+    slots: Divisor  # in all its heads
+
+    def index_of(self, args: Backward, sequence: Int32, head: Int32) -> Int32:
+        """`head` is of K's gradient."""
+        return select(args.keys.offsets != 0, Int32(0), sequence) * Int32(self.heads) + head
+
+    def origin(self, config: FusedBackward, args: Backward, sequence: Int32, queries: Run) -> Int32:
+        """The number of the sequence's first slot, in its first head."""
+        first = args.queries.first_slot(sequence, queries, config.step_queries)
+        return first * select(args.queries.offsets != 0, Int32(1), Int32(args.heads))
+
+    def slot(self, config: FusedBackward, origin: Int32, step: Step) -> Int32:
+        return origin + step.head * Int32(self.head_slots) + divide(step.row, config.step_queries)
+
+    def displaced(self, index: Int32) -> Int32:
+        """How far a slice's sums lie before its slots' numbers."""
+        return self.held.quotient(index) * self.held_slots()
+
+    def held_slots(self) -> Int32:
+        return Int32(self.held.value) * Int32(self.slots.value)
+
+    def recycled_slots(self) -> Int32:
+        """The first so many must make room."""
+        return Int32(self.total) * Int32(self.slots.value) - self.held_slots()
+
+
 class Scratch(NamedTuple):
     terms: Int64
+    targets: Int64
     sums: Int64
+    tile_counter: Int64
+    slot_counter: Int64
+    progress: Int64
+    slices: Slices
 
-    def terms_of(self, config: FusedBackward, slot: Int32) -> Int64:
-        """Slots count through all heads."""
-        return self.terms + Int64(slot) * terms_bytes(config)
+    def terms_of(self, config: FusedBackward, number: Int32) -> Int64:
+        return self.terms + Int64(number) * terms_bytes(config)
 
-    def sums_of(self, slot: Int32, warp: Int32) -> Int64:
-        return self.sums + Int64(slot) * SUMS_BYTES + Int64(warp * PIECE_BYTES)
+    def target_of(self, number: Int32) -> Int64:
+        return self.targets + Int64(number) * VECTOR_BYTES
 
+    def sums_of(self, place: Int32, warp: Int32 | int) -> Int64:
+        return self.sums + Int64(place) * SUMS_BYTES + Int64(warp * PIECE_BYTES)
 
-class Slot(NamedTuple):
-    """A block's queries, in the kernels before and after.
+    def added(self, index: Int32) -> Int64:
+        return self.progress + 8 * Int64(index)
 
-    They go backwards, and so start with what L2 holds, and take all heads together, as those lie side by side.
-    """
-
-    number: Int32
-    sequence: Int32
-    head: Int32
-    run: Run
-    row: Int32
-
-    @staticmethod
-    def of_block(config: FusedBackward, args: Backward) -> "Slot":
-        index = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
-        slot = divide(index, Int32(args.heads))
-        head = index - slot * Int32(args.heads)
-        number = head * Int32(args.queries.slots) + slot
-        sequence, tile = args.queries.locate(slot, Int32(args.sequences), config.step_queries)
-        run = args.queries.run(sequence)
-        return Slot(
-            number, sequence, head, run, Int32(cutlass.select_(tile < 0, run.length, tile * config.step_queries))
-        )
-
-
-def _prepare(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
-    slot, warp, first_lane = Slot.of_block(config, args), cute.arch.warp_idx(), first_column() == 0
-    own = [done + 8 * warp + first_row() for done in range(0, config.step_queries, 8 * WARPS)]
-    rows = [slot.row + index for index in own]
-    queries = [Query(args, slot.sequence, slot.head, slot.run.first + row, row < slot.run.length) for row in rows]
-    records = [query.open(element_type(config.dtype), config.head_dim) for query in queries]
-    for index in range(PIECE_BYTES // (32 * VECTOR_BYTES)):
-        store("global", scratch.sums_of(slot.number, warp) + Int64(vector_offset(index)), [Int32(0)] * 4)
-    for index, query, record in zip(own, queries, records, strict=True):
-        place = (index & ~14) + 2 * (index & 6) + ((index & 8) >> 2)
-        address, shift = scratch.terms_of(config, slot.number) + Int64(place * FLOAT_BYTES), -record.origin * LOG2_E
-        store("global", address, [shift], first_lane)
-        store("global", address + config.step_queries * FLOAT_BYTES, [record.delta], first_lane)
-        store("global", args.alarm, [Int32(1)], (cute.math.abs(shift) > MAX_FUSED_SHIFT) & (record.origin != math.inf))
-        query.store(record)
-
-
-def _finish(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
-    slot, warp, sums = Slot.of_block(config, args), cute.arch.warp_idx(), make_accumulator(PIECE_COLUMNS)
-    for index in range(cute.size(sums) // 4):
-        address = scratch.sums_of(slot.number, warp) + Int64(vector_offset(index))
-        for place, value in enumerate(load_if(cutlass.Boolean(True), address, Float32(0.0), 4, Reading.ONCE)):
-            sums[4 * index + place] = value
-    down, across = piece_of(config, warp >> 2)
-    view, skipped = args.grad_q, Int64(across * PIECE_COLUMNS)
-    view = view._replace(address=view.address + 2 * skipped, columns=view.columns - skipped)
-    packed = normalize(by_rows(sums), [args.scale] * ROWS, element_type(config.dtype))
-    row = slot.row + down * WARPGROUP_ROWS + (warp & 3) * WARP_ROWS
-    store_rows(packed, view, slot.sequence, slot.head, slot.run, row)
-
-
-@cute.kernel
-def attention_backward_prepare(config: cutlass.Constexpr[FusedBackward], scratch: Scratch, args: Backward) -> None:
-    _prepare(config, scratch, args)
-
-
-@cute.kernel
-def attention_backward_finish(config: cutlass.Constexpr[FusedBackward], scratch: Scratch, args: Backward) -> None:
-    _finish(config, scratch, args)
+    def emptied(self, index: Int32) -> Int64:
+        return self.added(index) + 4

@@ -8,14 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import LIBRARY, may_skip_dispatcher
+from .._library import LIBRARY
 from .._no_gradients import refusal, refuse_gradients, remember_inputs
 from .._ops import add_op_namespace_prefix
 from ..exact import ops as dense_ops
 from ..exact.problem import Call
 from ..ragged import ops as ragged_ops
 from ..ragged import problem as ragged
-from .ops import attention_backward_op, dense_gradients, has_backward, ragged_attention_backward_op, ragged_gradients
+from .ops import (
+    attention_backward_op,
+    dense_gradients,
+    has_backward,
+    may_skip_op,
+    ragged_attention_backward_op,
+    ragged_gradients,
+)
 
 Grads = tuple[Any, ...]
 
@@ -40,11 +47,7 @@ def _results(forward: Any, call: Any, out: Tensor, lse: Tensor, grads: Grads) ->
 
 
 def _is_direct(arguments: tuple[Any, ...]) -> bool:
-    """Autograd may pass a gradient whose zeros or sign are only a flag, which the dispatcher resolves."""
-    tensors = [x for x in arguments if isinstance(x, Tensor)]
-    if not may_skip_dispatcher(*tensors) or tensors[0].is_meta:
-        return False
-    return not any(grad._is_zerotensor() or grad.is_neg() for grad in tensors[:2])
+    return may_skip_op(*(x for x in arguments if isinstance(x, Tensor)))
 
 
 def _needed(ctx: Any, fields: Sequence[str], gradients: dict[str, Tensor]) -> Grads:

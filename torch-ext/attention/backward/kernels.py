@@ -17,8 +17,8 @@ from .._staging import readable
 from .._tiling import MAX_COUNT, ceil_div
 from ..exact.dropout import dropout_integers
 from ..exact.problem import UNBOUNDED, Call
-from ..ragged.arguments import check_counts, view
-from .plan import make_plan, section
+from ..ragged.arguments import check_counts, divisor, view
+from .plan import Plan, make_plan
 from .task import Gradients, Task
 
 # Of cute_kernels/backward/arguments.py.
@@ -127,7 +127,7 @@ def record(settings: Settings, family: str, gpu: Gpu, *layouts: Layout | None) -
     options = (*_options(task), *_scores(tensors.grad_mask), tensors.seed, *dropout_integers(settings.dropout_p))
     floats, launches = (settings.scale, settings.softcap or 0.0), []
     if plan.fused:
-        own = _fused_arguments(task, plan.fused, plan.parts, gpu)
+        own = _fused_arguments(task, plan.fused, plan, gpu)
         sizes = _sizes(task, plan.fused.step_queries, plan.fused, plan.parts)
         launches.append(Launch(plan.fused.name, (*own, *shared, *sizes, *options), floats))
     sizes = _sizes(task, plan.ordered.tile_rows, plan.ordered, plan.parts)
@@ -135,13 +135,18 @@ def record(settings: Settings, family: str, gpu: Gpu, *layouts: Layout | None) -
     return Recorded(Recording(launches, [*operands, *grads], gpu), shapes, plan.parts)
 
 
-def _fused_arguments(task: Task, instance: FusedBackward, parts: int, gpu: Gpu) -> Arguments:
+def _fused_arguments(task: Task, instance: FusedBackward, plan: Plan, gpu: Gpu) -> Arguments:
     """Its `Grid` and its `Scratch`."""
-    (_, queries, heads, _), (_, keys, kv_heads, _) = task.call.q.shape, task.call.k.shape
-    rows = heads * task.slots(queries, instance.step_queries) * instance.step_queries
-    counter, terms, sums = (task.lse.new_empty(size) for size in (1, 2 * rows, instance.head_dim * rows))
-    workers = min(gpu.multiprocessors, kv_heads * parts * task.slots(keys, instance.tile_rows))
-    return workers, section(task, instance, parts, gpu), counter, terms, sums
+    (batch, queries, heads, _), (_, keys, kv_heads, _) = task.call.q.shape, task.call.k.shape
+    grad_heads = kv_heads * plan.parts
+    key_tiles = task.slots(keys, instance.tile_rows) // batch
+    head_slots = task.slots(queries, instance.step_queries) // batch
+    count, slots = batch * grad_heads, heads // grad_heads * head_slots
+    held, rows = min(plan.held, count), slots * instance.step_queries
+    terms, targets, sums, progress = 2 * count * rows, 4 * count * slots, instance.head_dim * held * rows, 2 * count
+    scratch = map(task.lse.new_empty, (terms, targets, sums, 1, 1, progress))
+    grid = (min(gpu.multiprocessors, count * key_tiles), plan.section)
+    return *grid, *scratch, count, *divisor(held), grad_heads, key_tiles, head_slots, *divisor(slots)
 
 
 def _sizes(task: Task, slot_queries: int, instance: BackwardInstance, parts: int) -> Arguments:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .._checks import check_tensor
 from .._gpu import gpu_of
-from .._library import define_op
+from .._library import define_op, may_skip_dispatcher
 from .._no_gradients import refuse_backward
-from .._operand import describe_fake
+from .._operand import Operand, describe_fake
 from ..exact.ops import OPTIONS, or_empty
 from ..exact.plan import kernel_family
 from ..exact.problem import Call
@@ -31,13 +31,23 @@ def has_backward(call: ragged.Call) -> bool:
     return not call.cached and all(x is None for x in call.indices[2:])
 
 
+def may_skip_op(*tensors: Tensor) -> bool:
+    """Gradients come first. Autograd may pass one whose zeros or sign are a flag, which the dispatcher resolves."""
+    if not may_skip_dispatcher(*tensors) or tensors[0].is_meta:
+        return False
+    return not any(grad._is_zerotensor() or grad.is_neg() for grad in tensors[:2])
+
+
+def kernels_take(q: Tensor | Operand, k: Tensor | Operand) -> bool:
+    return q.dtype != torch.float32 and 0 not in (*q.shape, *k.shape)
+
+
 def _differentiate(task: Task) -> Gradients:
     call, gpu = task.call, gpu_of(task.call.q.device)
     family, scale = kernel_family(call.strategy, call.q.device, gpu), call.resolved_scale()
     if torch.are_deterministic_algorithms_enabled():
         task = task._replace(deterministic=True)
-    empty = 0 in (*call.q.shape, *call.k.shape, task.sequences)
-    if family is None or gpu is None or call.q.dtype == torch.float32 or empty or _needs_ordered_sums(task):
+    if family is None or gpu is None or not (kernels_take(*call[:2]) and task.sequences) or _needs_ordered_sums(task):
         return reference.differentiate(task, scale)
     return kernels.differentiate(task, scale, family, gpu)
 

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._library import may_skip_dispatcher
 from .._operand import ALIGNMENT, Operand, contiguous_strides, in_reach
 from ..exact.plan import kernel_family
 from ..exact.prepared import Prepared
 from ..exact.problem import Call
 from .kernels import Recorded, Settings, Tensors, record
-from .ops import attention_backward_op
+from .ops import attention_backward_op, kernels_take, may_skip_op
 
 _NO_OPTIONS = (None,) * len(Tensors._field_defaults)
 
@@ -47,10 +46,8 @@ def _through_op(prepared: Prepared, tensors: tuple[Tensor, ...]) -> list[Tensor]
 
 
 def _find(prepared: Prepared, tensors: tuple[Tensor, ...]) -> Recorded | None:
-    """Hooks may have changed the saved tensors. A gradient's zeros or sign may be only a flag."""
-    if not may_skip_dispatcher(*tensors) or tensors[4]._is_zerotensor() or tensors[4].is_neg():
-        return None
-    if any(x.data_ptr() % ALIGNMENT for x in tensors):
+    """Hooks may have changed the saved tensors."""
+    if not may_skip_op(tensors[4], *tensors) or any(x.data_ptr() % ALIGNMENT for x in tensors):
         return None
     layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
     return record_plain(prepared, torch.are_deterministic_algorithms_enabled(), *layouts)
@@ -61,7 +58,7 @@ def record_plain(prepared: Prepared, deterministic: bool, *layouts: Any) -> Reco
     problem, gpu, lse = prepared.plan.problem, prepared.plan.gpu, layouts[5]
     q, k, v, out, grad = operands = [Operand._make((*x, True)) for x in layouts[:5]]
     family = kernel_family(problem.strategy, q.device, gpu)
-    if family is None or gpu is None or q.dtype == torch.float32 or 0 in (*q.shape, *k.shape):
+    if family is None or gpu is None or not kernels_take(q, k):
         return None
     expected_lse = (problem.lse_shape, contiguous_strides(problem.lse_shape), torch.float32, q.device)
     if (q, k, v) != problem[:3] or lse != expected_lse or not all(_is_like_output(x, prepared) for x in (out, grad)):

@@ -31,6 +31,9 @@ class Plan(NamedTuple):
     fused: FusedBackward | None
     ordered: BackwardInstance  # after a fused one, it works only if that one could not
     parts: int  # of each group of heads; they sum the gradients of K and V apart
+    # The fused kernel's slices are the heads of K, or their parts, in each sequence.
+    section: int = 0  # slices whose tiles are taken together, longest first
+    held: int = 0  # slices that have room for Q's sums; with less than a section, the kernel would wait forever
 
 
 def make_plan(task: Task, scale: float, family: str, gpu: Gpu) -> Plan:
@@ -40,7 +43,9 @@ def make_plan(task: Task, scale: float, family: str, gpu: Gpu) -> Plan:
     if family == "sm90" and not (task.general or task.deterministic) and abs(scale) < MAX_FUSED_SCALE:
         fused = next((x for x in FUSED_BACKWARD if x.dtype == dtype and x.head_dim >= widest), None)
         if fused and gains_by_fusing(task, fused, parts, gpu):
-            return Plan(fused, _ordered("sm80", arch, dtype, widest, False), parts)
+            section = choose_section(task, fused, parts, gpu)
+            held = max(held_slices(task, fused, section, gpu), section)
+            return Plan(fused, _ordered("sm80", arch, dtype, widest, False), parts, section, held)
     return Plan(None, _ordered(family, arch, dtype, widest, task.general), parts)
 
 
@@ -70,15 +75,22 @@ def gains_by_fusing(task: Task, instance: FusedBackward, parts: int, gpu: Gpu) -
     return fills_the_gpu and enough_keys and padded <= MAX_PADDING * batch * queries
 
 
-def section(task: Task, instance: FusedBackward, parts: int, gpu: Gpu) -> int:
-    """How many heads of K, or parts of them, have their tiles taken together, longest first."""
+def choose_section(task: Task, instance: FusedBackward, parts: int, gpu: Gpu) -> int:
     call = task.call
     if not call.causal and call.window_right == UNBOUNDED:
         return 1
     # Q, the output's gradient, and the sums.
     streamed = call.q.shape[1] * call.q.shape[2] // (call.k.shape[2] * parts) * instance.head_dim * (2 + 2 + 4)
-    running_anyway = ceil_div(gpu.multiprocessors, ceil_div(call.k.shape[1], instance.tile_rows))
-    return max(gpu.l2_bytes // L2_SHARES // streamed, running_anyway)
+    return max(gpu.l2_bytes // L2_SHARES // streamed, _running_slices(task, instance, gpu))
+
+
+def held_slices(task: Task, instance: FusedBackward, section: int, gpu: Gpu) -> int:
+    """Enough that no tile waits for its slice's room."""
+    return 2 * (section + _running_slices(task, instance, gpu))
+
+
+def _running_slices(task: Task, instance: FusedBackward, gpu: Gpu) -> int:
+    return ceil_div(gpu.multiprocessors, ceil_div(task.call.k.shape[1], instance.tile_rows))
 
 
 def _seen_keys(task: Task) -> float:

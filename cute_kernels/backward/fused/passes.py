@@ -1,0 +1,96 @@
+"""The kernels before and after the fused one. A block takes a slot.
+
+They go backwards, and so start with what L2 holds, and take all heads together, as those lie side by side.
+"""
+
+import math
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from ...common.access import Reading, load_if, store
+from ...common.divisor import divide
+from ...common.fragments import ELEMENT_BYTES, element_type, first_column, first_row, select
+from ...common.softmax import LOG2_E, MAX_FUSED_SHIFT
+from ...instances import FusedBackward
+from ..arguments import Backward, Run
+from ..records import Query
+from .scratch import FLOAT_BYTES, PIECE_VECTORS, WARPS, Scratch, vector_offset
+from .target import Target, row_offset
+
+
+def _head_and_slot(heads: Int32) -> tuple[Int32, Int32]:
+    index = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
+    slot = divide(index, heads)
+    return index - slot * heads, slot
+
+
+class Slot(NamedTuple):
+    number: Int32
+    sequence: Int32
+    head: Int32
+    run: Run
+    row: Int32
+
+    @staticmethod
+    def of_block(config: FusedBackward, scratch: Scratch, args: Backward) -> "Slot":
+        head, slot = _head_and_slot(Int32(args.heads))
+        sequence, tile = args.queries.locate(slot, Int32(args.sequences), config.step_queries)
+        run, slices = args.queries.run(sequence), scratch.slices
+        number = slices.origin(config, args, sequence, run) + head * Int32(slices.head_slots) + tile
+        return Slot(number, sequence, head, run, select(tile < 0, run.length, tile * config.step_queries))
+
+    def target(self, args: Backward) -> Target:
+        address = args.grad_q.rows().at(self.sequence, self.run.first + self.row, self.head, ELEMENT_BYTES)
+        return Target(address, self.run.length - self.row)
+
+
+def _prepare(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
+    slot, warp, first_lane = Slot.of_block(config, scratch, args), cute.arch.warp_idx(), first_column() == 0
+    own = [done + 8 * warp + first_row() for done in range(0, config.step_queries, 8 * WARPS)]
+    rows = [slot.row + index for index in own]
+    queries = [Query(args, slot.sequence, slot.head, slot.run.first + row, row < slot.run.length) for row in rows]
+    records = [query.open(element_type(config.dtype), config.head_dim) for query in queries]
+    for index in range(PIECE_VECTORS):
+        address = scratch.sums_of(slot.number, warp) + Int64(vector_offset(index))
+        store("global", address, [Int32(0)] * 4, slot.number < scratch.slices.held_slots())
+    first_thread, slices = cute.arch.thread_idx()[0] == 0, Int32(scratch.slices.total)
+    slot.target(args).save(scratch.target_of(slot.number), first_thread)
+    store("global", scratch.added(slot.number), [Int32(0)] * 2, first_thread & (slot.number < slices))
+    for index, query, record in zip(own, queries, records, strict=True):
+        place = (index & ~14) + 2 * (index & 6) + ((index & 8) >> 2)
+        address, shift = scratch.terms_of(config, slot.number) + Int64(place * FLOAT_BYTES), -record.origin * LOG2_E
+        store("global", address, [shift], first_lane)
+        store("global", address + config.step_queries * FLOAT_BYTES, [record.delta], first_lane)
+        store("global", args.alarm, [Int32(1)], (cute.math.abs(shift) > MAX_FUSED_SHIFT) & (record.origin != math.inf))
+        query.store(record)
+
+
+def _finish(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
+    """Of the slices that are still held."""
+    slices, warp = scratch.slices, cute.arch.warp_idx()
+    head, slot = _head_and_slot(Int32(slices.held.value) * Int32(args.group))
+    number = slices.recycled_slots() + head * Int32(slices.head_slots) + slot
+    sums = scratch.sums_of(number - slices.displaced(slices.slots.quotient(number)), warp)
+    addresses = (sums + Int64(row_offset(row)) for row in range(PIECE_VECTORS))
+    vectors = [load_if(Boolean(True), address, Float32(0.0), 4, Reading.ONCE) for address in addresses]
+    Target.load(scratch.target_of(number)).fill(config, args, warp, vectors)
+
+
+@cute.kernel
+def attention_backward_clear(alarm: Int64, scratch: Scratch) -> None:
+    store("global", alarm, [Int32(0)])
+    store("global", scratch.tile_counter, [Int32(0)])
+    store("global", scratch.slot_counter, [Int32(0)])
+
+
+@cute.kernel
+def attention_backward_prepare(config: cutlass.Constexpr[FusedBackward], scratch: Scratch, args: Backward) -> None:
+    _prepare(config, scratch, args)
+
+
+@cute.kernel
+def attention_backward_finish(config: cutlass.Constexpr[FusedBackward], scratch: Scratch, args: Backward) -> None:
+    _finish(config, scratch, args)
