@@ -63,11 +63,19 @@ def store(space: str, address: Int32 | Int64, values: list[Int32] | list[Float32
     )
 
 
-def copy_async(target: Int32, source: Int64, size: Int32, when: Boolean | None = None) -> None:
+def eviction_policy(turn: str) -> Int64:
+    """For lines that leave L2 "first", "last", or in their "normal" turn."""
+    instruction = f"createpolicy.fractional.L2::evict_{turn}.b64 {{$w0}};"
+    return cute.arch.inline_ptx(instruction, write_only_types=[Int64], has_side_effects=False)
+
+
+def copy_async(
+    target: Int32, source: Int64, size: Int32, when: Boolean | None = None, policy: Int64 | None = None
+) -> None:
     """Fill 16 bytes of shared memory: `size` from `source`, and the rest with zeros."""
-    cute.arch.inline_ptx(
-        "cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};", read_only_args=[target, source, size], predicate=when
-    )
+    hint, operand, policies = ("", "", []) if policy is None else (".L2::cache_hint", ", {$r3}", [policy])
+    instruction = f"cp.async.cg.shared.global{hint} [{{$r0}}], [{{$r1}}], 16, {{$r2}}{operand};"
+    cute.arch.inline_ptx(instruction, read_only_args=[target, source, size, *policies], predicate=when)
 
 
 def copy_bulk(target: Int32, source: Int64, size: int, barrier: Int32) -> None:

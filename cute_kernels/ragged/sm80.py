@@ -6,7 +6,7 @@ For decoding, a block is one warp and has no one to wait for. It refills each bu
 copy is always under way, and the SM's other blocks keep the memory busy.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cuda.bindings.driver as cuda
@@ -14,11 +14,11 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
-from ..common.access import copy_async, follow_previous_kernel
+from ..common.access import copy_async, eviction_policy, follow_previous_kernel
 from ..common.divisor import divide
 from ..common.fragments import ELEMENT_BYTES, by_rows, select
-from ..common.options import KeyTiles, boosted
-from ..common.tiles import Shared
+from ..common.options import KeyTiles, Options, boosted
+from ..common.tiles import Operand, Shared
 from ..instances import Sm80Ragged
 from ..sm80.forward import Block, launch_options
 from .arguments import Ragged, View
@@ -34,6 +34,7 @@ class Gatherer:
     tile: PackedTile
     source: View
     is_query: bool
+    policy: Int64 | None  # of L2
 
     def copy(self, first: Int32) -> None:
         layout, thread, lane = self.target.layout, Uint32(cute.arch.thread_idx()[0]), Uint32(cute.arch.lane_idx())
@@ -51,7 +52,8 @@ class Gatherer:
             for panel in range(layout.panels):
                 skipped = panel * layout.swizzle_bytes
                 present = (length - first - row > done) & (Int32(self.source.columns) * ELEMENT_BYTES - byte > skipped)
-                copy_async(target + panel * layout.panel_bytes, address + skipped, select(present, Int32(16), Int32(0)))
+                size = select(present, Int32(16), Int32(0))
+                copy_async(target + panel * layout.panel_bytes, address + skipped, size, policy=self.policy)
 
     def _address(self, row: Int32) -> Int64:
         return (self.tile.query_address if self.is_query else self.tile.key_address)(self.source, row)
@@ -65,37 +67,41 @@ class RaggedBlock(Block):
     def of(config: Sm80Ragged, tile: PackedTile) -> "RaggedBlock":
         dense = Block.at(config, tile.dense(), Int32(0), Int32(0), tile.tile.row)
         fields: dict[str, Any] = vars(dense) | {"options": tile.for_own_rows(dense.options), "tile": tile}
+        policy = select(tile.args.evicts_first != 0, eviction_policy("first"), eviction_policy("normal"))
         for name in "qkv":
-            fields[name] = Gatherer(
-                fields[name].target, fields[name].threads, tile, getattr(tile.args, name), name == "q"
-            )
+            copier, own = fields[name], policy if config.warps == 1 else None
+            fields[name] = Gatherer(copier.target, copier.threads, tile, getattr(tile.args, name), name == "q", own)
         return RaggedBlock(**fields)
 
     @cute.jit
     def run_alone(self) -> None:
         """`run` for a block of one warp. Each copy is a group, so waiting for all but one means the older."""
-        tiles, tile_keys = (
-            KeyTiles.of(self.config, self.args, self.sequence, self.head, self.row),
-            self.config.tile_keys,
-        )
+        tiles = KeyTiles.of(self.config, self.args, self.sequence, self.head, self.row)
         self.q.copy(self.row)
-        self._refill(self.k, tiles.first * tile_keys, Boolean(True))
-        self._refill(self.v, tiles.first * tile_keys, Boolean(True))
+        self._refill(self.k, tiles.first * self.config.tile_keys, Boolean(True))
+        self._refill(self.v, tiles.first * self.config.tile_keys, Boolean(True))
         _wait_for_older_copy()
         queries = self._read_queries()
+        # ptxas predicates the options' instructions, so that even idle ones would take half of each step.
+        if self.options.are_idle():
+            self._take_steps(tiles, queries, replace(self.options, general=False))
+        else:
+            self._take_steps(tiles, queries, self.options)
+        self._store()
 
+    @cute.jit
+    def _take_steps(self, tiles: KeyTiles, queries: tuple[Operand, ...], options: Options) -> None:
         for step in cutlass.range(tiles.count, unroll=1):
-            following, more = tiles.number(step + 1) * tile_keys, step + 1 < tiles.count
+            following, more = tiles.number(step + 1) * self.config.tile_keys, step + 1 < tiles.count
             _wait_for_older_copy()
             self._score(queries)
             self._refill(self.k, following, more)
-            self.options.apply(by_rows(self.bands[0].scores), tiles.entry(step))
+            options.apply(by_rows(self.bands[0].scores), tiles.entry(step))
             self._weigh(0, step)
-            self.options.drop(self.bands[0].weights, tiles.entry(step))
+            options.drop(self.bands[0].weights, tiles.entry(step))
             _wait_for_older_copy()
             self._gather()
             self._refill(self.v, following, more)
-        self._store()
 
     @cute.jit
     def _refill(self, gatherer: Gatherer, first: Int32, wanted: Boolean) -> None:

@@ -19,7 +19,7 @@ from ..exact.kernels import aligned_like, score_factors
 from .arguments import batch, check_counts, dense_indices, divisor, index_stand_ins, stand_in, view
 from .choice import Division, box_rows
 from .problem import Call, Problem
-from .splits import MOST_ROUNDING, Splits, choose_splits, claimed_bytes, early_blocks, even_splits
+from .splits import MOST_ROUNDING, Splits, choose_splits, claimed_bytes, early_blocks, even_splits, evicts_first
 
 ENTRY_BYTES = 16
 # The queries before the first offset and after the last count as sequences too.
@@ -126,6 +126,7 @@ class Pass:
             min(tickets, self.gpu.multiprocessors) if hopper else tickets,
             claimed_bytes(problem, instance, self.gpu),
             early_blocks(instance, self.gpu) if self._scheduled and self.division.whole is None else 0,
+            int(evicts_first(problem, self.gpu)),
         )
         return Launch(instance.name, arguments, None)
 

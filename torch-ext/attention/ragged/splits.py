@@ -16,6 +16,7 @@ ENOUGH_BLOCKS = 4
 MOST_ROUNDING = 8 / 5
 # Memory fills about so small a part of L2 while a schedule is made.
 PREFETCH_SHARES = 6
+EVICTING_L2S = 3
 RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
@@ -60,6 +61,12 @@ def claimed_bytes(problem: Problem, instance: ForwardInstance, gpu: Gpu) -> int:
 def early_blocks(instance: ForwardInstance, gpu: Gpu) -> int:
     """How many of a decode's blocks prefetch a step's keys."""
     return gpu.l2_bytes // PREFETCH_SHARES // (4 * instance.tile_keys * instance.head_dim) * _decodes(instance)
+
+
+def evicts_first(problem: Problem, gpu: Gpu) -> bool:
+    """Such keys push nothing else out of L2, but come a few percent slower. So it pays only while they are few."""
+    key_bytes = problem.k.shape[-2] * (problem.k.shape[-1] + problem.v.shape[-1]) * problem.k.dtype.itemsize
+    return problem.sequences * longest(problem)[1] * key_bytes <= EVICTING_L2S * gpu.l2_bytes
 
 
 def _decodes(instance: ForwardInstance) -> bool:
