@@ -81,6 +81,14 @@ def test_uses_mma_sync_and_asynchronous_copies(instance):
     assert spilled_bytes(instance) <= FEW_SPILLS
 
 
+@each([x for x in SM80_RAGGED if x.general])
+def test_a_general_ragged_kernel_has_a_second_loop_for_calls_without_options(instance):
+    code, each_loop = disassemble(cubin_of(instance)), 2 * instance.head_dim * instance.tile_keys // (16 * 8)
+    assert code.count("HMMA") == 2 * each_loop
+    # Some versions of ptxas give a copy with a cache policy an odd descriptor, which is an illegal instruction.
+    assert not re.search(r"desc\[UR(\d*[13579]|Z)\]", code)
+
+
 @each(FLOAT32_FORWARD + FLOAT32_RAGGED)
 def test_float32_takes_three_float16_products(instance):
     code, depth = disassemble(cubin_of(instance)), instance.head_dim + instance.value_dim

@@ -85,6 +85,17 @@ __device__ float across_lanes(float value, Combine combine) {
   return value;
 }
 
+// Over this lane and those before it.
+template <typename Integer>
+__device__ Integer warp_running_sum(Integer sum) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const Integer before = __shfl_up_sync(kWholeWarp, sum, distance);
+    if (threadIdx.x % 32 >= distance) sum += before;
+  }
+  return sum;
+}
+
 struct Sum {
   __device__ float operator()(float a, float b) const { return a + b; }
 };

@@ -131,11 +131,7 @@ __global__ __launch_bounds__(kMaxThreads, 1) void schedule_works(const __grid_co
     constexpr int kEach = kClasses / 32;
     int own = 0;
     for (int i = 0; i < kEach; ++i) own += sizes[threadIdx.x * kEach + i];
-    int end = own;
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(kWholeWarp, end, distance);
-      if (threadIdx.x >= distance) end += before;
-    }
+    const int end = warp_running_sum(own);
     for (int i = 0, start = end - own; i < kEach; start += sizes[threadIdx.x * kEach + i++])
       starts[threadIdx.x * kEach + i] = start;
   }

@@ -74,12 +74,7 @@ struct TokenFinder {
 
   __device__ static Sums running_sum(uint32_t own, uint32_t (&of_warps)[kTokenWarps]) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    uint32_t sum = own;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const uint32_t before = __shfl_up_sync(kWholeWarp, sum, distance);
-      if (lane >= distance) sum += before;
-    }
+    const uint32_t sum = warp_running_sum(own);
     if (lane == 31) of_warps[warp] = sum;
     __syncthreads();
     const uint32_t other = lane < kTokenWarps ? of_warps[lane] : 0;

@@ -15,6 +15,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
+from ..common.access import Policy
 from ..common.divisor import divide
 from ..common.fragments import (
     ELEMENT_BYTES,
@@ -179,7 +180,7 @@ class Band:
             for name, total in zip(self.block.gradients, self.sums, strict=True)
         ]
 
-    def store(self) -> None:
+    def store(self, policy: Policy = None) -> None:
         block, args, factors = self.block, self.block.args, [Float32(1.0)] * ROWS
         if not block.by_keys:
             queries = _queries(block, self.row)
@@ -187,7 +188,15 @@ class Band:
         for name, total in zip(block.gradients, self.sums, strict=True):
             scaled = [factor * (args.dropout.boost if name == "v" else args.scale) for factor in factors]
             packed = normalize(by_rows(total), scaled, element_type(block.config.dtype))
-            store_rows(packed, getattr(args, f"grad_{name}"), block.sequence, block.head, block.owned.run, self.row)
+            self._store_rows(packed, getattr(args, f"grad_{name}"), policy)
+
+    def _store_rows(self, packed: cute.Tensor, view: View, policy: Policy) -> None:
+        block, run, lane = self.block, self.block.owned.run, PackedStore.of_lane()
+        for row in range(ROWS):
+            index = self.row + first_row() + 8 * row
+            address = view.rows().at(block.sequence, run.first + index, block.head, ELEMENT_BYTES)
+            limit = select(index < run.length, Int32(view.columns) - lane.column, Int32(0))
+            lane.store_row(packed, row, address + Int64(lane.column * ELEMENT_BYTES), limit, policy)
 
     def _differentiate(
         self, step: Step, scores: cute.Tensor, grads: cute.Tensor, records: Int32, options: bool
@@ -222,15 +231,6 @@ class Band:
                 else:
                     self.totals[row] += share
                 scores[row, column], grads[row, column] = share, share * (grads[row, column] - record.delta)
-
-
-def store_rows(packed: cute.Tensor, view: View, sequence: Int32, head: Int32, run: Run, warp_row: Int32) -> None:
-    lane = PackedStore.of_lane()
-    for row in range(ROWS):
-        index = warp_row + first_row() + 8 * row
-        address = view.rows().at(sequence, run.first + index, head, ELEMENT_BYTES)
-        limit = select(index < run.length, Int32(view.columns) - lane.column, Int32(0))
-        lane.store_row(packed, row, address + Int64(lane.column * ELEMENT_BYTES), limit)
 
 
 def _queries(block: Block, warp_row: Int32) -> list[Query]:

@@ -3,6 +3,7 @@
 from cutlass import Int32
 from cutlass.experimental.cuda import TensorMap
 
+from ..common.access import Policy
 from ..common.tiles import Shared, TileLayout
 from ..ragged import boxes
 from ..sm90 import tma
@@ -32,7 +33,8 @@ def load_tiles(
     step: Step,
     stage: Int32 | int,
     barrier: Int32,
+    policy: Policy = None,
 ) -> None:
     for index, (source, tile) in enumerate(zip(maps, tiles, strict=True)):
         at = box_of(block, tensors, index, step, tile)
-        tma.load(source, tile.layout, at, tile.address + stage * tile.layout.stage_bytes, barrier)
+        tma.load(source, tile.layout, at, tile.address + stage * tile.layout.stage_bytes, barrier, policy)

@@ -1,11 +1,13 @@
 """Loads, stores and copies on plain addresses. Global ones are 64 bits wide, and shared ones 32."""
 
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
+
+Policy: TypeAlias = Int64 | int | None  # of L2's evictions
 
 
 class Rows(NamedTuple):
@@ -54,28 +56,38 @@ def load_shared_vector(address: Int32, kind: type[cutlass.Numeric]) -> list[cutl
     return list(cute.arch.inline_ptx(instruction, write_only_types=[kind] * 4, read_only_args=[address]))
 
 
-def store(space: str, address: Int32 | Int64, values: list[Int32] | list[Float32], when: Boolean | None = None) -> None:
-    """One, two or four 32-bit values, to "global" or "shared" memory."""
-    sources = ", ".join(f"{{$r{index + 1}}}" for index in range(len(values)))
-    vector = f".v{len(values)}" * (len(values) > 1)
-    cute.arch.inline_ptx(
-        f"st.{space}{vector}.b32 [{{$r0}}], {{{sources}}};", read_only_args=[address, *values], predicate=when
-    )
-
-
 def eviction_policy(turn: str) -> Int64:
-    """For lines that leave L2 "first", "last", or in their "normal" turn."""
+    """For lines that leave L2 "first", or in their "normal" turn."""
     instruction = f"createpolicy.fractional.L2::evict_{turn}.b64 {{$w0}};"
     return cute.arch.inline_ptx(instruction, write_only_types=[Int64], has_side_effects=False)
 
 
-def copy_async(
-    target: Int32, source: Int64, size: Int32, when: Boolean | None = None, policy: Int64 | None = None
+def access_memory(instruction: str, operands: list[Any], when: Boolean | None, policy: Policy) -> None:
+    """HINT marks where the instruction would say that it takes a policy."""
+    if isinstance(policy, Int64):
+        instruction, operands = f"{instruction}, {{$r{len(operands)}}}", [*operands, policy]
+    elif policy is not None:
+        instruction += f", {policy}"
+    hint = "" if policy is None else ".L2::cache_hint"
+    cute.arch.inline_ptx(instruction.replace("HINT", hint) + ";", read_only_args=operands, predicate=when)
+
+
+def store(
+    space: str,
+    address: Int32 | Int64,
+    values: list[Int32] | list[Float32],
+    when: Boolean | None = None,
+    policy: Policy = None,
 ) -> None:
+    """One, two or four 32-bit values, to "global" or "shared" memory."""
+    sources = ", ".join(f"{{$r{index + 1}}}" for index in range(len(values)))
+    vector = f".v{len(values)}" * (len(values) > 1)
+    access_memory(f"st.{space}HINT{vector}.b32 [{{$r0}}], {{{sources}}}", [address, *values], when, policy)
+
+
+def copy_async(target: Int32, source: Int64, size: Int32, when: Boolean | None = None, policy: Policy = None) -> None:
     """Fill 16 bytes of shared memory: `size` from `source`, and the rest with zeros."""
-    hint, operand, policies = ("", "", []) if policy is None else (".L2::cache_hint", ", {$r3}", [policy])
-    instruction = f"cp.async.cg.shared.global{hint} [{{$r0}}], [{{$r1}}], 16, {{$r2}}{operand};"
-    cute.arch.inline_ptx(instruction, read_only_args=[target, source, size, *policies], predicate=when)
+    access_memory("cp.async.cg.shared.globalHINT [{$r0}], [{$r1}], 16, {$r2}", [target, source, size], when, policy)
 
 
 def copy_bulk(target: Int32, source: Int64, size: int, barrier: Int32) -> None:

@@ -94,9 +94,9 @@ class Options:
     def first_key(self, entry: Int32) -> Int32:
         return (entry >> 1) * self.mask.tile_keys
 
-    def are_idle(self) -> cutlass.Boolean:
-        """Whether these rows would do as well without `general`. Not for a kernel that takes a mask."""
-        args, last_row = self.args, self.mask.warp_row + (WARP_ROWS - 1)
+    def are_idle(self, last_row: Int32) -> cutlass.Boolean:
+        """Whether the rows up to that one would do as well without `general`. Not for a kernel that takes a mask."""
+        args = self.args
         idle = (args.softcap == 0.0) & (args.dropout.seed == 0) & (args.visibility.first_key(last_row) <= 0)
         return idle if self.alibi is None else idle & ~self.alibi.used
 

@@ -6,7 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from .access import Rows, store
+from .access import Policy, Rows, access_memory, store
 from .fragments import ELEMENT_BYTES, ROWS, Dtype, first_column, first_row, make_packed, pack, select
 
 
@@ -31,16 +31,14 @@ class PackedStore(NamedTuple):
         lane = cute.arch.lane_idx()
         return PackedStore((lane & 1) != 0, (lane & 1) * 8 + (lane & 2) * 2)
 
-    def store_row(self, packed: cute.Tensor, row: int, address: Int64, limit: Int32) -> None:
+    def store_row(self, packed: cute.Tensor, row: int, address: Int64, limit: Int32, policy: Policy = None) -> None:
         """`address` is that of `column`, and the row has `limit` columns from there on."""
         for block in range(0, cute.size(packed, [1]), 2):
             left, right = packed[row, block], packed[row, block + 1]
             traded = cute.arch.shuffle_sync_bfly(select(self.odd, left, right), 1)
-            cute.arch.inline_ptx(
-                f"st.global.v2.b32 [{{$r0}} + {8 * block * ELEMENT_BYTES}], {{{{$r1}}, {{$r2}}}};",
-                read_only_args=[address, select(self.odd, traded, left), select(self.odd, right, traded)],
-                predicate=limit > 8 * block,
-            )
+            instruction = f"st.globalHINT.v2.b32 [{{$r0}} + {8 * block * ELEMENT_BYTES}], {{{{$r1}}, {{$r2}}}}"
+            operands = [address, select(self.odd, traded, left), select(self.odd, right, traded)]
+            access_memory(instruction, operands, limit > 8 * block, policy)
 
 
 def store_float_row(output: cute.Tensor, row: int, factor: Float32, address: Int64, limit: Int32) -> None:

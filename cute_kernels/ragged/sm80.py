@@ -14,10 +14,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
-from ..common.access import copy_async, eviction_policy, follow_previous_kernel
+from ..common.access import Policy, copy_async, eviction_policy, follow_previous_kernel
 from ..common.divisor import divide
 from ..common.fragments import ELEMENT_BYTES, by_rows, select
-from ..common.options import KeyTiles, Options, boosted
+from ..common.options import KeyTiles, boosted
 from ..common.tiles import Operand, Shared
 from ..instances import Sm80Ragged
 from ..sm80.forward import Block, launch_options
@@ -34,7 +34,7 @@ class Gatherer:
     tile: PackedTile
     source: View
     is_query: bool
-    policy: Int64 | None  # of L2
+    policy: Policy
 
     def copy(self, first: Int32) -> None:
         layout, thread, lane = self.target.layout, Uint32(cute.arch.thread_idx()[0]), Uint32(cute.arch.lane_idx())
@@ -82,23 +82,38 @@ class RaggedBlock(Block):
         self._refill(self.v, tiles.first * self.config.tile_keys, Boolean(True))
         _wait_for_older_copy()
         queries = self._read_queries()
-        # ptxas predicates the options' instructions, so that even idle ones would take half of each step.
-        if self.options.are_idle():
-            self._take_steps(tiles, queries, replace(self.options, general=False))
+        if self._needs_no_options():
+            self._without_options()._take_steps(tiles, queries)
         else:
-            self._take_steps(tiles, queries, self.options)
+            self._take_steps(tiles, queries)
         self._store()
 
     @cute.jit
-    def _take_steps(self, tiles: KeyTiles, queries: tuple[Operand, ...], options: Options) -> None:
+    def run_together(self) -> None:
+        if cutlass.const_expr(not self.config.general):
+            self.run()
+        elif self._needs_no_options():
+            self._without_options().run()
+        else:
+            self.run()
+
+    def _needs_no_options(self) -> Boolean:
+        return self.options.are_idle(self.row + (self.config.tile_rows - 1))
+
+    def _without_options(self) -> "RaggedBlock":
+        """ptxas predicates their instructions, so that even idle options would take half of each step."""
+        return replace(self, options=replace(self.options, general=False))
+
+    @cute.jit
+    def _take_steps(self, tiles: KeyTiles, queries: tuple[Operand, ...]) -> None:
         for step in cutlass.range(tiles.count, unroll=1):
             following, more = tiles.number(step + 1) * self.config.tile_keys, step + 1 < tiles.count
             _wait_for_older_copy()
             self._score(queries)
             self._refill(self.k, following, more)
-            options.apply(by_rows(self.bands[0].scores), tiles.entry(step))
+            self.options.apply(by_rows(self.bands[0].scores), tiles.entry(step))
             self._weigh(0, step)
-            options.drop(self.bands[0].weights, tiles.entry(step))
+            self.options.drop(self.bands[0].weights, tiles.entry(step))
             _wait_for_older_copy()
             self._gather()
             self._refill(self.v, following, more)
@@ -152,7 +167,7 @@ def attention_ragged_mma(config: cutlass.Constexpr[Sm80Ragged], args: Ragged) ->
         if cutlass.const_expr(config.warps == 1):
             block.run_alone()
         else:
-            block.run()
+            block.run_together()
 
 
 def start(config: Sm80Ragged, args: Ragged, stream: cuda.CUstream) -> None:

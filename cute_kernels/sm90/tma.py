@@ -6,7 +6,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 from cutlass.experimental.cuda import TensorMap, TensorMapL2Promotion, TensorMapSwizzle, create_tensor_map_tiled
 
-from ..common.access import Rows
+from ..common.access import Policy, Rows, access_memory
 from ..common.fragments import ELEMENT_BYTES
 from ..common.tiles import TileLayout
 
@@ -43,7 +43,13 @@ def make_map(
 
 
 def _each_panel(
-    instruction: str, source: TensorMap, layout: TileLayout, at: Coordinates, address: Int32, *more: Int32
+    instruction: str,
+    source: TensorMap,
+    layout: TileLayout,
+    at: Coordinates,
+    address: Int32,
+    *more: Int32,
+    policy: Policy = None,
 ) -> None:
     """In the instruction, RANK, BOX, SHARED and BARRIER stand for the operands."""
     rank = 1 + len(at)
@@ -58,23 +64,25 @@ def _each_panel(
         instruction = instruction.replace(name, text)
     for panel in range(layout.panels):
         box = [source.get_ptr(), Int32(panel * layout.panel_columns), *at]
-        cute.arch.inline_ptx(instruction, read_only_args=[*box, address + panel * layout.panel_bytes, *more])
+        access_memory(instruction, [*box, address + panel * layout.panel_bytes, *more], None, policy)
 
 
-def load(source: TensorMap, layout: TileLayout, at: Coordinates, address: Int32, barrier: Int32) -> None:
+def load(
+    source: TensorMap, layout: TileLayout, at: Coordinates, address: Int32, barrier: Int32, policy: Policy = None
+) -> None:
     """Start a load that counts its bytes on `barrier`."""
     copy = "cp.async.bulk.tensor.RANK.shared::cluster.global.mbarrier::complete_tx::bytes"
-    _each_panel(f"{copy} SHARED, BOX, BARRIER;", source, layout, at, address, barrier)
+    _each_panel(f"{copy}HINT SHARED, BOX, BARRIER", source, layout, at, address, barrier, policy=policy)
 
 
-def prefetch(source: TensorMap, layout: TileLayout, at: Coordinates) -> None:
+def prefetch(source: TensorMap, layout: TileLayout, at: Coordinates, policy: Policy = None) -> None:
     """Bring a tile into L2."""
-    _each_panel("cp.async.bulk.prefetch.tensor.RANK.L2.global BOX;", source, layout, at, Int32(0))
+    _each_panel("cp.async.bulk.prefetch.tensor.RANK.L2.globalHINT BOX", source, layout, at, Int32(0), policy=policy)
 
 
 def store(target: TensorMap, layout: TileLayout, at: Coordinates, address: Int32) -> None:
     """Start a store, as one bulk group. What lies past the tensor's end is dropped."""
-    _each_panel("cp.async.bulk.tensor.RANK.global.shared::cta.bulk_group BOX, SHARED;", target, layout, at, address)
+    _each_panel("cp.async.bulk.tensor.RANK.global.shared::cta.bulk_group BOX, SHARED", target, layout, at, address)
     cute.arch.cp_async_bulk_commit_group()
 
 

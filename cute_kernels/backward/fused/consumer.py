@@ -30,7 +30,7 @@ from ...sm90 import wgmma
 from ..arguments import Backward
 from ..block import Band, Block, Step
 from .memory import WARPGROUPS, Memory, Work
-from .scratch import FLOAT_BYTES, PIECE_COLUMNS, Scratch, piece_of, vector_offset
+from .scratch import EVICT_FIRST, FLOAT_BYTES, PIECE_COLUMNS, Scratch, piece_of, vector_offset
 
 
 @dataclass(frozen=True)
@@ -70,18 +70,17 @@ class Consumer:
         self._add_to_sums(piece, slices.slot(memory.config, work.origin, step))
         cute.arch.sync_warp()
         memory.added_ring.free(tiles)
-        band.store()
+        band.store(EVICT_FIRST)
         return use + 1
 
     def _block(self, work: Work) -> Block:
         return Block.at(self.memory.config, self.args, "kv", work.sequence, work.head, work.row)
 
-    def _start_product(self, index: int, use: Uint32) -> cute.Tensor:
+    def _start_product(self, result: cute.Tensor, index: int, use: Uint32, accumulate: bool = False) -> None:
         """Sᵀ, or dPᵀ."""
-        memory, result = self.memory, make_accumulator(self.memory.config.step_queries)
-        left, right = memory.owned[index], memory.streamed[index]
-        wgmma.product(result, left, right, a_stage=self.warp >> 2, b_stage=memory.ring.stage(use), wait=False)
-        return result
+        memory = self.memory
+        stages = {"a_stage": self.warp >> 2, "b_stage": memory.ring.stage(use)}
+        wgmma.product(result, memory.owned[index], memory.streamed[index], **stages, accumulate=accumulate, wait=False)
 
     def _start_sum(self, total: cute.Tensor, left: cute.Tensor, index: int, use: Uint32) -> None:
         right = replace(self.memory.streamed[index], transposed=True)
@@ -90,26 +89,15 @@ class Consumer:
     def _take_step(self, band: Band, step: Step, last_slot: Int32 | None, use: Uint32) -> None:
         memory, (grad_k, grad_v) = self.memory, band.sums
         memory.ring.wait_filled(use)
-        scores, grads = self._start_product(0, use), self._start_product(1, use)
-        wgmma.wait_for_products(1)
-        self._weigh(by_rows(scores), use)
-        self._hide(band, step, by_rows(scores))
-        wgmma.wait_for_products()
-        self._differentiate(by_rows(scores), by_rows(grads), use)
-        rounded, weights = self._round(grads), self._round(scores)
-        # With longer steps, ptxas would find no registers for that, and make each product wait.
-        early = cute.size(scores) <= 32
-        if early:
-            self._start_sum(grad_v, weights, 1, use)
+        weights, rounded = self._differentiate(band, step, use, last_slot is None)
         memory.grads_ring.wait_freed(use)
         own = self._grads(use, self.warp >> 2)
         store_operand(rounded, own.layout, own.address, (self.warp & 3) * WARP_ROWS)
         piece = None if last_slot is None else self._start_piece(use - 1)
-        if not early:
-            self._start_sum(grad_v, weights, 1, use)
+        self._start_sum(grad_v, weights, 1, use)
         self._start_sum(grad_k, rounded, 0, use)
         if piece is not None:
-            wgmma.wait_for_products(1 if early else 2)
+            wgmma.wait_for_products(2)
         cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
         memory.grads_ring.free(use)
@@ -118,35 +106,62 @@ class Consumer:
         wgmma.wait_for_products()
         memory.ring.free(use)
 
+    def _differentiate(self, band: Band, step: Step, use: Uint32, first: bool) -> tuple[cute.Tensor, cute.Tensor]:
+        """Pᵀ and dSᵀ, rounded."""
+        scores, grads = (make_accumulator(self.memory.config.step_queries) for _ in range(2))
+        # Then no load stands between a product and its use. In a long or a first step, ptxas would add waits.
+        early = cute.size(scores) <= 32 and not first
+        if early:
+            grads.fill(-0.0)
+            self._subtract_deltas(by_rows(grads), use)
+        self._start_product(scores, 0, use)
+        self._start_product(grads, 1, use, accumulate=early)
+        shifts = self._terms(use, 0) if early else []
+        wgmma.wait_for_products(1)
+        self._weigh(by_rows(scores), shifts or self._terms(use, 0))
+        self._hide(band, step, by_rows(scores))
+        wgmma.wait_for_products()
+        if not early:
+            self._subtract_deltas(by_rows(grads), use)
+        for index in range(cute.size(grads)):
+            grads[index] *= scores[index]
+        rounded = self._round(grads)
+        return self._round(scores), rounded
+
     def _terms(self, use: Uint32, which: int) -> list[Float32]:
         """For each of this thread's columns."""
         queries = self.memory.config.step_queries
         own = self.memory.terms(use) + (which * queries + 2 * first_column()) * FLOAT_BYTES
         return [x for done in range(0, queries, 16) for x in load_shared_vector(own + done * FLOAT_BYTES, Float32)]
 
-    def _weigh(self, scores: cute.Tensor, use: Uint32) -> None:
+    def _subtract_deltas(self, grads: cute.Tensor, use: Uint32) -> None:
+        for column, delta in enumerate(self._terms(use, 1)):
+            for row in range(ROWS):
+                grads[row, column] -= delta
+
+    def _weigh(self, scores: cute.Tensor, shifts: list[Float32]) -> None:
         scale = self.args.scale * LOG2_E
-        for column, shift in enumerate(self._terms(use, 0)):
+        for column, shift in enumerate(shifts):
             for row in range(ROWS):
                 scores[row, column] = cute.math.exp2(scores[row, column] * scale + shift, fastmath=True)
 
     @cute.jit
     def _hide(self, band: Band, step: Step, weights: cute.Tensor) -> None:
         visibility, zero = band.block.visibility, Float32(0.0)
-        if step.row < visibility.first_key(band.row + (WARP_ROWS - 1)):
-            visibility.hide_before_window(weights, band.row, step.row, zero)
-        if step.row + band.block.step_rows > visibility.key_count(band.row):
-            visibility.hide(weights, band.row, step.row, zero)
+        starts_early = step.row < visibility.first_key(band.row + (WARP_ROWS - 1))
+        ends_late = step.row + band.block.step_rows > visibility.key_count(band.row)
         # A key past the end scores 0, which may be far above the lse.
-        if band.row + WARP_ROWS > visibility.queries:
-            for index in cutlass.range_constexpr(cute.size(weights)):
-                present = band.row + first_row() + 8 * (index % ROWS) < visibility.queries
-                weights[index] = select(present, weights[index], zero)
-
-    def _differentiate(self, weights: cute.Tensor, grads: cute.Tensor, use: Uint32) -> None:
-        for column, delta in enumerate(self._terms(use, 1)):
-            for row in range(ROWS):
-                grads[row, column] = weights[row, column] * (grads[row, column] - delta)
+        lacks_keys = band.row + WARP_ROWS > visibility.queries
+        # Most steps then take one branch, and not three.
+        if starts_early | ends_late | lacks_keys:
+            if starts_early:
+                visibility.hide_before_window(weights, band.row, step.row, zero)
+            if ends_late:
+                visibility.hide(weights, band.row, step.row, zero)
+            if lacks_keys:
+                for index in cutlass.range_constexpr(cute.size(weights)):
+                    present = band.row + first_row() + 8 * (index % ROWS) < visibility.queries
+                    weights[index] = select(present, weights[index], zero)
 
     def _round(self, values: cute.Tensor) -> cute.Tensor:
         return normalize(by_rows(values), [Float32(1.0)] * ROWS, element_type(self.memory.config.dtype))

@@ -15,7 +15,7 @@ from ..arguments import Backward
 from ..block import Block, Step
 from ..copies import Maps, box_of, load_tiles
 from .memory import WARPGROUPS, Memory
-from .scratch import Scratch, terms_bytes
+from .scratch import EVICT_FIRST, Scratch, terms_bytes
 
 
 class Grid(NamedTuple):
@@ -84,7 +84,8 @@ class Producer:
     def _prefetch_owned(self, block: Block) -> None:
         for place in self._owned_places(block):
             for index, tile in enumerate(self.memory.owned):
-                tma.prefetch(self.maps[index], tile.layout, box_of(block, block.owned, index, place, tile))
+                box = box_of(block, block.owned, index, place, tile)
+                tma.prefetch(self.maps[index], tile.layout, box, EVICT_FIRST)
 
     def _load_owned(self, block: Block, origin: Int32, use: Uint32) -> None:
         tiles, ring, slices = self.memory.owned, self.memory.owned_ring, self.scratch.slices
@@ -93,7 +94,7 @@ class Producer:
         store("shared", self.memory.work, [block.sequence, block.head, block.row, origin])
         ring.expect(use, 2 * tiles[0].layout.bytes)
         for index, place in enumerate(self._owned_places(block)):
-            load_tiles(block, self.maps[:2], tiles, block.owned, place, index, ring.filled(use))
+            load_tiles(block, self.maps[:2], tiles, block.owned, place, index, ring.filled(use), EVICT_FIRST)
 
     def _load_step(self, block: Block, origin: Int32, step: Step, use: Uint32) -> None:
         memory, ring, size = self.memory, self.memory.ring, terms_bytes(self.memory.config)

@@ -28,6 +28,9 @@ PIECE_COLUMNS = 64
 PIECE_BYTES = WARP_ROWS * PIECE_COLUMNS * FLOAT_BYTES
 PIECE_VECTORS = PIECE_BYTES // (32 * VECTOR_BYTES)  # of a lane
 SUMS_BYTES = WARPS * PIECE_BYTES
+# The sums should stay in L2, so K, V and the gradients, which pass through it once, are marked to leave it first.
+# This is `eviction_policy("first")` on Hopper, which would take registers that the producer lacks.
+EVICT_FIRST = 0x12F0 << 48
 
 
 def terms_bytes(config: FusedBackward) -> int:

@@ -10,7 +10,7 @@ from ...common.access import load_if, store
 from ...common.fragments import ELEMENT_BYTES, ROWS, WARP_ROWS, element_type, pack, select
 from ...instances import WARPGROUP_ROWS, FusedBackward
 from ..arguments import Backward
-from .scratch import PIECE_COLUMNS, VECTOR_BYTES, piece_of
+from .scratch import EVICT_FIRST, PIECE_COLUMNS, VECTOR_BYTES, piece_of
 
 
 def row_offset(row: int) -> Int32:
@@ -44,5 +44,5 @@ class Target(NamedTuple):
             for half in range(ROWS):
                 low, high = (x * args.scale for x in vector[2 * half : 2 * half + 2])
                 word = pack(low, high, element_type(config.dtype))
-                store("global", address + 8 * half * stride, [word], rows > row + 8 * half)
+                store("global", address + 8 * half * stride, [word], rows > row + 8 * half, EVICT_FIRST)
             address += stride

@@ -142,7 +142,7 @@ def _fused_arguments(task: Task, instance: FusedBackward, plan: Plan, gpu: Gpu) 
     key_tiles = task.slots(keys, instance.tile_rows) // batch
     head_slots = task.slots(queries, instance.step_queries) // batch
     count, slots = batch * grad_heads, heads // grad_heads * head_slots
-    held, rows = min(plan.held, count), slots * instance.step_queries
+    held, rows = plan.held, slots * instance.step_queries
     terms, targets, sums, progress = 2 * count * rows, 4 * count * slots, instance.head_dim * held * rows, 2 * count
     scratch = map(task.lse.new_empty, (terms, targets, sums, 1, 1, progress))
     grid = (min(gpu.multiprocessors, count * key_tiles), plan.section)

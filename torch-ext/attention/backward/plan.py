@@ -9,12 +9,14 @@ from typing import NamedTuple
 from .._gpu import Gpu
 from .._instances import ARCHS, BACKWARD, FUSED_BACKWARD, BackwardInstance, FusedBackward
 from .._operand import dtype_name
-from .._tiling import L2_SHARES, ceil_div
+from .._tiling import ceil_div
 from ..exact.problem import UNBOUNDED
 from .task import Task
 
 # By head size. If a query sees fewer, clearing and rounding the float32 sums costs more than the products saved.
 MIN_FUSED_KEYS = {64: 192, 128: 896}
+# The same, where the sums that are held at one time fit L2.
+MIN_CACHED_KEYS = {64: 128, 128: 480}
 # The sums are padded to whole steps, and may grow by this much.
 MAX_PADDING = 2
 # The fused kernel multiplies the scale by log2(e).
@@ -42,10 +44,12 @@ def make_plan(task: Task, scale: float, family: str, gpu: Gpu) -> Plan:
     parts = choose_parts(task, gpu)
     if family == "sm90" and not (task.general or task.deterministic) and abs(scale) < MAX_FUSED_SCALE:
         fused = next((x for x in FUSED_BACKWARD if x.dtype == dtype and x.head_dim >= widest), None)
-        if fused and gains_by_fusing(task, fused, parts, gpu):
-            section = choose_section(task, fused, parts, gpu)
-            held = max(held_slices(task, fused, section, gpu), section)
-            return Plan(fused, _ordered("sm80", arch, dtype, widest, False), parts, section, held)
+        if fused:
+            section, slices = choose_section(task, fused, gpu), len(call.k) * call.k.shape[2] * parts
+            held = min(max(held_slices(task, fused, section, gpu), section), slices)
+            plan = Plan(fused, _ordered("sm80", arch, dtype, widest, False), parts, section, held)
+            if gains_by_fusing(task, fused, plan, gpu):
+                return plan
     return Plan(None, _ordered(family, arch, dtype, widest, task.general), parts)
 
 
@@ -66,27 +70,24 @@ def choose_parts(task: Task, gpu: Gpu) -> int:
     return min((parts for parts in range(1, group + 1) if group % parts == 0), key=time)
 
 
-def gains_by_fusing(task: Task, instance: FusedBackward, parts: int, gpu: Gpu) -> bool:
-    (batch, queries, _, _), (_, keys, kv_heads, _) = task.call.q.shape, task.call.k.shape
-    padded = task.slots(queries, instance.step_queries) * instance.step_queries
+def gains_by_fusing(task: Task, instance: FusedBackward, plan: Plan, gpu: Gpu) -> bool:
+    (batch, queries, heads, _), (_, keys, kv_heads, _) = task.call.q.shape, task.call.k.shape
+    padded, grad_heads = task.slots(queries, instance.step_queries) * instance.step_queries, kv_heads * plan.parts
     # Otherwise the ordered kernel for Q has work for SMs that would idle.
-    fills_the_gpu = kv_heads * parts * task.slots(keys, instance.tile_rows) >= gpu.multiprocessors
-    enough_keys = _seen_keys(task) >= MIN_FUSED_KEYS[instance.head_dim]
-    return fills_the_gpu and enough_keys and padded <= MAX_PADDING * batch * queries
+    fills_the_gpu = grad_heads * task.slots(keys, instance.tile_rows) >= gpu.multiprocessors
+    sums_bytes = 4 * instance.head_dim * heads * padded * plan.held / (batch * grad_heads)
+    fewest_keys = (MIN_CACHED_KEYS if sums_bytes <= gpu.l2_bytes else MIN_FUSED_KEYS)[instance.head_dim]
+    return fills_the_gpu and _seen_keys(task) >= fewest_keys and padded <= MAX_PADDING * batch * queries
 
 
-def choose_section(task: Task, instance: FusedBackward, parts: int, gpu: Gpu) -> int:
-    call = task.call
-    if not call.causal and call.window_right == UNBOUNDED:
-        return 1
-    # Q, the output's gradient, and the sums.
-    streamed = call.q.shape[1] * call.q.shape[2] // (call.k.shape[2] * parts) * instance.head_dim * (2 + 2 + 4)
-    return max(gpu.l2_bytes // L2_SHARES // streamed, _running_slices(task, instance, gpu))
+def choose_section(task: Task, instance: FusedBackward, gpu: Gpu) -> int:
+    even = not task.call.causal and task.call.window_right == UNBOUNDED
+    return 1 if even else _running_slices(task, instance, gpu)
 
 
 def held_slices(task: Task, instance: FusedBackward, section: int, gpu: Gpu) -> int:
-    """Enough that no tile waits for its slice's room."""
-    return 2 * (section + _running_slices(task, instance, gpu))
+    """With fewer, tiles would wait for their room. With more, the sums would leave L2 between their uses."""
+    return section + 2 * _running_slices(task, instance, gpu)
 
 
 def _running_slices(task: Task, instance: FusedBackward, gpu: Gpu) -> int:
