@@ -9,11 +9,13 @@ BUILDER := $(BIN)/python -m builder $(if $(PORTABLE),--portable)
 CPP := $(shell find csrc tests torch-ext -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 # Without torch's caching allocator, each tensor's bounds are an allocation's. Under the sanitizer, freed memory does
-# not come back, some 170 MB a test, so the tests run in several processes, one after another.
+# not come back, some 170 MB a test, so the tests run in PARTS processes, JOBS of them at once.
 PARTS ?= 16
-sanitize = for part in $$(seq $(PARTS)); do \
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(1) --kernel-name kns=attention --error-exitcode 1 \
-	$(BIN)/python -m pytest -m "gpu and edge" --part $$part/$(PARTS) || exit; done
+JOBS ?= 1
+in_parts = seq $(1) | xargs -P $(JOBS) -I @ $(2) $(BIN)/python -m pytest -q --part @/$(1)
+sanitize = $(call in_parts,$(PARTS),env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	compute-sanitizer --tool $(1) --kernel-name kns=attention --error-exitcode 1) \
+	-m "gpu and edge" $$(grep -l mark.edge tests/test_*.py)
 
 .PHONY: demo test build release publish stage wheel bench memcheck stress lint format hooks clean
 
@@ -48,7 +50,7 @@ memcheck: build
 
 stress: memcheck
 	$(call sanitize,synccheck)
-	$(BIN)/python -m pytest --stress -m "gpu and (seeds or stress)"
+	$(call in_parts,$(JOBS)) --stress -m "gpu and (seeds or stress)" $$(grep -lE "mark.(seeds|stress)" tests/test_*.py)
 
 lint: $(VENV)
 	$(BIN)/ruff check
