@@ -1,4 +1,9 @@
-"""The fused kernel, which is persistent, and the launch of those around it."""
+"""The fused kernel, which is persistent, and the launch of those around it.
+
+Warps
+    Warpgroup 0 gives up its registers. Its warps are the producer, the reporter and two recyclers.
+    Warpgroups 1 and 2 are the consumers.
+"""
 
 import cuda.bindings.driver as cuda
 import cutlass

@@ -86,6 +86,6 @@ def _zero(target: Int64) -> None:
 
 def _read_rows(staged: Int32) -> Iterator[list[Float32]]:
     for row in range(PIECE_VECTORS):
-        # Otherwise ptxas reads ahead, and runs out of registers.
+        # The first makes the other lanes' copies visible. The others keep ptxas from reading ahead, and spilling.
         cute.arch.sync_warp()
         yield load_shared_vector(staged + _swizzle(row_offset(row % 2)) + row // 2 * 8 * VECTOR_BYTES, Float32)

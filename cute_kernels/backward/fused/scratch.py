@@ -6,7 +6,7 @@ in all. Slots of queries are numbered through the slices, head by head.
 Terms      for each slot: each query's -lse*log2(e), and then each one's delta. A lane's four of every 16 lie together.
 Targets    for each slot: a `Target`, in 16 bytes
 Sums       of Q's gradient, in float32. A slot has a piece of 16 x 64 for each consumer warp, in the order of its
-           registers. There is room for `held` slices; each later one takes the place of the one so far before it.
+           registers. There is room for `held` slices; slice n takes the place of slice n - held.
 Counters   the tiles that were taken, and the slots that were taken to be emptied
 Progress   for each slice: its tiles that have added their share, and its slots that were emptied
 """
