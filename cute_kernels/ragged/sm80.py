@@ -43,17 +43,23 @@ class Gatherer:
         length = self.tile.rows if self.is_query else self.tile.tile.span.keys
         row, byte = Int32(thread // lanes), Int32(thread % lanes) * 16
         found = Int32(thread // 32 * warp_rows + lane // warp_rows * block_rows + lane % warp_rows)
+        # The swizzle repeats every eight rows.
+        targets = {done: self._target(row + done, byte) for done in range(0, 8, block_rows)}
         for turn, done in enumerate(range(0, layout.rows, block_rows)):
             if turn % lanes == 0:
                 own = self._address(first + done + found)
             address = cute.arch.shuffle_sync(own, Int32(lane // lanes) + turn % lanes * warp_rows) + Int64(byte)
-            # The swizzle repeats every eight rows.
-            target = self.target.address + layout.offset(row + done % 8, byte) + done // 8 * 8 * layout.swizzle_bytes
+            target = targets[done % 8] + done // 8 * 8 * layout.swizzle_bytes
             for panel in range(layout.panels):
                 skipped = panel * layout.swizzle_bytes
                 present = (length - first - row > done) & (Int32(self.source.columns) * ELEMENT_BYTES - byte > skipped)
                 size = select(present, Int32(16), Int32(0))
                 copy_async(target + panel * layout.panel_bytes, address + skipped, size, policy=self.policy)
+
+    def _target(self, row: Int32, byte: Int32) -> Int32:
+        """The shuffle hides the uniform term. With that and a policy, ptxas makes an illegal instruction of a copy."""
+        address = self.target.address + self.target.layout.offset(row, byte)
+        return address if self.policy is None else cute.arch.shuffle_sync(address, cute.arch.lane_idx())
 
     def _address(self, row: Int32) -> Int64:
         return (self.tile.query_address if self.is_query else self.tile.key_address)(self.source, row)

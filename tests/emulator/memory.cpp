@@ -57,7 +57,7 @@ struct Box {
 void load_box(Thread& t, const Operands& x) {
   const Box box(t, x, 2, t.address(x, 0));
   std::memset(t.block->shared(box.shared, box.bytes(), 128), kNan, box.bytes());
-  t.block->transfers.push_back([box, &block = *t.block, &barrier = barrier_at(t, t.address(x, x.size() - 2))] {
+  t.block->transfers.push_back([box, &block = *t.block, &barrier = barrier_at(t, t.address(x, 4 + box.map.rank))] {
     box.each(block, [](uint8_t* to, uint8_t* from) { from ? std::memcpy(to, from, 2) : std::memset(to, 0, 2); });
     barrier.update(0, -int64_t(box.bytes()));
   });
