@@ -12,7 +12,7 @@ from .common.arguments import Forward
 from .common.dropout import Dropout
 from .common.mask import Mask
 from .common.output import Results
-from .common.tile_order import TileOrder
+from .common.tile_order import Tail, TileOrder
 from .common.visibility import Visibility
 from .float32 import forward as float32
 from .instances import Float32Forward, ForwardInstance, Sm80Forward, Sm90Forward
@@ -73,6 +73,8 @@ def launch(
     row_tiles: Int64,
     section: Int64,
     blocks: Int64,
+    whole_tiles: Int64,
+    pieces: Int64,
     scale: Float32,
     scale_log2: Float32,
     softcap: Float32,
@@ -92,6 +94,7 @@ def launch(
         Results(out_rows, lse, Int32(heads), Int32(queries)),
         Visibility(Int32(queries), Int32(keys), Int32(diagonal), Int32(lowest)),
         TileOrder(Int32(sequences * heads), Int32(heads), Int32(row_tiles), Int32(section), drawn),
+        Tail(Int32(whole_tiles), Int32(pieces)),
         Int32(heads // kv_heads),
         scale,
         scale_log2,

@@ -69,6 +69,11 @@ class Sm90Forward(_Scoped):
         return (self.q_in_registers or self.q_stages > 1) and self.scope != WINDOWED
 
     @property
+    def cuts_tiles(self) -> bool:
+        """Whether the last round's tiles can be cut by rows."""
+        return self.scope == PLAIN and not self.ragged
+
+    @property
     def name(self) -> str:
         return _forward_name(self)
 

@@ -14,6 +14,11 @@ def test_runs_the_dense_kernels(lib, emulated, strategy, dim, dtype):
     assert sum(name.startswith(strategy) for name in emulated) == 3
 
 
+@pytest.mark.parametrize(("heads", "queries", "dim"), [(1, 200, 64), (7, 330, 64), (7, 512, 64), (7, 250, 256)])
+def test_runs_cut_tiles(lib, emulated, heads, queries, dim):
+    check(lib, *make_qkv("cpu", 1, queries, 300, heads, 1, dim), strategy="sm90")
+
+
 @pytest.mark.parametrize("strategy", ["sm90", "sm80"])
 def test_finds_an_access_out_of_bounds(lib, emulated, emulator, monkeypatch, strategy):
     launch = emulator.launch

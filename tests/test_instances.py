@@ -6,7 +6,7 @@ import pytest
 import torch
 from oracle import check, make_qkv, randn
 
-from cute_kernels.instances import FORWARD, PLAIN
+from cute_kernels.instances import FORWARD, PLAIN, SM90_FORWARD
 
 pytestmark = pytest.mark.gpu
 INSTANCES = [instance for instance in FORWARD if instance.arch == "9.0a"]
@@ -49,6 +49,24 @@ def test_ragged_shapes(lib, inputs):
         for causal in (False, True):
             check(lib, *inputs(1, queries, keys, 7, 7), causal=causal)
     check(lib, *inputs(3, 300, 500, 4, 2), causal=True, scale=-3.0)
+
+
+@pytest.mark.edge
+@each([instance for instance in SM90_FORWARD if instance.cuts_tiles])
+def test_cutting_tiles_changes_no_bit(lib, internal, monkeypatch, instance, inputs):
+    def attend(tensors, cut, pieces):
+        def forced(self, work, schedule, gpu):
+            return schedule._replace(blocks=3), internal("_tail").Tail(schedule.tiles - cut, pieces)
+
+        monkeypatch.setattr(internal("_tail").Cutter, "cut", forced)
+        forget_plans(internal)
+        return check(lib, *tensors)
+
+    for queries in (instance.tile_rows + 1, 2 * instance.tile_rows - 70, 2 * instance.tile_rows):
+        tensors = inputs(1, queries, 300, 4, 2)
+        whole = attend(tensors, 0, 1)
+        for cut, pieces in ((1, 2), (4, 2), (3, instance.warpgroups)):
+            assert all(map(torch.equal, attend(tensors, cut, pieces), whole))
 
 
 def patchy_bias(dtype):

@@ -85,7 +85,10 @@ def test_random_plans_cover_their_problem_and_use_every_instance(lib, internal, 
         assert instance.value_dim >= (min(value_dim, 128) if dtype == torch.float32 else value_dim)
         assert instance.scope >= (GENERAL if options["softcap"] else WINDOWED if options["window"] else PLAIN)
         assert 0 <= schedule.row_tiles * instance.tile_rows - queries < instance.tile_rows
-        assert schedule.blocks in (min(schedule.tiles, 132), schedule.tiles * method.splits)
+        pieces = (schedule.tiles - method.tail.whole) * method.tail.pieces
+        assert 0 <= pieces <= 132
+        assert pieces == 0 or (instance.cuts_tiles and 1 < method.tail.pieces <= instance.warpgroups)
+        assert schedule.blocks in (min(method.tail.whole + pieces, 132), schedule.tiles * method.splits)
         assert method.splits <= max(8, 9 * 132 // schedule.tiles)
         assert 1 <= schedule.section <= batch * kv_heads * group
         used.add(instance.name)
@@ -116,6 +119,12 @@ def test_a_mask_s_lists_are_broadcast_like_it(lib, shape, causal, lists):
     for given in (mask, mask.expand(2, 4, 1024, 1024)):
         text = str(lib.explain(*make_qkv("meta", 2, 1024, 1024), mask=given, causal=causal))
         assert f"read in place; a first launch lists the key tiles that it leaves, in {lists * 9 * 4} bytes" in text
+
+
+@pytest.mark.parametrize(("heads", "causal", "cut"), [(34, False, 4), (34, True, 0), (33, False, 0), (60, False, 0)])
+def test_a_last_round_that_would_leave_most_sms_idle_is_cut(lib, heads, causal, cut):
+    text = str(lib.explain(*make_qkv("meta", 1, 512, 512, heads, heads, 256), causal=causal))
+    assert f"{4 * heads} of 128 queries, in steps of 80 keys{f'; the last {cut} are cut in 2' * (cut > 0)}\n" in text
 
 
 def test_a_small_problem_gets_small_tiles(lib):

@@ -8,7 +8,7 @@ from .access import Rows
 from .dropout import Dropout
 from .mask import Mask
 from .output import Results
-from .tile_order import TileOrder
+from .tile_order import Tail, TileOrder
 from .visibility import Visibility
 
 
@@ -19,6 +19,7 @@ class Forward(NamedTuple):
     results: Results
     visibility: Visibility
     order: TileOrder
+    tail: Tail  # only for kernels that cut tiles
     group_size: Int32  # query heads for each key head
     scale: Float32
     scale_log2: Float32

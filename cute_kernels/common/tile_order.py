@@ -6,6 +6,7 @@ last rows come first: under a causal mask they are the longest, and the short on
 
 from typing import NamedTuple
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
@@ -47,3 +48,22 @@ class TileOrder(NamedTuple):
 
     def draw(self) -> Int32:
         return cute.arch.atomic_add(self.counter, Int32(1), sem="relaxed", scope="gpu")
+
+
+class Tail(NamedTuple):
+    """Each tile after the first `whole` is cut into `pieces` of rows, so that the last round occupies more SMs."""
+
+    whole: Int32
+    pieces: Int32
+
+    def tickets(self, tiles: Int32) -> Int32:
+        return self.whole + (tiles - self.whole) * self.pieces
+
+    def cut(self, ticket: Int32, warpgroups: int) -> tuple[Int32, Int32, Int32]:
+        """A ticket's tile, and the range of that tile's warpgroups that it stands for."""
+        pieces = Uint32(select(ticket < self.whole, Int32(1), self.pieces))
+        past = Uint32(cutlass.max(ticket - self.whole, 0))
+        size = (pieces + (warpgroups - 1)) // pieces
+        first = Int32(past % pieces * size)
+        tile = cutlass.min(ticket, self.whole) + Int32(past // pieces)
+        return tile, first, cutlass.min(first + Int32(size), warpgroups)

@@ -69,6 +69,7 @@ class Ragged(NamedTuple):
             results=UNUSED,
             visibility=visibility,
             order=UNUSED,
+            tail=UNUSED,
             group_size=Int32(self.group.value),
             scale=self.scale,
             scale_log2=self.scale_log2,

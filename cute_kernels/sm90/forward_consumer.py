@@ -40,7 +40,7 @@ class Consumer:
         scores = make_accumulator(config.tile_keys)
         done = Uint32(0)  # tiles
         use = Uint32(0)  # key tiles
-        following, use = self._reach_window(memory.receive(done), use)
+        following, use = self._reach_window(self._receive(done), use)
         self._open(scores, q, following.key_tiles, done, use)
         wgmma.wait_for_products()
         while following.key_tiles > 0:
@@ -61,7 +61,7 @@ class Consumer:
                 if tiles < work.key_tiles:
                     wgmma.wait_for_products()
                     self._skip(last, use)
-                following = memory.receive(done)
+                following = self._receive(done)
                 self._open(scores, q, following.key_tiles, done, use)
                 wgmma.wait_for_products(1)
                 memory.v_ring.free(last, tiles == work.key_tiles)
@@ -70,13 +70,22 @@ class Consumer:
                 wgmma.wait_for_products()
                 # Skip first: the producer names the next tile only near this one's end.
                 self._skip(last, use)
-                following = memory.receive(done)
+                following = self._receive(done)
                 self._store(work, output, softmax)
                 following, use = self._reach_window(following, use)
                 self._open(scores, q, following.key_tiles, done, use)
             wgmma.wait_for_products()
         # Shared memory must outlive the stores that read it.
         cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    def _receive(self, done: Uint32) -> AnyWork:
+        """An idle warpgroup gets rows past the end, for which it computes one step and stores nothing."""
+        work = self.memory.receive(done)
+        if not self.config.cuts_tiles:
+            return work
+        idle = work.row & (WARPGROUP_ROWS - 1)
+        busy = self.warpgroup + idle < self.config.warpgroups
+        return work._replace(row=select(busy, work.row - idle, self.args.visibility.queries))
 
     @cute.jit
     def _open(self, scores: cute.Tensor, q: cute.Tensor, key_tiles: Int32, done: Uint32, use: Uint32) -> None:

@@ -20,7 +20,10 @@ LOADING_WARPS = 3  # of a ragged kernel
 
 
 class Work(NamedTuple):
-    """One block's tile. A `key_tiles` of 0 ends the kernel."""
+    """One block's tile. A `key_tiles` of 0 ends the kernel.
+
+    As it is sent, the low bits of `row` count the last warpgroups that a cut leaves idle, so it fits one vector.
+    """
 
     sequence: Int32
     head: Int32

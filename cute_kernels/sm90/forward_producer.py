@@ -53,17 +53,24 @@ class Producer:
     @cute.jit
     def _announce(self, ticket: Int32, done: Uint32) -> Work:
         """Tell the consumers their next tile, or that there is none."""
-        work = Work(Int32(0), Int32(0), Int32(0), Int32(0))
-        if ticket < self.args.order.tiles():
-            work = self._locate(ticket)
+        work, idle = Work(Int32(0), Int32(0), Int32(0), Int32(0)), Int32(0)
+        if ticket < self._tickets():
+            work, idle = self._locate(ticket)
             self._prefetch_q(work)
-        self.memory.send(done, work)
+        self.memory.send(done, work._replace(row=work.row + idle))
         return work
 
-    def _locate(self, ticket: Int32) -> Work:
-        sequence, head, row_tile = self.args.order.locate(ticket)
-        work = Work(sequence, head, row_tile * self.config.tile_rows, Int32(0))
-        return work._replace(key_tiles=self._key_tiles(work).count)
+    def _tickets(self) -> Int32:
+        tiles = self.args.order.tiles()
+        return self.args.tail.tickets(tiles) if self.config.cuts_tiles else tiles
+
+    def _locate(self, ticket: Int32) -> tuple[Work, Int32]:
+        """Also returns how many warpgroups it leaves idle."""
+        groups = self.config.warpgroups
+        tile, first, end = self.args.tail.cut(ticket, groups) if self.config.cuts_tiles else (ticket, 0, groups)
+        sequence, head, row_tile = self.args.order.locate(tile)
+        work = Work(sequence, head, (row_tile * groups + first) * WARPGROUP_ROWS, Int32(0))
+        return work._replace(key_tiles=self._key_tiles(work).count), Int32(groups - (end - first))
 
     def _key_tiles(self, work: Work) -> KeyTiles:
         return KeyTiles.of(self.config, self.args, work.sequence, work.head, work.row)

@@ -6,8 +6,9 @@ import math
 from functools import cache
 
 from .._gpu import Gpu
-from .._instances import ARCHS, FORWARD, GENERAL, PLAIN, WINDOWED, Float32Forward, ForwardInstance
+from .._instances import ARCHS, FORWARD, GENERAL, PLAIN, WINDOWED, Float32Forward, ForwardInstance, Sm90Forward
 from .._operand import dtype_name
+from .._tail import Cutter
 from .._tiling import MAX_COUNT, Workload, ceil_div
 from .problem import Problem
 
@@ -19,6 +20,8 @@ START_NS = 1500
 MAX_SPLIT_ROUNDS = 3
 # Rounding errors grow with the steps that one block sums, so longer sums are split even on a full GPU.
 ACCURATE_STEPS, MAX_ACCURACY_SPLITS = 2048, 8
+# The share of a Hopper tile's time that goes with its busy warpgroups.
+SCALING_SHARE = 0.7
 
 
 def workload(problem: Problem, tile_rows: int) -> Workload:
@@ -43,9 +46,22 @@ def choose_instance(problem: Problem, family: str, gpu: Gpu) -> tuple[ForwardIns
         if isinstance(instance, Float32Forward):
             cost, splits = _best_split(instance, work, gpu)
         else:
-            cost, splits = work.busiest_scores(gpu, instance.tile_rows, instance.tile_keys) / instance.speed, 1
+            cost, splits = relative_time(instance, work, gpu), 1
         choices.append((cost, instance, splits))
     return min(choices, key=lambda choice: choice[0])[1:]
+
+
+def relative_time(instance: ForwardInstance, work: Workload, gpu: Gpu) -> float:
+    """Of a 16-bit kernel, in scores of the tiling whose speed is 1."""
+    time = work.busiest_scores(gpu, instance.tile_rows, instance.tile_keys) / instance.speed
+    cutter = cutter_of(instance)
+    return time * cutter.time_share(work, gpu) if cutter else time
+
+
+def cutter_of(instance: ForwardInstance) -> Cutter | None:
+    if isinstance(instance, Sm90Forward) and instance.cuts_tiles:
+        return Cutter(instance.warpgroups, SCALING_SHARE / instance.warpgroups)
+    return None
 
 
 @cache

@@ -13,8 +13,9 @@ from .._checks import FLOAT32
 from .._gpu import Gpu, address, find_kernel, launch
 from .._instances import ARCHS, Combine, Float32Forward, ForwardInstance, Sm90Forward
 from .._operand import ALIGNMENT, Operand, contiguous_strides, in_reach
+from .._tail import Tail
 from .._tiling import MAX_COUNT, Schedule, ceil_div, round_up
-from .choice import choose_instance, workload
+from .choice import choose_instance, cutter_of, workload
 from .dropout import dropout_integers
 from .masks import NO_MASK, MaskReader
 from .problem import Call, Problem
@@ -31,6 +32,7 @@ class Kernel:
     gpu: Gpu
     instance: ForwardInstance
     schedule: Schedule
+    tail: Tail
     splits: int
     copied: tuple[bool, ...]  # for Q, K, V and the output: whether it goes through an aligned buffer
     mask: MaskReader | None
@@ -71,12 +73,15 @@ class Kernel:
         if isinstance(instance, Sm90Forward):
             order = "drawn from a counter" if schedule.dynamic else "in a fixed order"
             grid += f" of {instance.warpgroups} consumer warpgroups; tiles {order}"
+        tiles = f"{schedule.tiles} of {instance.tile_rows} queries, in steps of {instance.tile_keys} keys"
+        if self.tail.pieces > 1:
+            tiles += f"; the last {schedule.tiles - self.tail.whole} are cut in {self.tail.pieces}"
         copied = [copy_note(self.copied)] * (True in self.copied)
         copied += [f"K and V, split into pairs of float16 in {self._image_bytes} bytes"] * bool(self._image_bytes)
         return {
             "kernel": instance.name + f", once for each {instance.value_dim} columns of V" * (passes > 1),
             **({"mask": str(self.mask)} if self.mask else {}),
-            "tiles": f"{schedule.tiles} of {instance.tile_rows} queries, in steps of {instance.tile_keys} keys",
+            "tiles": tiles,
             "grid": grid,
             "splits": str(self.splits),
             "padding": padding_note(self.problem.q, self.problem.v, instance, passes),
@@ -129,6 +134,7 @@ class Kernel:
         _, keys, kv_heads, value_dim = problem.v.shape
         q, k, v, out = map(self._strides, (problem.q, problem.k, problem.v, problem.out), self.copied)
         options = (*(self.mask.integers if self.mask else NO_MASK), *problem.bounds(), self.splits)
+        order = (schedule.row_tiles, schedule.section, schedule.blocks, *self.tail)
         passes = []
         for first in range(0, value_dim, step):
             columns = min(value_dim - first, step)
@@ -145,7 +151,7 @@ class Kernel:
                 stored,
             )
             written = out if self.splits == 1 else (heads * queries * stored, stored, queries * stored)
-            integers = (*sizes, *q, *k, *v, *written, *options, schedule.row_tiles, schedule.section, schedule.blocks)
+            integers = (*sizes, *q, *k, *v, *written, *options, *order)
             combining = (*out, stored, self.splits, sequences, queries, heads) if self.splits > 1 else ()
             passes.append((first * problem.q.dtype.itemsize, integers, combining))
         return passes
@@ -162,7 +168,9 @@ class Kernel:
 def plan_kernel(problem: Problem, family: str, gpu: Gpu) -> Kernel:
     instance, splits = choose_instance(problem, family, gpu)
     key_bytes = (problem.k.shape[3] + problem.v.shape[3]) * problem.q.dtype.itemsize
-    schedule = workload(problem, instance.tile_rows).schedule(gpu, instance.tile_rows, key_bytes)
+    work, cutter = workload(problem, instance.tile_rows), cutter_of(instance)
+    schedule = work.schedule(gpu, instance.tile_rows, key_bytes)
+    schedule, tail = cutter.cut(work, schedule, gpu) if cutter else (schedule, Tail(schedule.tiles))
     if not isinstance(instance, Sm90Forward):
         schedule = schedule._replace(blocks=schedule.tiles * splits, dynamic=False)
     elif problem.mask is not None:
@@ -178,7 +186,7 @@ def plan_kernel(problem: Problem, family: str, gpu: Gpu) -> Kernel:
     writes_in_place = problem.out_shape[3] % vector == 0 and (problem.out is None or in_reach(problem.out))
     copied = (*(odd or not in_reach(x) for x, odd in zip(problem[:3], ragged)), not writes_in_place)
     mask = problem.mask and MaskReader(problem, problem.mask, instance, gpu)
-    return Kernel(problem, gpu, instance, schedule, splits, copied, mask)
+    return Kernel(problem, gpu, instance, schedule, tail, splits, copied, mask)
 
 
 def padding_note(q: Operand, v: Operand, instance: ForwardInstance, passes: int) -> str:

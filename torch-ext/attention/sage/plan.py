@@ -11,6 +11,7 @@ from .._gpu import HOPPER, OLDEST, Capability, Gpu
 from .._instances import PLAIN, SM90_FORWARD
 from .._operand import Operand, dtype_name
 from .._tiling import Workload
+from ..exact.choice import relative_time
 from ..exact.problem import MAX_HEAD_DIM
 from .formats import HALVES, HEAD_DIMS, Arithmetic
 from .pipeline import Recipe
@@ -134,6 +135,6 @@ def _quantizing_pays(problem: Problem, gpu: Gpu, head_dim: int, arithmetic: Arit
         return QUANTIZING_US + moved / (MMA_BYTES_PER_US * gpu.multiprocessors) + attending < exact
     exact_dim = min(size for size in EXACT_SCORES_PER_US if size >= max(q_columns, v_columns))
     plain = (x for x in SM90_FORWARD if x.head_dim == exact_dim and x.scope == PLAIN)
-    exact_scores = min(work.busiest_scores(gpu, x.tile_rows, x.tile_keys) / x.speed for x in plain)
+    exact_scores = min(relative_time(x, work, gpu) for x in plain)
     attending = choose_tiling("fp8", head_dim, work, gpu)[0].microseconds(work, gpu)
     return QUANTIZING_US + moved / BYTES_PER_US + attending < exact_scores / EXACT_SCORES_PER_US[exact_dim]

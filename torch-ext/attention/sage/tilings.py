@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from functools import lru_cache
 from typing import NamedTuple
 
 from .._gpu import Gpu
 from .._instances import WARPGROUP_ROWS
-from .._tiling import Schedule, Workload, ceil_div
+from .._tail import Cutter, Tail
+from .._tiling import Schedule, Workload
 
 # More than an exact tile's, because Q is quantized first.
 OVERHEAD_KEYS = 320
-# The share of a tile's time that each idle consumer saves.
 IDLE_SAVING = 0.23
-
-
-class Tail(NamedTuple):
-    """Each tile after the first `whole` is cut into `pieces` of rows, so that the last round occupies more SMs."""
-
-    whole: int
-    pieces: int = 1
 
 
 class Tiling(NamedTuple):
@@ -36,25 +28,15 @@ class Tiling(NamedTuple):
 
     def microseconds(self, work: Workload, gpu: Gpu) -> float:
         scores = work.busiest_scores(gpu, self.rows, self.keys, OVERHEAD_KEYS)
-        schedule, tail = self.order(work, gpu)
-        last_round = self._share(ceil_div(self.rows, tail.pieces))
-        return scores * (1 - (1 - last_round) / ceil_div(schedule.tiles, gpu.multiprocessors)) / self.scores_per_us
+        return scores * self._cutter.time_share(work, gpu) / self.scores_per_us
 
     def order(self, work: Workload, gpu: Gpu) -> tuple[Schedule, Tail]:
         schedule = work.schedule(gpu, self.rows, self.head_dim * (2 if self.values == "fp8" else 3))
-        tiles, sms = schedule.tiles, gpu.multiprocessors
-        # Blocks that draw their tiles make use of the time that a head's short last tile saves.
-        saved = work.slices * (1 - self._share((work.queries - 1) % self.rows + 1)) if schedule.dynamic else 0
-        left = math.ceil(tiles - saved) % sms
-        pieces = min(sms // max(left, 1), ceil_div(min(self.rows, work.queries), WARPGROUP_ROWS))
-        # Causal tiles end with the shortest, which fill the gaps.
-        if work.causal or left == 0 or pieces == 1:
-            return schedule, Tail(tiles)
-        return schedule._replace(blocks=min(tiles + left * (pieces - 1), sms)), Tail(tiles - left, pieces)
+        return self._cutter.cut(work, schedule, gpu)
 
-    def _share(self, rows: int) -> float:
-        """The time of a tile that has so many rows, over a full one's."""
-        return 1 - IDLE_SAVING * ((self.rows - rows) // WARPGROUP_ROWS)
+    @property
+    def _cutter(self) -> Cutter:
+        return Cutter(self.rows // WARPGROUP_ROWS, IDLE_SAVING)
 
 
 # As csrc/sage/attention_wgmma.cu lists them.
