@@ -8,7 +8,7 @@ from .peers import BASELINE, SAGE, SAGE_FP16
 
 Row = dict[str, Any]
 
-_FASTER = "the faster of FP8 and exact"
+_FASTER, _BEST = "the faster of FP8 and exact", "best peer"
 _OVERHEADS = {
     "host_us": ("Host time of a tiny call", "{:.1f} µs"),
     "host_with_autograd_us": ("The same when an input requires gradients", "{:.1f} µs"),
@@ -74,7 +74,7 @@ def _with_shares(
 
 
 def _beside_peers(rows: list[Row], peak: Peak | None) -> str:
-    return _throughput(rows, [("ours", peer) for peer in _names(rows)[1:]], ("ours", BASELINE), peak)
+    return _throughput(rows, [("ours", peer) for peer in (_BEST, *_names(rows)[1:])], ("ours", _BEST), peak)
 
 
 def _throughput(
@@ -102,7 +102,7 @@ def _throughput(
     summaries = []
     for ours, peer in pairs:
         if ratios := _ratios(rows, ours, peer):
-            mark = "*" * any(peer in row["carried"] for row in rows)
+            mark = "*" * any(peer in (name, _BEST) for row in rows for name in row["carried"])
             summaries.append(_summary(f"{ours} / {peer}{mark}", ratios))
     header = [*map(str.capitalize, labels), "B", "S", "Heads", "D", "Causal", *names, " / ".join(headline)]
     rates = [(row["tflops"][headline[0]], 0.0) for row in rows]
@@ -213,6 +213,8 @@ def _ratios(rows: list[Row], ours: str, peer: str) -> list[float]:
     speeds = [row["tflops"] for row in rows]
     if peer == _FASTER:
         return [x[ours] / max(x["FP8"], x["exact"]) for x in speeds]
+    if peer == _BEST:
+        return [x[ours] / max(speed for name, speed in x.items() if name != ours) for x in speeds]
     return [x[ours] / x[peer] for x in speeds if peer in x]
 
 

@@ -38,6 +38,13 @@ def test_a_peer_is_carried_over_only_where_it_was_recorded_and_not_timed(monkeyp
     assert text.count(r"ours / FA3\*: 1.00") == text.count("| M | 32 | 1024 |") == 2
 
 
+def test_the_best_peer_is_each_row_s_own_and_is_marked_if_any_was_carried():
+    speeds = [{"ours": 600, "cuDNN": 150, "FA3": 100}, {"ours": 600, "cuDNN": 300, "FA3": 600}]
+    for carried, mark in (([], ""), (["FA3"], r"\*")):
+        rows = [{**asdict(GRID[0]), "tflops": x, "carried": carried} for x in speeds]
+        assert f"- ours / best peer{mark}: 2.00, worst row 1.00" in report.tables(MACHINE | {"shapes": [rows]})
+
+
 def test_float32_is_compared_with_the_faster_route():
     rows = [
         {"sizes": [1, 2, 3], "ours": 10, "efficient": efficient, "matmuls": 80, "error": 3e-7, "scratch": 0}
