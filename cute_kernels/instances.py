@@ -207,6 +207,7 @@ class FusedBackward(BackwardInstance):
     """One kernel for all three gradients. It adds to Q's in any order."""
 
     module, family, tile_rows = "backward.fused", "sm90", 128
+    wide: ClassVar[bool] = False
 
     general: bool = False
 
@@ -217,6 +218,12 @@ class FusedBackward(BackwardInstance):
     @property
     def name(self) -> str:
         return f"sm90_fused_backward_{self.dtype}_d{self.head_dim}"
+
+
+class WideFusedBackward(FusedBackward):
+    """Its warpgroups share the keys, and each sums one of their gradients."""
+
+    tile_rows, wide = 80, True
 
 
 @dataclass(frozen=True)
@@ -357,7 +364,9 @@ BACKWARD = (
 )
 
 FUSED_BACKWARD = tuple(
-    FusedBackward("9.0a", dtype, dim, FusedBackward.tile_rows, 8192 // dim) for dtype in HALVES for dim in (64, 128)
+    kind("9.0a", dtype, dim, kind.tile_rows, queries)
+    for dtype in HALVES
+    for kind, dim, queries in ((FusedBackward, 64, 128), (FusedBackward, 128, 64), (WideFusedBackward, 256, 64))
 )
 
 FORWARD: tuple[ForwardInstance, ...] = (*SM90_FORWARD, *SM80_FORWARD, *FLOAT32_FORWARD)

@@ -50,6 +50,10 @@ def load_if(
     return list(values) if count > 1 else [values]
 
 
+def load_shared(address: Int32, kind: type[cutlass.Numeric]) -> cutlass.Numeric:
+    return cute.arch.inline_ptx("ld.shared.b32 {$w0}, [{$r0}];", write_only_types=[kind], read_only_args=[address])
+
+
 def load_shared_vector(address: Int32, kind: type[cutlass.Numeric]) -> list[cutlass.Numeric]:
     """Four 32-bit values."""
     instruction = "ld.shared.v4.b32 {{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];"

@@ -67,6 +67,12 @@ def pack(low: Float32, high: Float32, dtype: Dtype) -> Int32:
     )
 
 
+def transposed(word: Int32) -> Int32:
+    """A warp's 8x8 block of packed values, with rows and columns exchanged."""
+    instruction = "movmatrix.sync.aligned.m8n8.trans.b16 {$w0}, {$r0};"
+    return cute.arch.inline_ptx(instruction, write_only_types=[Int32], read_only_args=[word])
+
+
 def unpack(word: Int32, dtype: Dtype) -> list[Float32]:
     if dtype is cutlass.BFloat16:
         return [(word << 16).bitcast(Float32), (word & -(2**16)).bitcast(Float32)]

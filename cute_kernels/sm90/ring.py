@@ -48,9 +48,11 @@ class Ring:
             f"mbarrier.arrive.expect_tx.shared.b64 _, [{{$r0}}], {size};", read_only_args=[self.filled(use)]
         )
 
-    def publish(self, use: Uint32) -> None:
+    def publish(self, use: Uint32, when: Boolean | None = None) -> None:
         """The stage was filled by this thread's own stores."""
-        cute.arch.inline_ptx("mbarrier.arrive.shared.b64 _, [{$r0}];", read_only_args=[self.filled(use)])
+        cute.arch.inline_ptx(
+            "mbarrier.arrive.shared.b64 _, [{$r0}];", read_only_args=[self.filled(use)], predicate=when
+        )
 
     def wait_filled(self, use: Uint32) -> None:
         _wait(self.filled(use), self._parity(use))

@@ -97,6 +97,15 @@ Action move_matrices(bool storing, bool transposed) {
   };
 }
 
+void transpose(Thread& t, const Operands& x) {
+  uint32_t words[32] = {};
+  for (int i = 0; i < 64; ++i) {
+    const int source = i % 8 * 8 + i / 8;
+    words[i / 2] |= ((&t)[source / 2].get(x[1]) >> source % 2 * 16 & 0xffff) << i % 2 * 16;
+  }
+  for (int lane = 0; lane < 32; ++lane) (&t)[lane].set(x[0], words[lane]);
+}
+
 }  // namespace
 
 Action warp_collective(const Opcode& op) {
@@ -105,6 +114,7 @@ Action warp_collective(const Opcode& op) {
   if (op.is("mma.sync.aligned.m16n8k16.row.col.f32")) return mma(bfloat);
   if ((op.is("ldmatrix") || op.is("stmatrix")) && op.has("x4"))
     return move_matrices(op.is("stmatrix"), op.has("trans"));
+  if (op.is("movmatrix")) return transpose;
   if (op.is("bar.warp.sync") || op.is("wgmma") || op.is("setmaxnreg")) return [](Thread&, const Operands&) {};
   if (op.is("elect.sync")) {
     return [](Thread& t, const Operands& x) {

@@ -1,4 +1,4 @@
-"""The fused kernel's consumers: two warpgroups of 64 keys each.
+"""The fused kernel's consumers up to head size 128: two warpgroups of 64 keys each.
 
 In each step, both leave their dSᵀ in shared memory. One step later, each takes half of dS·K, over all 128 keys, and
 adds it to Q's sums. So neither waits for the other, and one's exponentials run under the other's products.
@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint32
+from cutlass import Float32, Int32, Uint32
 
 from ...common.access import load_shared_vector
 from ...common.fragments import (
@@ -29,8 +29,8 @@ from ...common.tiles import Shared, store_operand
 from ...sm90 import wgmma
 from ..arguments import Backward
 from ..block import Band, Block, Step
-from .memory import WARPGROUPS, Memory, Work
-from .scratch import EVICT_FIRST, FLOAT_BYTES, PIECE_COLUMNS, Scratch, piece_of, vector_offset
+from .memory import Memory, Work, panel_of
+from .scratch import EVICT_FIRST, FLOAT_BYTES, PIECE_COLUMNS, WARPGROUPS, Scratch, piece_of
 
 
 @dataclass(frozen=True)
@@ -176,22 +176,9 @@ class Consumer:
         piece, k = make_accumulator(PIECE_COLUMNS), self.memory.owned[0]
         down, across = piece_of(self.memory.config, self.warp >> 2)
         for half in range(WARPGROUPS):
-            keys = replace(k, address=k.address + half * k.layout.stage_bytes)
-            left, right = _panel(self._grads(use, half), down), _panel(keys, across)
+            left, right = panel_of(self._grads(use, half), down), panel_of(k, across, half)
             wgmma.product(piece, left, right, accumulate=half > 0, wait=False)
         return piece
 
     def _add_to_sums(self, piece: cute.Tensor, slot: Int32) -> None:
-        """Straight from the registers: a bulk addition would go through shared memory, which is busy enough."""
-        target = self.scratch.sums_of(slot, self.warp) + Int64(vector_offset(0))
-        for index in range(0, cute.size(piece), 4):
-            cute.arch.inline_ptx(
-                "red.global.add.v4.f32 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};",
-                read_only_args=[target + 32 * index * FLOAT_BYTES, *(piece[index + x] for x in range(4))],
-            )
-
-
-def _panel(tile: Shared, index: Int32) -> Shared:
-    """64 columns of one stage, to be summed over its rows."""
-    layout = replace(tile.layout, columns=PIECE_COLUMNS, stages=1)
-    return Shared(layout, tile.address + index * layout.panel_bytes, transposed=True)
+        self.scratch.add(self.memory.config, slot, self.warp, piece)

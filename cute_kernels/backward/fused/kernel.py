@@ -17,11 +17,12 @@ from ...sm90.forward_memory import WARPS_PER_GROUP
 from ..arguments import Backward
 from ..copies import describe_all
 from .consumer import Consumer
-from .memory import RECYCLERS, WARPGROUPS, Memory
+from .memory import RECYCLERS, Memory
 from .passes import attention_backward_clear, attention_backward_finish, attention_backward_prepare
 from .producer import Grid, Producer
 from .recycler import Recycler, report_tiles
-from .scratch import WARPS, Scratch
+from .scratch import WARPGROUPS, WARPS, Scratch
+from .wide_consumer import KeyConsumer, ValueConsumer
 
 
 @cute.kernel
@@ -53,7 +54,12 @@ def attention_backward_fused(
     else:
         cute.arch.setmaxregister_increase(REGISTERS[WARPGROUPS][1])
         if wanted:
-            Consumer(memory, scratch, args, warp - WARPS_PER_GROUP).run()
+            if cutlass.const_expr(not config.wide):
+                Consumer(memory, scratch, args, warp - WARPS_PER_GROUP).run()
+            elif warp < 2 * WARPS_PER_GROUP:
+                ValueConsumer(memory, scratch, args, warp - WARPS_PER_GROUP).run()
+            else:
+                KeyConsumer(memory, scratch, args, warp - 2 * WARPS_PER_GROUP).run()
 
 
 @cute.jit

@@ -1,8 +1,9 @@
 """The fused kernel's shared memory.
 
-K | V | stages of Q | stages of grad_out | two buffers of dSᵀ | the recyclers' pieces | stages of the terms | the `Work`
-that K and V belong to | barriers: a `Ring` for K, V and their work, one for dSᵀ, one for added tiles, and one for the
-stages
+K | V | stages of Q | stages of grad_out | dS | P | P in float32 | the recyclers' pieces | stages of the terms |
+the `Work` that K and V belong to | a `Ring` of barriers for each of `Memory`'s
+
+Only a wide kernel keeps P here. The others have two buffers of dSᵀ, and one ring for both Q and grad_out.
 """
 
 from dataclasses import dataclass, replace
@@ -17,11 +18,9 @@ from ...common.fragments import element_type
 from ...common.tiles import Shared, TileLayout, shared_base, shared_total
 from ...instances import WARPGROUP_ROWS, FusedBackward
 from ...sm90.ring import Ring
-from .scratch import PIECE_BYTES, VECTOR_BYTES, WARPS, terms_bytes
+from .scratch import PIECE_BYTES, PIECE_COLUMNS, VECTOR_BYTES, WARPGROUPS, WARPS, terms_bytes
 
-WARPGROUPS = FusedBackward.tile_rows // WARPGROUP_ROWS
-STAGES = 3
-RECYCLERS, STAGED_PIECES = 2, 3
+RECYCLERS = 2
 # The reporter frees a tile's work only after it has seen the tile before, so the consumers are at most so far ahead.
 ADDED_STAGES = 2
 
@@ -33,30 +32,55 @@ class Work(NamedTuple):
     origin: Int32  # where the sums of the sequence's first slot would lie, in its first head
 
 
+def staged_pieces(config: FusedBackward) -> int:
+    """Of each recycler."""
+    return 1 if config.wide else 3
+
+
+def panel_of(tile: Shared, index: Int32 | int, stage: Int32 | int = 0) -> Shared:
+    """64 columns of one stage, to be summed over its rows."""
+    layout = replace(tile.layout, columns=PIECE_COLUMNS, stages=1)
+    return Shared(layout, tile.address + stage * tile.layout.stage_bytes + index * layout.panel_bytes, transposed=True)
+
+
 def _layouts(config: FusedBackward) -> list[TileLayout]:
-    owned = TileLayout(element_type(config.dtype), WARPGROUP_ROWS, config.head_dim, WARPGROUPS)
+    """Of K, V, Q, grad_out, dS and P."""
+    streamed = TileLayout(element_type(config.dtype), config.step_queries, config.head_dim)
+    if config.wide:
+        owned, scores = replace(streamed, rows=config.tile_rows), replace(streamed, columns=config.tile_rows)
+        return [owned, owned, replace(streamed, stages=2), streamed, scores, scores]
+    owned = replace(streamed, rows=WARPGROUP_ROWS, stages=WARPGROUPS)
     grads = replace(owned, columns=config.step_queries, stages=2 * WARPGROUPS)
-    return [owned] * 2 + [replace(owned, rows=config.step_queries, stages=STAGES)] * 2 + [grads]
+    return [owned, owned, *[replace(streamed, stages=3)] * 2, grads, replace(grads, stages=0)]
+
+
+def _ring_stages(config: FusedBackward) -> tuple[int, ...]:
+    return 1, 1, ADDED_STAGES, _layouts(config)[2].stages, int(config.wide), int(config.wide)
 
 
 def _regions(config: FusedBackward) -> list[int]:
-    tiles, rings = (x.bytes for x in _layouts(config)), map(Ring.bytes, (1, 1, ADDED_STAGES, STAGES))
-    return [*tiles, RECYCLERS * STAGED_PIECES * PIECE_BYTES, STAGES * terms_bytes(config), VECTOR_BYTES, *rings]
+    layouts = _layouts(config)
+    others = (RECYCLERS * staged_pieces(config) * PIECE_BYTES, layouts[2].stages * terms_bytes(config), VECTOR_BYTES)
+    return [*(x.bytes for x in layouts), 2 * layouts[-1].bytes, *others, *map(Ring.bytes, _ring_stages(config))]
 
 
 @dataclass(frozen=True)
 class Memory:
     config: FusedBackward
-    owned: tuple[Shared, ...]  # K and V; a stage is a warpgroup's
+    owned: tuple[Shared, ...]  # K and V; unless wide, a stage is a warpgroup's
     streamed: tuple[Shared, ...]  # Q and grad_out
-    grads: Shared  # a stage is a warpgroup's, in one of the two buffers
+    grads: Shared  # unless wide, a stage is a warpgroup's, in one of the two buffers
+    weights: Shared
+    passed: Int32
     pieces: Int32
     all_terms: Int32
     work: Int32
-    owned_ring: Ring
-    grads_ring: Ring  # only its `freed` barrier, at which the consumers meet
-    added_ring: Ring  # likewise; they arrive once a tile's sums are added
-    ring: Ring
+    owned_ring: Ring  # K, V and their work
+    grads_ring: Ring  # unless wide, only its `freed` barrier, at which the consumers meet
+    added_ring: Ring  # only its `freed` barrier; the consumers arrive once a tile's sums are added
+    ring: Ring  # Q and the terms
+    grad_out_ring: Ring
+    weights_ring: Ring
 
     @staticmethod
     def layouts(config: FusedBackward) -> list[TileLayout]:
@@ -70,14 +94,16 @@ class Memory:
     @staticmethod
     def of(config: FusedBackward) -> "Memory":
         starts = accumulate(_regions(config)[:-1], initial=shared_base())
-        *addresses, pieces, terms, work, owned, met, added, ring = starts
-        k, v, q, grad_out, grads = (Shared(*pair) for pair in zip(_layouts(config), addresses, strict=True))
-        rings = (Ring(owned, 1), Ring(met, 1), Ring(added, ADDED_STAGES), Ring(ring, STAGES))
-        return Memory(config, (k, v), (q, grad_out), grads, pieces, terms, work, *rings)
+        k, v, q, grad_out, grads, weights = (Shared(layout, next(starts)) for layout in _layouts(config))
+        passed, pieces, terms, work = (next(starts) for _ in range(4))
+        rings = (Ring(*pair) for pair in zip(starts, _ring_stages(config), strict=True))
+        return Memory(config, (k, v), (q, grad_out), grads, weights, passed, pieces, terms, work, *rings)
 
     def initialize(self) -> None:
         self.owned_ring.initialize(WARPS + 1)
-        for ring in (self.grads_ring, self.added_ring, self.ring):
+        for ring in (self.grads_ring, self.weights_ring):
+            ring.initialize(WARPS, WARPS // WARPGROUPS)
+        for ring in (self.added_ring, self.ring, self.grad_out_ring):
             ring.initialize(WARPS)
 
     def receive(self, use: Uint32) -> Work:
@@ -86,7 +112,8 @@ class Memory:
         return Work(*map(cute.arch.make_warp_uniform, load_shared_vector(self.work, Int32)))
 
     def staged(self, recycler: Int32, use: Int32) -> Int32:
-        return self.pieces + (recycler * STAGED_PIECES + Int32(Uint32(use) % STAGED_PIECES)) * PIECE_BYTES
+        count = staged_pieces(self.config)
+        return self.pieces + (recycler * count + Int32(Uint32(use) % count)) * PIECE_BYTES
 
     def terms(self, use: Uint32) -> Int32:
         return self.all_terms + self.ring.stage(use) * terms_bytes(self.config)

@@ -4,6 +4,7 @@ They go backwards, and so start with what L2 holds, and take all heads together,
 """
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 import cutlass
@@ -17,7 +18,7 @@ from ...common.softmax import LOG2_E, MAX_FUSED_SHIFT
 from ...instances import FusedBackward
 from ..arguments import Backward, Run
 from ..records import Query
-from .scratch import FLOAT_BYTES, PIECE_VECTORS, WARPS, Scratch, vector_offset
+from .scratch import FLOAT_BYTES, PIECE_VECTORS, WARPS, Scratch, slot_pieces, term_place, vector_offset
 from .target import Target, row_offset
 
 
@@ -53,15 +54,15 @@ def _prepare(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
     rows = [slot.row + index for index in own]
     queries = [Query(args, slot.sequence, slot.head, slot.run.first + row, row < slot.run.length) for row in rows]
     records = [query.open(element_type(config.dtype), config.head_dim) for query in queries]
-    for index in range(PIECE_VECTORS):
-        address = scratch.sums_of(slot.number, warp) + Int64(vector_offset(index))
+    for done, index in product(range(0, slot_pieces(config), WARPS), range(PIECE_VECTORS)):
+        address = scratch.sums_of(config, slot.number, done + warp) + Int64(vector_offset(index))
         store("global", address, [Int32(0)] * 4, slot.number < scratch.slices.held_slots())
     first_thread, slices = cute.arch.thread_idx()[0] == 0, Int32(scratch.slices.total)
     slot.target(args).save(scratch.target_of(slot.number), first_thread)
     store("global", scratch.added(slot.number), [Int32(0)] * 2, first_thread & (slot.number < slices))
     for index, query, record in zip(own, queries, records, strict=True):
-        place = (index & ~14) + 2 * (index & 6) + ((index & 8) >> 2)
-        address, shift = scratch.terms_of(config, slot.number) + Int64(place * FLOAT_BYTES), -record.origin * LOG2_E
+        address = scratch.terms_of(config, slot.number) + Int64(term_place(index) * FLOAT_BYTES)
+        shift = -record.origin * LOG2_E
         store("global", address, [shift], first_lane)
         store("global", address + config.step_queries * FLOAT_BYTES, [record.delta], first_lane)
         store("global", args.alarm, [Int32(1)], (cute.math.abs(shift) > MAX_FUSED_SHIFT) & (record.origin != math.inf))
@@ -73,10 +74,12 @@ def _finish(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
     slices, warp = scratch.slices, cute.arch.warp_idx()
     head, slot = _head_and_slot(Int32(slices.held.value) * Int32(args.group))
     number = slices.recycled_slots() + head * Int32(slices.head_slots) + slot
-    sums = scratch.sums_of(number - slices.displaced(slices.slots.quotient(number)), warp)
-    addresses = (sums + Int64(row_offset(row)) for row in range(PIECE_VECTORS))
-    vectors = [load_if(Boolean(True), address, Float32(0.0), 4, Reading.ONCE) for address in addresses]
-    Target.load(scratch.target_of(number)).fill(config, args, warp, vectors)
+    place = number - slices.displaced(slices.slots.quotient(number))
+    for done in range(0, slot_pieces(config), WARPS):
+        sums = scratch.sums_of(config, place, done + warp)
+        addresses = (sums + Int64(row_offset(row)) for row in range(PIECE_VECTORS))
+        vectors = [load_if(Boolean(True), address, Float32(0.0), 4, Reading.ONCE) for address in addresses]
+        Target.load(scratch.target_of(number)).fill(config, args, done + warp, vectors)
 
 
 @cute.kernel

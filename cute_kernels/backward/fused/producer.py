@@ -11,10 +11,11 @@ from ...common.access import copy_bulk, store
 from ...common.counters import count_up, wait_for_count
 from ...common.tile_order import TileOrder
 from ...sm90 import tma
+from ...sm90.forward_producer import fill
 from ..arguments import Backward
 from ..block import Block, Step
 from ..copies import Maps, box_of, load_tiles
-from .memory import WARPGROUPS, Memory
+from .memory import Memory
 from .scratch import EVICT_FIRST, Scratch, terms_bytes
 
 
@@ -78,8 +79,8 @@ class Producer:
         return Block.in_slot(self.memory.config, self.args, "kv", head, (sequence + 1) * order.row_tiles - 1 - tile)
 
     def _owned_places(self, block: Block) -> list[Step]:
-        head, rows = block.owned_head, self.memory.owned[0].layout.rows
-        return [Step(head, block.row + index * rows) for index in range(WARPGROUPS)]
+        head, layout = block.owned_head, self.memory.owned[0].layout
+        return [Step(head, block.row + index * layout.rows) for index in range(layout.stages)]
 
     def _prefetch_owned(self, block: Block) -> None:
         for place in self._owned_places(block):
@@ -99,7 +100,17 @@ class Producer:
     def _load_step(self, block: Block, origin: Int32, step: Step, use: Uint32) -> None:
         memory, ring, size = self.memory, self.memory.ring, terms_bytes(self.memory.config)
         ring.wait_freed(use)
-        ring.expect(use, 2 * memory.streamed[0].layout.stage_bytes + size)
-        load_tiles(block, self.maps[2:], memory.streamed, block.streamed, step, ring.stage(use), ring.filled(use))
+        tiles = memory.streamed[:1] if memory.config.wide else memory.streamed
+        ring.expect(use, sum(tile.layout.stage_bytes for tile in tiles) + size)
+        load_tiles(block, self.maps[2 : 2 + len(tiles)], tiles, block.streamed, step, ring.stage(use), ring.filled(use))
         terms = self.scratch.terms_of(memory.config, self.scratch.slices.slot(memory.config, origin, step))
         copy_bulk(memory.terms(use), terms, size, ring.filled(use))
+        if memory.config.wide:
+            self._load_grad_out(block, step, use)
+
+    def _load_grad_out(self, block: Block, step: Step, use: Uint32) -> None:
+        """It has one stage, so its way from memory must not wait for that."""
+        tile = self.memory.streamed[1]
+        box = box_of(block, block.streamed, 1, step, tile)
+        tma.prefetch(self.maps[3], tile.layout, box)
+        fill(self.maps[3], tile.layout, box, tile.address, self.memory.grad_out_ring, use)

@@ -15,8 +15,8 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32
 from ...common.access import copy_async, load_shared_vector, store
 from ...common.counters import count_up, take_number, wait_for_count
 from ..arguments import Backward
-from .memory import STAGED_PIECES, Memory
-from .scratch import PIECE_BYTES, PIECE_VECTORS, VECTOR_BYTES, WARPS, Scratch, vector_offset
+from .memory import Memory, staged_pieces
+from .scratch import PIECE_BYTES, PIECE_VECTORS, VECTOR_BYTES, Scratch, slot_pieces, vector_offset
 from .target import Target, row_offset
 
 
@@ -54,17 +54,18 @@ class Recycler:
     @cute.jit
     def _empty(self, number: Int32, index: Int32) -> None:
         config, scratch, slices = self.memory.config, self.scratch, self.scratch.slices
+        ahead, pieces = staged_pieces(config), slot_pieces(config)
         target = Target.load(scratch.target_of(number))
-        sums = scratch.sums_of(number - slices.displaced(index), 0) + Int64(vector_offset(0))
+        sums = scratch.sums_of(config, number - slices.displaced(index), 0) + Int64(vector_offset(0))
         wait_for_count(scratch.added(index), Int32(slices.key_tiles))
-        for piece in cutlass.range(-STAGED_PIECES, WARPS, unroll=1):
-            staged = self.memory.staged(self.warp, piece + STAGED_PIECES)
+        for piece in cutlass.range(-ahead, pieces, unroll=1):
+            staged = self.memory.staged(self.warp, piece + ahead)
             if piece >= 0:
-                cute.arch.cp_async_wait_group(STAGED_PIECES - 1)
+                cute.arch.cp_async_wait_group(ahead - 1)
                 target.fill(config, self.args, piece, _read_rows(staged))
                 _zero(sums + Int64(piece * PIECE_BYTES))
                 cute.arch.sync_warp()
-            _fetch(staged, sums + Int64((piece + STAGED_PIECES) * PIECE_BYTES), piece + STAGED_PIECES < WARPS)
+            _fetch(staged, sums + Int64((piece + ahead) * PIECE_BYTES), piece + ahead < pieces)
 
 
 def _swizzle(offset: Int32) -> Int32:

@@ -5,7 +5,7 @@ in all. Slots of queries are numbered through the slices, head by head.
 
 Terms      for each slot: each query's -lse*log2(e), and then each one's delta. A lane's four of every 16 lie together.
 Targets    for each slot: a `Target`, in 16 bytes
-Sums       of Q's gradient, in float32. A slot has a piece of 16 x 64 for each consumer warp, in the order of its
+Sums       of Q's gradient, in float32. A slot has pieces of 16 x 64, each in the order of a warp's
            registers. There is room for `held` slices; slice n takes the place of slice n - held.
 Counters   the tiles that were taken, and the slots that were taken to be emptied
 Progress   for each slice: its tiles that have added their share, and its slots that were emptied
@@ -23,11 +23,10 @@ from ..arguments import Backward, Run
 from ..block import Step
 
 FLOAT_BYTES, VECTOR_BYTES = 4, 16
-WARPS = FusedBackward.tile_rows // WARP_ROWS
+WARPGROUPS, WARPS = 2, 8  # that consume
 PIECE_COLUMNS = 64
 PIECE_BYTES = WARP_ROWS * PIECE_COLUMNS * FLOAT_BYTES
 PIECE_VECTORS = PIECE_BYTES // (32 * VECTOR_BYTES)  # of a lane
-SUMS_BYTES = WARPS * PIECE_BYTES
 # The sums should stay in L2, so K, V and the gradients, which pass through it once, are marked to leave it first.
 # This is `eviction_policy("first")` on Hopper, which would take registers that the producer lacks.
 EVICT_FIRST = 0x12F0 << 48
@@ -37,9 +36,18 @@ def terms_bytes(config: FusedBackward) -> int:
     return 2 * config.step_queries * FLOAT_BYTES
 
 
-def piece_of(config: FusedBackward, warpgroup: Int32) -> tuple[Int32, Int32]:
-    """Which 64 of a slot's queries, and which 64 columns."""
-    return (Int32(0), warpgroup) if config.step_queries == WARPGROUP_ROWS else (warpgroup, Int32(0))
+def term_place(index: Int32 | int) -> Int32:
+    """Of a slot's `index`-th query."""
+    return (index & ~14) + 2 * (index & 6) + ((index & 8) >> 2)
+
+
+def slot_pieces(config: FusedBackward) -> int:
+    return config.step_queries // WARP_ROWS * config.head_dim // PIECE_COLUMNS
+
+
+def piece_of(config: FusedBackward, four: Int32) -> tuple[Int32, Int32]:
+    """Which 64 of a slot's queries, and which 64 columns, each four pieces hold."""
+    return (Int32(0), four) if config.step_queries == WARPGROUP_ROWS else (four, Int32(0))
 
 
 def vector_offset(index: int) -> Int32:
@@ -94,8 +102,17 @@ class Scratch(NamedTuple):
     def target_of(self, number: Int32) -> Int64:
         return self.targets + Int64(number) * VECTOR_BYTES
 
-    def sums_of(self, place: Int32, warp: Int32 | int) -> Int64:
-        return self.sums + Int64(place) * SUMS_BYTES + Int64(warp * PIECE_BYTES)
+    def sums_of(self, config: FusedBackward, place: Int32, piece: Int32 | int) -> Int64:
+        return self.sums + Int64(place) * (slot_pieces(config) * PIECE_BYTES) + Int64(piece * PIECE_BYTES)
+
+    def add(self, config: FusedBackward, place: Int32, piece: Int32, values: cute.Tensor) -> None:
+        """Straight from the registers: a bulk addition would go through shared memory, which is busy enough."""
+        target = self.sums_of(config, place, piece) + Int64(vector_offset(0))
+        for index in range(0, cute.size(values), 4):
+            cute.arch.inline_ptx(
+                "red.global.add.v4.f32 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};",
+                read_only_args=[target + 32 * index * FLOAT_BYTES, *(values[index + x] for x in range(4))],
+            )
 
     def added(self, index: Int32) -> Int64:
         return self.progress + 8 * Int64(index)
