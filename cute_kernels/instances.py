@@ -223,7 +223,11 @@ class FusedBackward(BackwardInstance):
 class WideFusedBackward(FusedBackward):
     """Its warpgroups share the keys, and each sums one of their gradients."""
 
-    tile_rows, wide = 80, True
+    wide = True
+
+    @property
+    def tile_rows(self) -> int:  # type: ignore[override]
+        return self.step_keys
 
 
 @dataclass(frozen=True)
@@ -364,9 +368,14 @@ BACKWARD = (
 )
 
 FUSED_BACKWARD = tuple(
-    kind("9.0a", dtype, dim, kind.tile_rows, queries)
+    instance
     for dtype in HALVES
-    for kind, dim, queries in ((FusedBackward, 64, 128), (FusedBackward, 128, 64), (WideFusedBackward, 256, 64))
+    for instance in (
+        FusedBackward("9.0a", dtype, 64, 128, 128),
+        FusedBackward("9.0a", dtype, 128, 128, 64),
+        WideFusedBackward("9.0a", dtype, 192, 96, 64),
+        WideFusedBackward("9.0a", dtype, 256, 80, 64),
+    )
 )
 
 FORWARD: tuple[ForwardInstance, ...] = (*SM90_FORWARD, *SM80_FORWARD, *FLOAT32_FORWARD)

@@ -94,7 +94,7 @@ def test_fused_instance(request, lib, place, instance, options):
 def test_any_room_for_the_sums_gives_the_same_gradients(request, lib, force, place, seed):
     """With at most two tiles of keys, the order of a sum's terms does not matter."""
     rng, flash = random.Random(seed), make_flash(request, f"{place}-sm90")
-    kv_heads, group, dim = rng.choice([(7, 1, 64), (3, 2, 120), (2, 4, 40), (5, 1, 128), (3, 2, 200)])
+    kv_heads, group, dim = rng.choice([(7, 1, 64), (3, 2, 120), (2, 4, 40), (5, 1, 128), (3, 2, 200), (5, 1, 160)])
     attend = partial(lib.flash_attn_func, causal=rng.random() < 0.5, return_attn_probs=True)
     inputs = make_qkv(flash.device, 2, rng.randint(1, 140), rng.randint(100, 140), kv_heads * group, kv_heads, dim)
     if seed % 2:
@@ -204,7 +204,7 @@ def test_varlen(flash, seed):
     rng = random.Random(seed)
     lengths = [(70, 90), *(rng.choice([(0, 5), (4, 0), (1, 1), (130, 130), (64, 200), (140, 20)]) for _ in range(3))]
     rng.shuffle(lengths)
-    sequences = flash.sequences(lengths, 2, 1, rng.choice([40, 64, 128, 256]))
+    sequences = flash.sequences(lengths, 2, 1, rng.choice([40, 64, 128, 192, 256]))
     options = random_options(rng, flash.device, len(lengths), 2)
     offsets, sizes = [flash.offsets(x) for x in sequences[:2]], [[len(x) for x in part] for part in sequences]
 
@@ -310,7 +310,7 @@ def test_large_calls_are_right_and_repeat_bit_for_bit(lib, strategy, dim):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("always_fused")
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 192, 256])
 @pytest.mark.parametrize("spread", [1, 1000])
 def test_many_tiles_for_each_block_agree_with_ordered_sums(lib, dim, spread):
     """The wide spread is past the fused kernel's range."""
@@ -325,7 +325,7 @@ def test_many_tiles_for_each_block_agree_with_ordered_sums(lib, dim, spread):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("always_fused")
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 192, 256])
 @pytest.mark.parametrize("held", [1, 3, 100])
 def test_blocks_that_wait_for_room_lose_no_sum_while_other_streams_take_sms(lib, force, dim, held):
     force("choose_section", 1)

@@ -128,7 +128,7 @@ def test_backward_kernels_use_their_family_s_products(instance):
 def test_the_fused_backward_kernel_overlaps_its_products_without_spills(instance):
     code = disassemble(cubin_of(instance))
     assert all(instruction in code for instruction in ("HGMMA", "UTMALDG", "F32x4"))
-    assert code.count("WARPGROUP.DEPBAR") == 8
+    assert code.count("WARPGROUP.DEPBAR") == (10 if instance.wide else 8)
     assert spilled_bytes(instance) == 0
 
 

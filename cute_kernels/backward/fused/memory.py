@@ -48,14 +48,16 @@ def _layouts(config: FusedBackward) -> list[TileLayout]:
     streamed = TileLayout(element_type(config.dtype), config.step_queries, config.head_dim)
     if config.wide:
         owned, scores = replace(streamed, rows=config.tile_rows), replace(streamed, columns=config.tile_rows)
-        return [owned, owned, replace(streamed, stages=2), streamed, scores, scores]
+        grad_out = replace(streamed, stages=1 + (config.head_dim < 256))
+        return [owned, owned, replace(streamed, stages=2), grad_out, scores, scores]
     owned = replace(streamed, rows=WARPGROUP_ROWS, stages=WARPGROUPS)
     grads = replace(owned, columns=config.step_queries, stages=2 * WARPGROUPS)
     return [owned, owned, *[replace(streamed, stages=3)] * 2, grads, replace(grads, stages=0)]
 
 
 def _ring_stages(config: FusedBackward) -> tuple[int, ...]:
-    return 1, 1, ADDED_STAGES, _layouts(config)[2].stages, int(config.wide), int(config.wide)
+    _, _, q, grad_out, _, weights = _layouts(config)
+    return 1, 1, ADDED_STAGES, q.stages, grad_out.stages * config.wide, weights.stages
 
 
 def _regions(config: FusedBackward) -> list[int]:

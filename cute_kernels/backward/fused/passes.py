@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64
 
 from ...common.access import Reading, load_if, store
 from ...common.divisor import divide
@@ -56,7 +56,8 @@ def _prepare(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
     records = [query.open(element_type(config.dtype), config.head_dim) for query in queries]
     for done, index in product(range(0, slot_pieces(config), WARPS), range(PIECE_VECTORS)):
         address = scratch.sums_of(config, slot.number, done + warp) + Int64(vector_offset(index))
-        store("global", address, [Int32(0)] * 4, slot.number < scratch.slices.held_slots())
+        wanted = (slot.number < scratch.slices.held_slots()) & (done + warp < slot_pieces(config))
+        store("global", address, [Int32(0)] * 4, wanted)
     first_thread, slices = cute.arch.thread_idx()[0] == 0, Int32(scratch.slices.total)
     slot.target(args).save(scratch.target_of(slot.number), first_thread)
     store("global", scratch.added(slot.number), [Int32(0)] * 2, first_thread & (slot.number < slices))
@@ -76,9 +77,9 @@ def _finish(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
     number = slices.recycled_slots() + head * Int32(slices.head_slots) + slot
     place = number - slices.displaced(slices.slots.quotient(number))
     for done in range(0, slot_pieces(config), WARPS):
-        sums = scratch.sums_of(config, place, done + warp)
+        sums, present = scratch.sums_of(config, place, done + warp), done + warp < slot_pieces(config)
         addresses = (sums + Int64(row_offset(row)) for row in range(PIECE_VECTORS))
-        vectors = [load_if(Boolean(True), address, Float32(0.0), 4, Reading.ONCE) for address in addresses]
+        vectors = [load_if(present, address, Float32(0.0), 4, Reading.ONCE) for address in addresses]
         Target.load(scratch.target_of(number)).fill(config, args, done + warp, vectors)
 
 

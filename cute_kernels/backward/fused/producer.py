@@ -109,7 +109,7 @@ class Producer:
             self._load_grad_out(block, step, use)
 
     def _load_grad_out(self, block: Block, step: Step, use: Uint32) -> None:
-        """It has one stage, so its way from memory must not wait for that."""
+        """Its stage is free only shortly before it is needed, so it is fetched into L2 first."""
         tile = self.memory.streamed[1]
         box = box_of(block, block.streamed, 1, step, tile)
         tma.prefetch(self.maps[3], tile.layout, box)

@@ -1,12 +1,11 @@
-"""The fused kernel's consumers at head size 256, where a warpgroup has registers for only one gradient of its keys.
+"""The fused kernel's consumers above head size 128, where a warpgroup has registers for only one gradient of its keys.
 
-So both take all 80 keys. They sum transposed, which lets the keys be no multiple of 64:
+So both take all the keys. They sum transposed, which lets the keys be no multiple of 64:
     `ValueConsumer`    S = Q·Kᵀ            P, left in shared memory     grad_vᵀ += grad_outᵀ·P
     `KeyConsumer`      dP = grad_out·Vᵀ    dS, likewise                 grad_kᵀ += Qᵀ·dS
-Each adds half the columns of dS·K to Q's sums, the first one step late. Fewer keys would swamp L2 with those additions.
+Each adds some of the columns of dS·K to Q's sums, the first one step late. Fewer keys would swamp L2 with those additions.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -36,9 +35,6 @@ from ..arguments import Backward
 from ..block import Block, Step
 from .memory import Memory, Work, panel_of
 from .scratch import EVICT_FIRST, FLOAT_BYTES, PIECE_COLUMNS, VECTOR_BYTES, Scratch, term_place, vector_offset
-
-PIECES = 2  # that each warp adds in a step
-EARLY_PANELS = {"v": 4, "k": 2}  # of a gradient, summed while the first piece is added
 
 
 @dataclass(frozen=True)
@@ -99,33 +95,41 @@ class _Consumer:
         cute.arch.sync_warp()
         ring.publish(use, cute.arch.lane_idx() == 0)
 
-    def _start_piece(self, piece: cute.Tensor, grads: cute.Tensor, index: int) -> None:
-        """A step's pieces must share one accumulator, or ptxas spills."""
-        wgmma.product(piece, grads, panel_of(self.memory.owned[0], self._panel(index)), wait=False)
+    def _factors(self) -> tuple[tuple[Shared, Ring], tuple[Shared, Ring]]:
+        """Of its gradient."""
+        memory = self.memory
+        if self.gradient == "v":
+            return (memory.streamed[1], memory.grad_out_ring), (memory.weights, memory.weights_ring)
+        return (memory.streamed[0], memory.ring), (memory.grads, memory.grads_ring)
 
-    def _add(self, piece: cute.Tensor, slot: Int32, index: int) -> None:
-        self.scratch.add(self.memory.config, slot, 4 * self._panel(index) + self.warp, piece)
+    def _start_sums(self, sums: list[cute.Tensor], use: Uint32) -> None:
+        (left, ring), (right, _) = self._factors()
+        for panel, total in enumerate(sums):
+            columns = panel_of(left, panel, ring.stage(use))
+            wgmma.product(total, columns, replace(right, transposed=True), accumulate=True, wait=False)
 
-    def _panel(self, piece: int) -> int:
-        return PIECES * "vk".index(self.gradient) + piece
+    def _free_factors(self, use: Uint32) -> None:
+        for _, ring in self._factors():
+            ring.free(use)
 
-    def _multiply(
-        self, grads: cute.Tensor, slot: Int32, start_sum: Callable[[int], None], free: Callable[[], None]
-    ) -> None:
-        """Additions to Q's sums hold up their warp, so the gradient's own products run under them."""
-        panels, early = self.memory.config.head_dim // PIECE_COLUMNS, EARLY_PANELS[self.gradient]
+    def _multiply(self, grads: cute.Tensor, slot: Int32, sums: list[cute.Tensor], use: Uint32) -> None:
+        """Add dS·K to Q's sums. That holds up the warp, so the products for `sums`, if any, run under it."""
+        config, k = self.memory.config, self.memory.owned[0]
+        panels = range(config.head_dim // PIECE_COLUMNS)
+        first, *second = panels[: len(panels) // 2] if self.gradient == "v" else panels[len(panels) // 2 :]
+        # With an accumulator for each, ptxas would spill.
         piece = make_accumulator(PIECE_COLUMNS)
-        for index, summed in enumerate((range(early), range(early, panels))):
-            self._start_piece(piece, grads, index)
-            for panel in summed:
-                start_sum(panel)
-            wgmma.wait_for_products(len(summed))
-            if index == 1 and not summed:
-                free()
-            self._add(piece, slot, index)
-        if early < panels:
-            wgmma.wait_for_products()
-            free()
+        wgmma.product(piece, grads, panel_of(k, first), wait=False)
+        self._start_sums(sums, use)
+        wgmma.wait_for_products(len(sums))
+        self.scratch.add(config, slot, 4 * first + self.warp, piece)
+        for panel in second:
+            wgmma.product(piece, grads, panel_of(k, panel), wait=False)
+        wgmma.wait_for_products()
+        if sums:
+            self._free_factors(use)
+        for panel in second:
+            self.scratch.add(config, slot, 4 * panel + self.warp, piece)
 
     def _store(self, block: Block, sums: list[cute.Tensor]) -> None:
         config, lane, view = self.memory.config, PackedStore.of_lane(), getattr(self.args, f"grad_{self.gradient}")
@@ -158,37 +162,22 @@ class ValueConsumer(_Consumer):
             step = steps.after(step, block.step_rows)
             use += 1
             self._take_step(block, sums, step, last_slot, use)
-        grads = self._take_grads(use)
-        piece = make_accumulator(PIECE_COLUMNS)
-        for index in cutlass.range_constexpr(PIECES):
-            self._start_piece(piece, grads, index)
-            wgmma.wait_for_products()
-            self._add(piece, self._slot(work, step), index)
+        self._multiply(self._take_grads(use), self._slot(work, step), [], use)
         return use + 1
 
     def _take_step(
         self, block: Block, sums: list[cute.Tensor], step: Step, last_slot: Int32 | None, use: Uint32
     ) -> None:
-        memory, weights = self.memory, replace(self.memory.weights, transposed=True)
         self._weigh(block, step, use)
-
-        def start_sum(panel: int) -> None:
-            wgmma.product(sums[panel], panel_of(memory.streamed[1], panel), weights, accumulate=True, wait=False)
-
-        def free() -> None:
-            memory.grad_out_ring.free(use)
-            memory.weights_ring.free(use)
-
         grads = None if last_slot is None else self._take_grads(use - 1)
-        memory.weights_ring.wait_filled(use)
-        memory.grad_out_ring.wait_filled(use)
-        if grads is not None:
-            self._multiply(grads, last_slot, start_sum, free)
-            return
-        for panel in range(len(sums)):
-            start_sum(panel)
-        wgmma.wait_for_products()
-        free()
+        self.memory.weights_ring.wait_filled(use)
+        self.memory.grad_out_ring.wait_filled(use)
+        if grads is None:
+            self._start_sums(sums, use)
+            wgmma.wait_for_products()
+            self._free_factors(use)
+        else:
+            self._multiply(grads, last_slot, sums, use)
 
     def _weigh(self, block: Block, step: Step, use: Uint32) -> None:
         memory, scores = self.memory, make_accumulator(self.memory.config.tile_rows)
@@ -241,28 +230,18 @@ class KeyConsumer(_Consumer):
         return use
 
     def _take_step(self, sums: list[cute.Tensor], slot: Int32, use: Uint32) -> None:
-        memory, shared_grads = self.memory, replace(self.memory.grads, transposed=True)
-        grads = self._differentiate(use)
+        memory, grads = self.memory, self._differentiate(use)
         memory.grads_ring.wait_freed(use)
         self._share(grads, memory.grads, memory.grads_ring, use)
         memory.weights_ring.free(use)
         memory.grads_ring.wait_filled(use)
-
-        def start_sum(panel: int) -> None:
-            q = panel_of(memory.streamed[0], panel, memory.ring.stage(use))
-            wgmma.product(sums[panel], q, shared_grads, accumulate=True, wait=False)
-
-        def free() -> None:
-            memory.ring.free(use)
-            memory.grads_ring.free(use)
-
-        self._multiply(grads, slot, start_sum, free)
+        self._multiply(grads, slot, sums, use)
 
     def _differentiate(self, use: Uint32) -> cute.Tensor:
         """dS, rounded."""
         memory, grads = self.memory, make_accumulator(self.memory.config.tile_rows)
         memory.grad_out_ring.wait_filled(use)
-        wgmma.product(grads, memory.streamed[1], memory.owned[1], wait=False)
+        wgmma.product(grads, memory.streamed[1], memory.owned[1], a_stage=memory.grad_out_ring.stage(use), wait=False)
         memory.ring.wait_filled(use)
         deltas = self._terms(use, 1)
         wgmma.wait_for_products()
