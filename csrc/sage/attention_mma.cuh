@@ -12,6 +12,29 @@
 
 namespace attention::sage {
 
+// This lane's K scales, one for each block of kBlock keys, read a step before they are needed.
+template <int kBlock>
+struct KeyScales {
+  const char* address;
+  int64_t stride;
+  float current;
+
+  __device__ KeyScales(const AttentionParams& p, const Sequence& keys, int kv_head) {
+    const int ways = p.per_thread ? 4 : 1;
+    const int block = p.keys.offsets ? p.keys.first_slot(keys, kQuantizedRows) * (kQuantizedRows / kBlock) : 0;
+    address = p.k_scale.at(keys.index, block * ways + (p.per_thread ? Rows::quad_lane() : 0), kv_head);
+    stride = ways * p.k_scale.row_stride;
+    current = __ldg(reinterpret_cast<const float*>(address));
+  }
+
+  __device__ float take(bool last) {
+    const float taken = current;
+    address += stride;
+    if (!last) current = __ldg(reinterpret_cast<const float*>(address));
+    return taken;
+  }
+};
+
 // Where P·V is summed. A flushed sum starts from zero at each step, and is then added to float32.
 enum class Summed { kFp32, kFp32Flushed, kFp16, kFp16Flushed };
 
@@ -160,8 +183,9 @@ struct MmaAttention {
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         const auto limit = [&](int half) { return key_limit(p, rows(band).row(half), keys.length) - key; };
-        softmax[band].weigh(p, scores[band], {q[band].scale, k_scale, key + kKeys > unmasked_end}, limit, output[band]);
-        softmax[band].round(scores[band], weights[band]);
+        auto line = softmax[band].line(q[band].scale, k_scale);
+        softmax[band].settle(p, scores[band], line, key + kKeys > unmasked_end, limit, output[band]);
+        softmax[band].weigh(scores[band], line, weights[band]);
       }
       gather(weights, stage + KTile::kBytes, output);
     }

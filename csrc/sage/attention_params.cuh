@@ -31,8 +31,8 @@ struct AttentionParams {
   static constexpr int kFloats = 4;
   float scale_log2;
   float lse_unit;  // 1 for base 2, ln 2 for natural logarithms
-  // A row's reference score weighs 2^log2_reference. A score that passes it by more than the headroom replaces it.
-  float log2_reference, headroom;
+  // A row's reference score weighs 2^(log2_top - headroom). A score that would weigh more than 2^log2_top replaces it.
+  float log2_top, headroom;
 };
 
 // A warp's 16 query rows. Lane l holds rows l/4 and l/4 + 8; in each 8 columns of a result, columns 2*(l%4) and the
@@ -56,28 +56,5 @@ struct Rows {
 __device__ inline int key_limit(const AttentionParams& p, int row, int keys) {
   return p.causal ? min(row + 1, keys) : keys;
 }
-
-// This lane's K scales, one for each block of kBlock keys, read a step before they are needed.
-template <int kBlock>
-struct KeyScales {
-  const char* address;
-  int64_t stride;
-  float current;
-
-  __device__ KeyScales(const AttentionParams& p, const Sequence& keys, int kv_head) {
-    const int ways = p.per_thread ? 4 : 1;
-    const int block = p.keys.offsets ? p.keys.first_slot(keys, kQuantizedRows) * (kQuantizedRows / kBlock) : 0;
-    address = p.k_scale.at(keys.index, block * ways + (p.per_thread ? Rows::quad_lane() : 0), kv_head);
-    stride = ways * p.k_scale.row_stride;
-    current = __ldg(reinterpret_cast<const float*>(address));
-  }
-
-  __device__ float take(bool last) {
-    const float taken = current;
-    address += stride;
-    if (!last) current = __ldg(reinterpret_cast<const float*>(address));
-    return taken;
-  }
-};
 
 }  // namespace attention::sage

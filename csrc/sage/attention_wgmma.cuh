@@ -1,11 +1,12 @@
 // Quantized attention on Hopper, on a persistent grid of one block an SM.
 //
 // Warps
-//   Warp 0 is the producer: it picks tiles, brings their Q into L2, and loads K and V by TMA.
+//   Warp 0 is the producer: it picks tiles, brings their Q into L2, and loads K and V by TMA, with K's scales.
 //   Warpgroups 1 and up are consumers of 64 query rows each. A step is S = Q·Kᵀ, the softmax, and O += P·V, in turn,
 //   so that P can reuse S's registers. One consumer's softmax runs under the others' products.
 // Shared memory
-//   the bias tile | work slots | barriers | stages of K then V | Q | the flushed output, if registers cannot hold it
+//   the bias tile | work slots | barriers | stages of K's scales | stages of K then V | Q | the flushed output, if
+//   registers cannot hold it
 // Barriers: a Ring for the work slots, freed once read, and one for the stages, freed after P·V or unread.
 #pragma once
 
@@ -42,6 +43,8 @@ struct WgmmaAttention {
   // The bias tile is first because compute-sanitizer ignores its strides of zero, and expects memory after it.
   static constexpr int kBiasAt = 0, kWorkAt = 128, kWorkRingAt = kWorkAt + 2 * 32,
                        kRingAt = kWorkRingAt + Ring<2>::kBytes;
+  // A stage has a scale for each of the four lanes that share a row.
+  static constexpr int kScalesAt = 512, kScaleLanes = 4, kScalesBytes = 4 * kScaleLanes;
   static constexpr int kStagesAt = 1024, kQueryAt = kStagesAt + kStages * kStageBytes,
                        kFlushedAt = kQueryAt + kQueryBytes;
   static constexpr int kSharedBytes = kFlushedAt + kFlushedBytes;
@@ -49,7 +52,6 @@ struct WgmmaAttention {
 
   using Position = typename Ring<kStages>::Position;
   using WorkPosition = Ring<2>::Position;
-  using Factors = typename Softmax<kFp8>::Factors;
 
   // No steps ends the kernel.
   struct alignas(16) Work {
@@ -77,7 +79,7 @@ struct WgmmaAttention {
   __device__ void initialize() const {
     if (threadIdx.x == 0) {
       work_ring().initialize(4 * kConsumers);
-      ring().initialize(4 * kConsumers);
+      ring().initialize(4 * kConsumers, 1 + kScaleLanes);
     }
     // 640 in e5m2. The tensor cores square this tile to start each accumulator at kScoreBias, which spares the other
     // units an instruction for each score.
@@ -121,6 +123,11 @@ struct WgmmaAttention {
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, use = use.following()) {
         ring().wait_freed(use);
+        if (threadIdx.x < kScaleLanes) {
+          const char* source = p.k_scale.at(sequence, p.per_thread ? kScaleLanes * step + threadIdx.x : step, head);
+          copy_word_async(base + kScalesAt + use.stage * kScalesBytes + 4 * threadIdx.x, source);
+          ring().publish_copies(use);
+        }
         if (elected()) {
           ring().expect(use, kStageBytes);
           load_box(stage(use), k_map, sequence, step * kKeys, head, 0, ring().filled(use));
@@ -198,7 +205,9 @@ struct WgmmaAttention {
     const Rows rows{{work.sequence, 0, int(p.queries.length)}, work.head, kv_head(work.head), work.row + 16 * warp};
     const int keys = p.keys.length;
     const int unmasked_steps = uint32_t(key_limit(p, rows.first, keys)) / kKeys;
-    KeyScales<kKeys> k_scales(p, {work.sequence, 0, keys}, rows.kv_head);
+    uint32_t own_scales = base + kScalesAt + 4 * Rows::quad_lane();
+    // Or it would be worked out again in each step.
+    asm volatile("" : "+r"(own_scales));
     Query<kHeadDim> q;
     q.load(p, rows);
     share(q, warp);
@@ -219,8 +228,9 @@ struct WgmmaAttention {
     for (int step = 0; step < own_steps; ++step) {
       const int key = step * kKeys;
       uint32_t bits[kKeys / 2];
+      const float k_scale = load_shared(own_scales + position.stage * kScalesBytes);
       score(bits, warp, tiles(position));
-      const Factors factors(q.scale, k_scales.take(step + 1 == own_steps), step >= unmasked_steps);
+      auto line = softmax.line(q.scale, k_scale);
       kIssuesEarly ? end_step(step > 0) : wgmma::wait<0>();
       wgmma::pin(bits);
 
@@ -228,18 +238,22 @@ struct WgmmaAttention {
       uint32_t weights[kKeys / (kFp8 ? 8 : 4)];
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) scores[i] = __uint_as_float(bits[i]);
-      softmax.weigh(p, scores, factors, [&](int half) { return key_limit(p, rows.row(half), keys) - key; }, output);
-      softmax.round(scores, weights);
+      const auto limit = [&](int half) { return key_limit(p, rows.row(half), keys) - key; };
+      softmax.settle(p, scores, line, step >= unmasked_steps, limit, output);
+      softmax.weigh(scores, line, weights);
       wgmma::pin(weights);
-
-      const bool starts_sum = (kFp8 ? key & (flush_keys - 1) : key) == 0;
-      if (kFp8 && starts_sum && key > 0) flushed.take(output, softmax.shift, key == flush_keys);
+      wgmma::pin(softmax.total);
       wgmma::pin(output);
-      gather(output, weights, tiles(position), !starts_sum);
+
+      gather(output, weights, tiles(position), (kFp8 ? key & (flush_keys - 1) : key) != 0);
       used = position;
       position = used.following();
       if (step + 1 < own_steps) ring().wait_filled(position);
       if (!kIssuesEarly) end_step(true);
+      // Here the scores' registers are free, and no branch parts the row sums from the exponentials that hide them.
+      if (kFp8 && ((key + kKeys) & (flush_keys - 1)) == 0 && step + 1 < own_steps) {
+        flushed.take(output, softmax.shift, key + kKeys == flush_keys);
+      }
     }
     if (kIssuesEarly) end_step(true);
     skip(work.steps - own_steps, position);

@@ -21,96 +21,107 @@ struct Softmax {
   static constexpr float kMaxFactor = 1.5e32f;
 
   float shift[2] = {INFINITY, INFINITY};  // a weight is exp2(score + shift)
-  float least[2] = {INFINITY, INFINITY};  // the shift, less the headroom
   float total[2] = {};                    // this lane's part of the row sum
 
-  // What turns a tile's integers into base-2 scores. It needs no score, so it is found while the product runs.
-  struct Factors {
-    float row[2];
-    bool fused;
-
-    __device__ Factors(const float (&q_scale)[2], float k_scale, bool masked) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) row[half] = q_scale[half] * k_scale;
-      // As unsigned integers, negative factors and NaN count as too large.
-      const bool small = max(__float_as_uint(row[0]), __float_as_uint(row[1])) <= __float_as_uint(kMaxFusedFactor);
-      fused = __all_sync(kWholeWarp, small && !masked);
-    }
+  // What turns a tile's biased scores into its weights' exponents. It needs no score, so it is found under the product.
+  struct Line {
+    float factor[2], offset[2];
   };
 
-  // Turns biased scores into weights, in place. `limit` gives a row's key limit, counted from the tile's first key.
-  // Where a row gets a new reference, its `output` so far shrinks to match.
-  template <int kCount, typename Limit, int kOutputs>
-  __device__ void weigh(const AttentionParams& p, float (&scores)[kCount], Factors factors, Limit limit,
-                        float (&output)[kOutputs]) {
-    float bias = kScoreBias;
-    float largest[2];
-    if (__builtin_expect(factors.fused, 1)) {
+  __device__ Line line(const float (&q_scale)[2], float k_scale) const {
+    Line line;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) largest[half] = largest_of(scores, half);
-    } else {
+    for (int half = 0; half < 2; ++half) {
+      line.factor[half] = q_scale[half] * k_scale;
+      line.offset[half] = fmaf(-kScoreBias, line.factor[half], shift[half]);
+    }
+    return line;
+  }
+
+  // Changes the scores and the line so that hidden keys weigh nothing, and no weight passes the top. `limit` gives a
+  // row's key limit, counted from the tile's first key. Where a row gets a new reference, `output` shrinks to match.
+  template <int kCount, typename Limit, int kOutputs>
+  __device__ void settle(const AttentionParams& p, float (&scores)[kCount], Line& line, bool masked, Limit limit,
+                         float (&output)[kOutputs]) {
+    // As unsigned integers, negative factors and NaN count as too large.
+    const bool small =
+        max(__float_as_uint(line.factor[0]), __float_as_uint(line.factor[1])) <= __float_as_uint(kMaxFusedFactor);
+    float largest[2];
+    if (__builtin_expect(!masked, 1)) {
+      bool fits = small;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int visible = limit(half) - 2 * Rows::quad_lane();
-        float factor = factors.row[half];
-        if (fabsf(factor) > kMaxFactor) factor = copysignf(kMaxFactor, factor);
-        largest[half] = -INFINITY;
+        largest[half] = largest_of(scores, half);
+        fits &= fmaf(largest[half], line.factor[half], line.offset[half]) <= p.log2_top;
+      }
+      if (__builtin_expect(__all_sync(kWholeWarp, fits), 1)) return;
+    }
+
+    float bias = kScoreBias;
+    if (masked || !__all_sync(kWholeWarp, small)) {
 #pragma unroll
-        for (int j = 0; j < kCount / 2; ++j) {
-          float& score = scores[index(half, j)];
-          score = j / 2 * 8 + j % 2 < visible ? (score - bias) * factor : -INFINITY;
-          largest[half] = fmaxf(largest[half], score);
-        }
-        factors.row[half] = 1.0f;
+      for (int half = 0; half < 2; ++half) {
+        largest[half] = scale_and_hide(scores, half, line.factor[half], limit(half) - 2 * Rows::quad_lane());
+        line.factor[half] = 1.0f;
       }
       bias = 0.0f;
     }
 
-    float wanted[2];
+    float decay[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      // This and `least` are rounded so that no weight passes the top, even where scores dwarf it.
-      wanted[half] = __fmaf_rd(bias - largest[half], factors.row[half], p.log2_reference);
+      // Both are rounded so that no weight passes the top, even where scores dwarf it.
+      const float own = __fmaf_rd(bias - largest[half], line.factor[half], p.log2_top - p.headroom);
+      const float least = __fadd_ru(shift[half], -p.headroom);
+      const float wanted = across_lanes<1, 4>(own, fminf), next = wanted < least ? wanted : shift[half];
+      decay[half] = fast_exp2(next - shift[half]);
+      shift[half] = next;
+      total[half] *= decay[half];
+      line.offset[half] = fmaf(-bias, line.factor[half], next);
     }
-    if (__builtin_expect(__any_sync(kWholeWarp, wanted[0] < least[0] || wanted[1] < least[1]), 0)) {
-      float decay[2];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float of_row = across_lanes<1, 4>(wanted[half], fminf);
-        const float next = of_row < least[half] ? of_row : shift[half];
-        decay[half] = fast_exp2(next - shift[half]);
-        shift[half] = next;
-        least[half] = __fadd_ru(next, -p.headroom);
-        total[half] *= decay[half];
-      }
-#pragma unroll
-      for (int i = 0; i < kOutputs; ++i) output[i] *= decay[i / 2 % 2];
-    }
-
-    const float offset[] = {fmaf(-bias, factors.row[0], shift[0]), fmaf(-bias, factors.row[1], shift[1])};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int half = i / 2 % 2;
-      scores[i] = fast_exp2(fmaf(scores[i], factors.row[half], offset[half]));
-      total[half] += scores[i];
-    }
+    for (int i = 0; i < kOutputs; ++i) output[i] *= decay[i / 2 % 2];
   }
 
-  // Rounds weights into the A operand of P·V. For e4m3, V's permuted layout matches the order of the accumulator.
+  // Turns settled scores into the A operand of P·V. For e4m3, V's permuted layout matches the order of the accumulator.
   template <int kCount>
-  __device__ static void round(const float (&weights)[kCount], uint32_t (&operand)[kCount / (kFp8 ? 4 : 2)]) {
+  __device__ void weigh(const float (&scores)[kCount], const Line& line, uint32_t (&operand)[kCount / (kFp8 ? 4 : 2)]) {
 #pragma unroll
-    for (int word = 0; word < kCount / (kFp8 ? 4 : 2); ++word) {
-      if constexpr (kFp8) {
-        const int i = word / 2 * 8 + word % 2 * 2;
-        operand[word] = pack_e4m3(weights[i], weights[i + 1], weights[i + 4], weights[i + 5]);
-      } else {
-        operand[word] = pack(weights[2 * word], weights[2 * word + 1], Dtype::kFloat16);
+    for (int first = 0; first < kCount; first += 8) {
+      float weights[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        weights[i] = fast_exp2(fmaf(scores[first + i], line.factor[i / 2 % 2], line.offset[i / 2 % 2]));
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float* row = weights + 2 * half;
+        total[half] += (row[0] + row[1]) + (row[4] + row[5]);
+        if constexpr (kFp8) {
+          operand[first / 4 + half] = pack_e4m3(row[0], row[1], row[4], row[5]);
+        } else {
+          operand[first / 2 + half] = pack(row[0], row[1], Dtype::kFloat16);
+          operand[first / 2 + half + 2] = pack(row[4], row[5], Dtype::kFloat16);
+        }
       }
     }
   }
 
  private:
+  // Leaves a row's true scores, and -inf from `visible` columns past this lane's first on. Returns the largest.
+  template <int kCount>
+  __device__ static float scale_and_hide(float (&scores)[kCount], int half, float factor, int visible) {
+    if (fabsf(factor) > kMaxFactor) factor = copysignf(kMaxFactor, factor);
+    float largest = -INFINITY;
+#pragma unroll
+    for (int j = 0; j < kCount / 2; ++j) {
+      float& score = scores[index(half, j)];
+      score = j / 2 * 8 + j % 2 < visible ? (score - kScoreBias) * factor : -INFINITY;
+      largest = fmaxf(largest, score);
+    }
+    return largest;
+  }
+
   // Positive floats order like integers, of which Hopper compares three at a time.
   template <int kCount>
   __device__ static float largest_of(const float (&scores)[kCount], int half) {

@@ -106,8 +106,8 @@ class Kernels:
             FLUSH_KEYS if operands.v_mean is None else FLUSH_KEYS_CENTRED,
             *order,
         )
-        floats = (operands.scale_log2, operands.lse_unit, math.log2(operands.reference_weight), operands.headroom)
-        self._launch(name, arguments, *floats)
+        log2_top = math.log2(operands.reference_weight) + operands.headroom
+        self._launch(name, arguments, operands.scale_log2, operands.lse_unit, log2_top, operands.headroom)
 
     def _launch(self, name: str, arguments: Arguments, *floats: float) -> None:
         self.submit(Launch(name, arguments, floats))
