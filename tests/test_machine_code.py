@@ -141,6 +141,14 @@ def test_ragged_kernels_wait_for_the_one_before_they_touch_memory(instance):
     assert code.index("ACQBULK") < re.search(access, code).start()
 
 
+@each([x for x in INSTANCES if x.module in ("backward.fused", "backward.sm80") and x.arch != "8.0"])
+def test_backward_kernels_wait_for_the_one_before_they_touch_memory(instance):
+    kernels = disassemble(cubin_of(instance)).split("\n.text.")[1:]
+    assert len(kernels) >= 2
+    for code in kernels:
+        assert code.index("ACQBULK") < re.search(r"\b(LDG|STG|ATOMG|UTMALDG)", code).start()
+
+
 def test_quantized_wgmma_kernels(internal, tmp_path):
     kernels, tilings = kernels_of("sage/attention_wgmma.cu", "90a", tmp_path), internal("sage.tilings").TILINGS
     assert len(kernels) == len(tilings)

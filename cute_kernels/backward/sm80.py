@@ -17,7 +17,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from ..common.access import copy_async, wait_for_copies
+from ..common.access import copy_async, follow_previous_kernel, wait_for_copies
 from ..common.fragments import ELEMENT_BYTES, WARP_ROWS, element_type, make_accumulator, select
 from ..common.tiles import Shared, TileLayout, shared_base, shared_total
 from ..instances import Sm80Backward
@@ -108,6 +108,7 @@ class Loop:
 def attention_backward_mma(
     config: cutlass.Constexpr[Sm80Backward], gradients: cutlass.Constexpr[str], args: Backward
 ) -> None:
+    follow_previous_kernel(config.arch)
     count = select((args.alarm == 0) | args.alarmed(), Block.count(args, gradients), Int32(0))
     for ticket in cutlass.range(cute.arch.block_idx()[0], count, cute.arch.grid_dim()[0], unroll=1):
         block = Block.locate(config, args, gradients, ticket)
@@ -128,4 +129,5 @@ def launch(config: cutlass.Constexpr[Sm80Backward], args: Backward, stream: cuda
             min_blocks_per_mp=2,
             preferred_smem_carveout=-1,
             stream=stream,
+            use_pdl=config.arch != "8.0",
         )

@@ -11,6 +11,7 @@ import cutlass.cute as cute
 from cutlass import GridConstant, Int32
 from cutlass.experimental.cuda import TensorMap
 
+from ...common.access import follow_previous_kernel
 from ...instances import FusedBackward
 from ...sm90.forward import REGISTERS
 from ...sm90.forward_memory import WARPS_PER_GROUP
@@ -36,12 +37,14 @@ def attention_backward_fused(
     scratch: Scratch,
     args: Backward,
 ) -> None:
-    warp, memory, wanted = cute.arch.make_warp_uniform(cute.arch.warp_idx()), Memory.of(config), ~args.alarmed()
+    warp, memory = cute.arch.make_warp_uniform(cute.arch.warp_idx()), Memory.of(config)
     if warp == 0:
         with cute.arch.elect_one():
             memory.initialize()
     cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
+    follow_previous_kernel(config.arch)
+    wanted = ~args.alarmed()
     if warp < WARPS_PER_GROUP:
         cute.arch.setmaxregister_decrease(REGISTERS[WARPGROUPS][0])
         if wanted & (warp == 0):
@@ -67,14 +70,15 @@ def launch(
     config: cutlass.Constexpr[FusedBackward], grid: Grid, scratch: Scratch, args: Backward, stream: cuda.CUstream
 ) -> None:
     slots, threads = (Int32(args.queries.slots * args.heads), 1, 1), (32 * WARPS, 1, 1)
-    attention_backward_clear(args.alarm, scratch).launch(grid=(1, 1, 1), block=(32, 1, 1), stream=stream)
-    attention_backward_prepare(config, scratch, args).launch(grid=slots, block=threads, stream=stream)
+    early = {"stream": stream, "use_pdl": True}
+    attention_backward_clear(config, args.alarm, scratch).launch(grid=(1, 1, 1), block=(32, 1, 1), **early)
+    attention_backward_prepare(config, scratch, args).launch(grid=slots, block=threads, **early)
     attention_backward_fused(config, *describe_all(args, "kv", Memory.layouts(config)), grid, scratch, args).launch(
         grid=(Int32(grid.workers), 1, 1),
         block=(32 * (WARPS_PER_GROUP + WARPS), 1, 1),
         smem=Memory.size(config),
         min_blocks_per_mp=1,
-        stream=stream,
+        **early,
     )
     held = (scratch.slices.held_slots(), 1, 1)
-    attention_backward_finish(config, scratch, args).launch(grid=held, block=threads, stream=stream)
+    attention_backward_finish(config, scratch, args).launch(grid=held, block=threads, **early)

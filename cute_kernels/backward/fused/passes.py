@@ -11,7 +11,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from ...common.access import Reading, load_if, store
+from ...common.access import Reading, follow_previous_kernel, load_if, store
 from ...common.divisor import divide
 from ...common.fragments import ELEMENT_BYTES, element_type, first_column, first_row, select
 from ...common.softmax import LOG2_E, MAX_FUSED_SHIFT
@@ -84,7 +84,8 @@ def _finish(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
 
 
 @cute.kernel
-def attention_backward_clear(alarm: Int64, scratch: Scratch) -> None:
+def attention_backward_clear(config: cutlass.Constexpr[FusedBackward], alarm: Int64, scratch: Scratch) -> None:
+    follow_previous_kernel(config.arch)
     store("global", alarm, [Int32(0)])
     store("global", scratch.tile_counter, [Int32(0)])
     store("global", scratch.slot_counter, [Int32(0)])
@@ -92,9 +93,11 @@ def attention_backward_clear(alarm: Int64, scratch: Scratch) -> None:
 
 @cute.kernel
 def attention_backward_prepare(config: cutlass.Constexpr[FusedBackward], scratch: Scratch, args: Backward) -> None:
+    follow_previous_kernel(config.arch)
     _prepare(config, scratch, args)
 
 
 @cute.kernel
 def attention_backward_finish(config: cutlass.Constexpr[FusedBackward], scratch: Scratch, args: Backward) -> None:
+    follow_previous_kernel(config.arch)
     _finish(config, scratch, args)
