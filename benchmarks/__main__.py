@@ -9,7 +9,7 @@ import torch
 from builder.local import load_build
 
 from . import plot, report
-from .shapes import GRID, MODELS, OFF_GRID, SHORT_MODELS
+from .shapes import EXACT_MODELS, GRID, MODELS, OFF_GRID
 
 SUITES = ("exact", "backward", "shapes", "options", "sm80", "serving", "model", "quantized", "mla")
 PLOTS = {"exact": "Exact attention", "backward": "The backward pass", "quantized": "Quantized attention"}
@@ -43,7 +43,7 @@ def measure(suites: list[str]) -> dict[str, Any]:
     if "shapes" in suites:
         print("Timing both passes on models' shapes", file=sys.stderr, flush=True)
         results["shapes"] = [
-            [{"model": name, **direction.measure(lib, shape)} for name, shape in (SHORT_MODELS | MODELS).items()]
+            [{"model": name, **direction.measure(lib, shape)} for name, shape in (EXACT_MODELS | MODELS).items()]
             for direction in (forward, backward)
         ]
     if "options" in suites:

@@ -65,10 +65,11 @@ MODELS = {
     "Llama 3.1 8B": Shape(1, 20011, 32, 8, 128, 128, True),
 }
 
-# Models of shorter sequences, where quantizing does not pay.
-SHORT_MODELS = {
+# Models whose sequences are too short for quantizing to pay, or whose heads are too wide for it.
+EXACT_MODELS = {
     "Whisper large-v3": Shape(8, 1500, 20, 20, 64, 64, False),
     "wav2vec 2.0 large": Shape(16, 749, 16, 16, 64, 64, False),
     "ViT-B/16": Shape(128, 197, 12, 12, 64, 64, False),
     "GPT-2": Shape(12, 1024, 12, 12, 64, 64, True),
+    "Gemma 7B": Shape(1, 6000, 16, 16, 256, 256, True),
 }
