@@ -3,7 +3,7 @@
 So both take all the keys. They sum transposed, which lets the keys be no multiple of 64:
     `ValueConsumer`    S = Q·Kᵀ            P, left in shared memory     grad_vᵀ += grad_outᵀ·P
     `KeyConsumer`      dP = grad_out·Vᵀ    dS, likewise                 grad_kᵀ += Qᵀ·dS
-Each adds some of the columns of dS·K to Q's sums, the first one step late. Fewer keys would swamp L2 with those additions.
+Each adds some columns of dS·K to Q's sums, the first one step late. Fewer keys would swamp L2 with those additions.
 """
 
 from dataclasses import dataclass, replace
