@@ -127,6 +127,12 @@ def test_a_last_round_that_would_leave_most_sms_idle_is_cut(lib, heads, causal, 
     assert f"{4 * heads} of 128 queries, in steps of 80 keys{f'; the last {cut} are cut in 2' * (cut > 0)}\n" in text
 
 
+@pytest.mark.parametrize(("batch", "section"), [(1, 4), (8, 2)])
+def test_few_causal_tiles_are_ordered_in_larger_sections(lib, batch, section):
+    plan = lib.explain(*make_qkv("meta", batch, 6000, 6000, 16, 16, 256), causal=True)
+    assert plan.method.schedule.section == section
+
+
 def test_a_small_problem_gets_small_tiles(lib):
     small, large = (lib.explain(*make_qkv("meta", batch, 1024, 1024, 8, 8)).method for batch in (1, 128))
     assert small.instance.tile_rows < large.instance.tile_rows

@@ -13,6 +13,8 @@ MAX_COUNT = 2**30 - 2**10
 MAX_FIXED_ROUNDS = 3
 # Each half of L2 keeps its own copy of K and V, and Q and the output pass through as well.
 L2_SHARES = 3
+# Up to this many tiles a block, the last section's longest tiles would end far too late, so sections are doubled.
+MAX_BALANCED_ROUNDS = 16
 
 
 class Schedule(NamedTuple):
@@ -51,10 +53,16 @@ class Workload(NamedTuple):
             section = 1
         elif dynamic:
             cached_kv_heads = gpu.l2_bytes // L2_SHARES // (self.keys * key_bytes)
-            section = min(max(cached_kv_heads, 1) * self.group, self.slices)
+            section = min(balanced(max(cached_kv_heads, 1) * self.group, row_tiles, self.slices, gpu), self.slices)
         else:
             section = self.slices
         return Schedule(row_tiles, tiles, section, min(tiles, gpu.multiprocessors), dynamic)
+
+
+def balanced(section: int, tiles: int, slices: int, gpu: Gpu) -> int:
+    """A section of slices with so many causal tiles each. It takes two rounds of them to outlast the longest."""
+    sms = gpu.multiprocessors
+    return 2 * section if section * tiles < 2 * sms and slices * tiles <= MAX_BALANCED_ROUNDS * sms else section
 
 
 def ceil_div(value: int, step: int) -> int:

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from .._gpu import Gpu
 from .._instances import ARCHS, BACKWARD, FUSED_BACKWARD, BackwardInstance, FusedBackward
 from .._operand import dtype_name
-from .._tiling import ceil_div
+from .._tiling import balanced, ceil_div
 from ..exact.problem import UNBOUNDED
 from .task import Task
 
 # By head size. If a query sees fewer, clearing and rounding the float32 sums costs more than the products saved.
-MIN_FUSED_KEYS = {64: 192, 128: 896, 192: 512, 256: 896}
+MIN_FUSED_KEYS = {64: 192, 128: 896, 192: 384, 256: 896}
 # The same, where the sums that are held at one time fit L2.
-MIN_CACHED_KEYS = {64: 128, 128: 480, 192: 256, 256: 500}
+MIN_CACHED_KEYS = {64: 128, 128: 480, 192: 128, 256: 600}
 # The sums are padded to whole steps, and may grow by this much.
 MAX_PADDING = 2
 # The fused kernel multiplies the scale by log2(e).
@@ -45,7 +45,8 @@ def make_plan(task: Task, scale: float, family: str, gpu: Gpu) -> Plan:
     if family == "sm90" and not (task.general or task.deterministic) and abs(scale) < MAX_FUSED_SCALE:
         fused = next((x for x in FUSED_BACKWARD if x.dtype == dtype and x.head_dim >= widest), None)
         if fused:
-            section, slices = choose_section(task, fused, gpu), len(call.k) * call.k.shape[2] * parts
+            slices = len(call.k) * call.k.shape[2] * parts
+            section = choose_section(task, fused, slices, gpu)
             held = min(max(held_slices(task, fused, section, gpu), section), slices)
             plan = Plan(fused, _ordered("sm80", arch, dtype, widest, False), parts, section, held)
             if gains_by_fusing(task, fused, plan, gpu):
@@ -80,9 +81,10 @@ def gains_by_fusing(task: Task, instance: FusedBackward, plan: Plan, gpu: Gpu) -
     return fills_the_gpu and _seen_keys(task) >= fewest_keys and padded <= MAX_PADDING * batch * queries
 
 
-def choose_section(task: Task, instance: FusedBackward, gpu: Gpu) -> int:
+def choose_section(task: Task, instance: FusedBackward, slices: int, gpu: Gpu) -> int:
     even = not task.call.causal and task.call.window_right == UNBOUNDED
-    return 1 if even else _running_slices(task, instance, gpu)
+    tiles = ceil_div(task.call.k.shape[1], instance.tile_rows)
+    return 1 if even else balanced(_running_slices(task, instance, gpu), tiles, slices, gpu)
 
 
 def held_slices(task: Task, instance: FusedBackward, section: int, gpu: Gpu) -> int:
