@@ -16,7 +16,7 @@ from .task import Task
 # By head size. If a query sees fewer, clearing and rounding the float32 sums costs more than the products saved.
 MIN_FUSED_KEYS = {64: 192, 128: 896, 192: 384, 256: 896}
 # The same, where the sums that are held at one time fit L2.
-MIN_CACHED_KEYS = {64: 128, 128: 480, 192: 128, 256: 600}
+MIN_CACHED_KEYS = {64: 128, 128: 480, 192: 128, 256: 500}
 # The sums are padded to whole steps, and may grow by this much.
 MAX_PADDING = 2
 # The fused kernel multiplies the scale by log2(e).
