@@ -174,9 +174,8 @@ class Band:
 
     def factors(self, scores: cute.Tensor, grads: cute.Tensor) -> list[tuple[cute.Tensor, cute.Tensor, int]]:
         """For each sum: itself, its left factor, and which of the streamed tensors is its right one."""
-        dtype, ones = element_type(self.block.config.dtype), [Float32(1.0)] * ROWS
         return [
-            (total, normalize(by_rows(scores if name == "v" else grads), ones, dtype), int(name == "v"))
+            (total, as_factor(self.block.config, scores if name == "v" else grads), int(name == "v"))
             for name, total in zip(self.block.gradients, self.sums, strict=True)
         ]
 
@@ -231,6 +230,11 @@ class Band:
                 else:
                     self.totals[row] += share
                 scores[row, column], grads[row, column] = share, share * (grads[row, column] - record.delta)
+
+
+def as_factor(config: BackwardInstance, values: cute.Tensor) -> cute.Tensor:
+    """P or dS, rounded for the next product."""
+    return normalize(by_rows(values), [Float32(1.0)] * ROWS, element_type(config.dtype))
 
 
 def _queries(block: Block, warp_row: Int32) -> list[Query]:

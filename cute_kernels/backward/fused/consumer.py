@@ -17,18 +17,16 @@ from ...common.fragments import (
     ROWS,
     WARP_ROWS,
     by_rows,
-    element_type,
     first_column,
     first_row,
     make_accumulator,
     select,
 )
-from ...common.output import normalize
 from ...common.softmax import LOG2_E
 from ...common.tiles import Shared, store_operand
 from ...sm90 import wgmma
 from ..arguments import Backward
-from ..block import Band, Block, Step
+from ..block import Band, Step, as_factor
 from .memory import Memory, Work, panel_of
 from .scratch import EVICT_FIRST, FLOAT_BYTES, PIECE_COLUMNS, WARPGROUPS, Scratch, piece_of
 
@@ -52,7 +50,7 @@ class Consumer:
     @cute.jit
     def _sum_tile(self, work: Work, tiles: Uint32, use: Uint32) -> Uint32:
         memory, slices = self.memory, self.scratch.slices
-        block = self._block(work)
+        block = work.block(self.memory.config, self.args)
         steps = block.steps()
         band, step = Band.open(block, block.row + self.warp * WARP_ROWS), steps.first
         self._take_step(band, step, None, use)
@@ -64,7 +62,7 @@ class Consumer:
         memory.grads_ring.wait_freed(use + 1)
         piece = self._start_piece(use)
         # No registers were left to keep its place.
-        band = replace(band, block=self._block(memory.receive(tiles)))
+        band = replace(band, block=memory.receive(tiles).block(memory.config, self.args))
         wgmma.wait_for_products()
         memory.owned_ring.free(tiles)
         self._add_to_sums(piece, slices.slot(memory.config, work.origin, step))
@@ -72,9 +70,6 @@ class Consumer:
         memory.added_ring.free(tiles)
         band.store(EVICT_FIRST)
         return use + 1
-
-    def _block(self, work: Work) -> Block:
-        return Block.at(self.memory.config, self.args, "kv", work.sequence, work.head, work.row)
 
     def _start_product(self, result: cute.Tensor, index: int, use: Uint32, accumulate: bool = False) -> None:
         """Sᵀ, or dPᵀ."""
@@ -125,8 +120,8 @@ class Consumer:
             self._subtract_deltas(by_rows(grads), use)
         for index in range(cute.size(grads)):
             grads[index] *= scores[index]
-        rounded = self._round(grads)
-        return self._round(scores), rounded
+        rounded = as_factor(self.memory.config, grads)
+        return as_factor(self.memory.config, scores), rounded
 
     def _terms(self, use: Uint32, which: int) -> list[Float32]:
         """For each of this thread's columns."""
@@ -162,9 +157,6 @@ class Consumer:
                 for index in cutlass.range_constexpr(cute.size(weights)):
                     present = band.row + first_row() + 8 * (index % ROWS) < visibility.queries
                     weights[index] = select(present, weights[index], zero)
-
-    def _round(self, values: cute.Tensor) -> cute.Tensor:
-        return normalize(by_rows(values), [Float32(1.0)] * ROWS, element_type(self.memory.config.dtype))
 
     def _grads(self, use: Uint32, warpgroup: Int32 | int) -> Shared:
         grads = self.memory.grads

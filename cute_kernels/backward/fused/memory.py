@@ -18,6 +18,8 @@ from ...common.fragments import element_type
 from ...common.tiles import Shared, TileLayout, shared_base, shared_total
 from ...instances import WARPGROUP_ROWS, FusedBackward
 from ...sm90.ring import Ring
+from ..arguments import Backward
+from ..block import Block
 from .scratch import PIECE_BYTES, PIECE_COLUMNS, VECTOR_BYTES, WARPGROUPS, WARPS, terms_bytes
 
 RECYCLERS = 2
@@ -30,6 +32,9 @@ class Work(NamedTuple):
     head: Int32
     row: Int32  # the first key, or -1 at the end
     origin: Int32  # where the sums of the sequence's first slot would lie, in its first head
+
+    def block(self, config: FusedBackward, args: Backward) -> Block:
+        return Block.at(config, args, "kv", self.sequence, self.head, self.row)
 
 
 def staged_pieces(config: FusedBackward) -> int:
@@ -73,7 +78,7 @@ class Memory:
     streamed: tuple[Shared, ...]  # Q and grad_out
     grads: Shared  # unless wide, a stage is a warpgroup's, in one of the two buffers
     weights: Shared
-    passed: Int32
+    passed: Int32  # P in float32
     pieces: Int32
     all_terms: Int32
     work: Int32

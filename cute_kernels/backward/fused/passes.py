@@ -80,6 +80,7 @@ def _finish(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
         sums, present = scratch.sums_of(config, place, done + warp), done + warp < slot_pieces(config)
         addresses = (sums + Int64(row_offset(row)) for row in range(PIECE_VECTORS))
         vectors = [load_if(present, address, Float32(0.0), 4, Reading.ONCE) for address in addresses]
+        # A piece that is not present lies past the last column, so none of it is stored.
         Target.load(scratch.target_of(number)).fill(config, args, done + warp, vectors)
 
 

@@ -32,7 +32,7 @@ from ...common.tiles import Shared, load_operand, store_operand
 from ...sm90 import wgmma
 from ...sm90.ring import Ring
 from ..arguments import Backward
-from ..block import Block, Step
+from ..block import Block, Step, as_factor
 from .memory import Memory, Work, panel_of
 from .scratch import EVICT_FIRST, FLOAT_BYTES, PIECE_COLUMNS, VECTOR_BYTES, Scratch, term_place, vector_offset
 
@@ -57,7 +57,7 @@ class _Consumer:
                 sums[index].fill(0.0)
             use = self._sum_tile(work, sums, use)
             # No registers were left to keep its place.
-            block = self._block(memory.receive(tiles))
+            block = memory.receive(tiles).block(memory.config, self.args)
             cute.arch.sync_warp()
             memory.owned_ring.free(tiles)
             memory.added_ring.free(tiles)
@@ -68,9 +68,6 @@ class _Consumer:
     def _sum_tile(self, work: Work, sums: list[cute.Tensor], use: Uint32) -> Uint32:
         """Returns the next use."""
         raise NotImplementedError
-
-    def _block(self, work: Work) -> Block:
-        return Block.at(self.memory.config, self.args, "kv", work.sequence, work.head, work.row)
 
     def _slot(self, work: Work, step: Step) -> Int32:
         return self.scratch.slices.slot(self.memory.config, work.origin, step)
@@ -85,9 +82,6 @@ class _Consumer:
         """Where P's four values from `index` on lie, unrounded, for the same thread of the other warpgroup."""
         warp_bytes = WARP_ROWS * self.memory.config.tile_rows * FLOAT_BYTES
         return self.memory.passed + self.warp * warp_bytes + vector_offset(0) + index // 4 * 32 * VECTOR_BYTES
-
-    def _round(self, values: cute.Tensor) -> cute.Tensor:
-        return normalize(by_rows(values), [Float32(1.0)] * ROWS, element_type(self.memory.config.dtype))
 
     def _share(self, packed: cute.Tensor, tile: Shared, ring: Ring, use: Uint32) -> None:
         store_operand(packed, tile.layout, tile.address, self.warp * WARP_ROWS)
@@ -153,7 +147,7 @@ class ValueConsumer(_Consumer):
 
     @cute.jit
     def _sum_tile(self, work: Work, sums: list[cute.Tensor], use: Uint32) -> Uint32:
-        block = self._block(work)
+        block = work.block(self.memory.config, self.args)
         steps = block.steps()
         step = steps.first
         self._take_step(block, sums, step, None, use)
@@ -191,7 +185,7 @@ class ValueConsumer(_Consumer):
         memory.weights_ring.wait_freed(use)
         for index in range(0, cute.size(scores), 4):
             store("shared", self._passed(index), [scores[index + x] for x in range(4)])
-        self._share(self._round(scores), memory.weights, memory.weights_ring, use)
+        self._share(as_factor(self.memory.config, scores), memory.weights, memory.weights_ring, use)
         memory.ring.free(use)
 
     @cute.jit
@@ -220,7 +214,7 @@ class KeyConsumer(_Consumer):
 
     @cute.jit
     def _sum_tile(self, work: Work, sums: list[cute.Tensor], use: Uint32) -> Uint32:
-        block = self._block(work)
+        block = work.block(self.memory.config, self.args)
         steps = block.steps()
         step = steps.first
         for _ in cutlass.range(steps.count, unroll=1):
@@ -250,4 +244,4 @@ class KeyConsumer(_Consumer):
         for first in range(0, cute.size(grads), 4):
             for index, weight in enumerate(load_shared_vector(self._passed(first), Float32)):
                 grads[first + index] = (grads[first + index] - deltas[index // 2]) * weight
-        return self._round(grads)
+        return as_factor(self.memory.config, grads)

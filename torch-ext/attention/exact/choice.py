@@ -52,7 +52,7 @@ def choose_instance(problem: Problem, family: str, gpu: Gpu) -> tuple[ForwardIns
 
 
 def relative_time(instance: ForwardInstance, work: Workload, gpu: Gpu) -> float:
-    """Of a 16-bit kernel, in scores of the tiling whose speed is 1."""
+    """Without splits, in scores of a tiling whose speed is 1."""
     time = work.busiest_scores(gpu, instance.tile_rows, instance.tile_keys) / instance.speed
     cutter = cutter_of(instance)
     return time * cutter.time_share(work, gpu) if cutter else time

@@ -12,7 +12,7 @@ from .._gpu import Gpu
 from .._instances import ARCHS, GENERAL, PLAIN, RAGGED, WINDOWED, ForwardInstance
 from .._operand import dtype_name
 from .._tiling import MAX_COUNT, Workload, ceil_div, round_up
-from ..exact.choice import smallest_fitting
+from ..exact.choice import relative_time, smallest_fitting
 from ..exact.problem import UNBOUNDED
 from .problem import UNKNOWN, Problem
 
@@ -106,7 +106,7 @@ def _best_tiling(problem: Problem, tilings: list[ForwardInstance], gpu: Gpu) -> 
         queries, keys = min(queries, mean), max(keys - max(queries - mean, 0), 1)
     causal = problem.causal and problem.window_left == UNBOUNDED
     work = Workload(problem.sequences * problem.heads, problem.group, queries, keys, causal)
-    return min(tilings, key=lambda x: work.busiest_scores(gpu, x.tile_rows, x.tile_keys) / x.speed)
+    return min(tilings, key=lambda x: relative_time(x, work, gpu))
 
 
 @cache
