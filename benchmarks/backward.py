@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .peers import Contender, available_peers, with_carried
 from .shapes import Shape
-from .timing import Calls, microseconds
+from .timing import THROUGHPUT_ROUNDS, Calls, microseconds
 
 # Of the forward pass's operations.
 WORK = 2.5
@@ -31,7 +31,8 @@ def measure(lib: ModuleType, shape: Shape) -> dict[str, Any]:
         difference = (ours - theirs).norm() / theirs.norm()
         if not difference < ALLOWED_DIFFERENCE:
             raise RuntimeError(f"a gradient differs from FA2's on {shape}, by {difference:.2e}")
-    tflops = {name: WORK * shape.operations / time / 1e6 for name, time in microseconds(calls).items()}
+    times = microseconds(calls, rounds=THROUGHPUT_ROUNDS)
+    tflops = {name: WORK * shape.operations / time / 1e6 for name, time in times.items()}
     return with_carried(shape, tflops, "backward")
 
 

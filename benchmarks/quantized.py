@@ -14,8 +14,6 @@ from .peers import BASELINE, Contender, available_peers, sage_ratios
 from .shapes import Shape
 from .timing import throughputs
 
-# More than elsewhere: `sageattn` is held to within 3% of two others.
-ROUNDS = 7
 # Each function, and the relative error that its worst row may have.
 FUNCTIONS = {
     "FP8": ("sageattn_qk_int8_pv_fp8_cuda_sm90", 0.08),
@@ -31,7 +29,7 @@ def measure(lib: ModuleType, shape: Shape) -> dict[str, Any]:
     }
     contenders["exact"] = Contender(lambda q, k, v, causal: lib.attention(q, k, v, causal=causal))
     contenders[BASELINE] = available_peers()[BASELINE]
-    tflops = throughputs(contenders, shape, ROUNDS)
+    tflops = throughputs(contenders, shape)
     carried = {name: ratio * tflops[BASELINE] for name, ratio in sage_ratios(shape).items()}
     return {**asdict(shape), "tflops": tflops | carried, "carried": list(carried)}
 

@@ -17,12 +17,14 @@ from .shapes import Shape
 Calls = dict[str, Callable[[], Tensor]]
 
 ROUNDS = 3
+# For long calls, which run into the power limit: one round of those can be off by a tenth.
+THROUGHPUT_ROUNDS = 7
 _ORDER = random.Random(0)
 # Relative L2, against float64.
 ALLOWED_ERROR = {torch.bfloat16: 2**-8, torch.float32: 2e-6}
 
 
-def throughputs(contenders: dict[str, Contender], shape: Shape, rounds: int = ROUNDS) -> dict[str, float]:
+def throughputs(contenders: dict[str, Contender], shape: Shape) -> dict[str, float]:
     """In TFLOP/s."""
     q, k, v = shape.inputs()
     calls: Calls = {name: partial(contender.attend, q, k, v, shape.causal) for name, contender in contenders.items()}
@@ -30,7 +32,7 @@ def throughputs(contenders: dict[str, Contender], shape: Shape, rounds: int = RO
         with contenders[name].setting():
             _check(name, call(), q, k, v, shape.causal, contenders[name].row_error)
 
-    times = microseconds(calls, {name: contender.setting for name, contender in contenders.items()}, rounds)
+    times = microseconds(calls, {name: contender.setting for name, contender in contenders.items()}, THROUGHPUT_ROUNDS)
     return {name: shape.operations / time / 1e6 for name, time in times.items()}
 
 
