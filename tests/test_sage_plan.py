@@ -56,26 +56,33 @@ def test_a_function_names_the_capability_that_it_needs(plan, function, capabilit
 
 
 @pytest.mark.parametrize("function", [SM90, FP16])
-def test_recorded_launches_share_only_scratch_that_is_dead(internal, plan, function):
+def test_recorded_launches_share_only_scratch_that_is_dead(internal, plan, monkeypatch, function):
     gpu, launches = internal("_gpu").Gpu(internal("_gpu").HOPPER), []
     recipe = plan(function, 5000, accumulator="fp32" if function == FP16 else "fp32+fp32")
     operands = [*(torch.empty(2, 5000, 16, 128, device="meta", dtype=torch.bfloat16) for _ in "qkvo"), None]
     recipe.take_steps(internal("sage.kernels").Kernels(gpu, launches.append), 0.1, *operands)
     recording = internal("_launches").Recording(launches, operands, gpu)
 
-    spans, times = {}, {}
-    for time, (launch, (_, _, patches, _)) in enumerate(zip(launches, recording.launches, strict=True)):
-        assert [position for position, _, _ in patches] == list(launch.tensors())
-        for position, base, offset in patches:
-            tensor = launch.arguments[position]
-            if base < len(operands):
-                assert (tensor is operands[base], offset) == (True, 0)
+    replayed, real = [], [torch.empty(1) for _ in "qkvo"]
+    monkeypatch.setattr(internal("_launches"), "find_kernel", lambda name, capability: name)
+    monkeypatch.setattr(
+        internal("_launches"), "launch", lambda name, device, integers, floats: replayed.append(integers)
+    )
+    recording.replay(real[0], [*real[1:], None])
+
+    spans, times, addresses = {}, {}, {id(x): y.data_ptr() for x, y in zip(operands, real)}
+    for time, (launch, integers) in enumerate(zip(launches, replayed, strict=True)):
+        for argument, given in zip(launch.arguments, integers, strict=True):
+            if not isinstance(argument, torch.Tensor):
+                assert given == (argument or 0)
+            elif id(argument) in addresses:
+                assert given == addresses[id(argument)]
             else:
-                assert spans.setdefault(id(tensor), (offset, offset + tensor.nbytes))[0] == offset
-                times[id(tensor)] = (times.get(id(tensor), (time,))[0], time + 1)
+                assert spans.setdefault(id(argument), (given, given + argument.nbytes))[0] == given
+                times[id(argument)] = (times.get(id(argument), (time,))[0], time + 1)
     for pair in itertools.combinations(spans, 2):
         assert not all(max(x[key][0] for key in pair) < min(x[key][1] for key in pair) for x in (spans, times))
-    assert max(end for _, end in spans.values()) <= recording.scratch_bytes
+    assert max(end for _, end in spans.values()) - min(spans.values())[0] <= recording.scratch_bytes
     assert recording.scratch_bytes < (3.03 if function == FP16 else 2.03) * operands[1].numel()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import NamedTuple, Union
 
 import torch
@@ -41,38 +42,43 @@ class Launch(NamedTuple):
 
 
 class Recording:
-    """Launches on meta tensors, none of them a view. Those that are not `operands` become one scratch allocation."""
+    """Launches on meta tensors, none of them a view. Those that are not `operands` become one scratch allocation.
+
+    A replay lists the constants and the addresses once, and each launch picks its integers from that list in one call.
+    """
 
     def __init__(self, launches: Sequence[Launch], operands: Sequence[Tensor | None], gpu: Gpu) -> None:
-        # Each tensor's base, and its offset from that. The last base is the scratch's.
-        places = {id(x): (index, 0) for index, x in enumerate(operands)}
-        self.gpu, self.scratch_bytes, kept = gpu, 0, 0
-        for index, current in enumerate(launches):
-            later = {id(x) for other in launches[index + 1 :] for x in other.tensors().values()}
-            new = {id(x): x for x in current.tensors().values() if id(x) not in places}
-            end = kept
-            # What no later launch reads goes last, and is then overwritten.
-            for key in sorted(new, key=lambda key: key not in later):
-                places[key] = (len(operands), end)
-                end += round_up(new[key].nbytes, SCRATCH_ALIGNMENT)
-                kept = end if key in later else kept
-            self.scratch_bytes = max(self.scratch_bytes, end)
+        offsets, self.scratch_bytes = _lay_out_scratch(launches, operands)
+        self.gpu, self.offsets = gpu, list(offsets.values())
+        self.constants = list({x or 0 for current in launches for x in current.arguments if not isinstance(x, Tensor)})
+        constants = {value: place for place, value in enumerate(self.constants)}
+        tensors = {key: place for place, key in enumerate([*map(id, operands), *offsets], len(constants))}
         self.launches = [
-            (
-                name,
-                [x if isinstance(x, int) else 0 for x in arguments],
-                [(position, *places[id(x)]) for position, x in enumerate(arguments) if isinstance(x, Tensor)],
-                floats,
-            )
-            for name, arguments, floats in launches
+            (name, itemgetter(*(tensors[id(x)] if isinstance(x, Tensor) else constants[x or 0] for x in given)), floats)
+            for name, given, floats in launches
         ]
 
     def replay(self, first: Tensor, others: Iterable[Tensor | None], given: tuple[float, ...] = ()) -> None:
         """The operands have the recorded ones' sizes and strides."""
-        scratch, device = first.new_empty(self.scratch_bytes, dtype=torch.uint8), first.get_device()
-        bases = [first.data_ptr(), *map(address, others), scratch.data_ptr()]
-        for name, template, patches, floats in self.launches:
-            integers = template.copy()
-            for position, base, offset in patches:
-                integers[position] = bases[base] + offset
-            launch(find_kernel(name, self.gpu.capability), device, tuple(integers), given if floats is None else floats)
+        scratch, device = first.new_empty_strided((self.scratch_bytes,), (1,), dtype=torch.uint8), first.get_device()
+        integers = [*self.constants, first.data_ptr(), *[0 if x is None else x.data_ptr() for x in others]]
+        integers += map(scratch.data_ptr().__add__, self.offsets)
+        for name, pick, floats in self.launches:
+            launch(find_kernel(name, self.gpu.capability), device, pick(integers), given if floats is None else floats)
+
+
+def _lay_out_scratch(launches: Sequence[Launch], operands: Sequence[Tensor | None]) -> tuple[dict[int, int], int]:
+    """Each other tensor's offset, by its `id`, and the bytes that all need."""
+    offsets: dict[int, int] = {}
+    outside, total, kept = set(map(id, operands)), 0, 0
+    for index, current in enumerate(launches):
+        later = {id(x) for other in launches[index + 1 :] for x in other.tensors().values()}
+        new = {id(x): x for x in current.tensors().values() if id(x) not in outside and id(x) not in offsets}
+        end = kept
+        # What no later launch reads goes last, and is then overwritten.
+        for key in sorted(new, key=lambda key: key not in later):
+            offsets[key] = end
+            end += round_up(new[key].nbytes, SCRATCH_ALIGNMENT)
+            kept = end if key in later else kept
+        total = max(total, end)
+    return offsets, total

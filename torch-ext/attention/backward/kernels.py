@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import lru_cache
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -65,12 +65,16 @@ class Settings(NamedTuple):
 
 class Recorded(NamedTuple):
     recording: Recording
-    shapes: list[tuple[int, ...]]  # of the gradients that the kernels write
+    layouts: list[tuple[tuple[int, ...], tuple[int, ...]]]  # shapes and strides of the gradients that the kernels write
     parts: int
+    zeroed: bool
 
-    def run(self, tensors: tuple[Any, ...], new: Callable[..., Tensor]) -> list[Tensor]:
+    def run(self, tensors: tuple[Any, ...]) -> list[Tensor]:
         """From `Tensors` to the gradients of Q, K and V."""
-        grads = [new(tensors[0], shape) for shape in self.shapes]
+        # This takes less host time than `new_empty`.
+        grads = list(starmap(tensors[0].new_empty_strided, self.layouts))
+        if self.zeroed:
+            grads = [x.zero_() for x in grads]
         self.recording.replay(tensors[0], (*tensors[1:], *grads))
         if self.parts > 1:
             grads[1:] = [torch.unflatten(x, 2, (-1, self.parts)).sum(3, dtype=x.dtype) for x in grads[1:]]
@@ -79,18 +83,22 @@ class Recorded(NamedTuple):
 
 def differentiate(task: Task, scale: float, family: str, gpu: Gpu) -> Gradients:
     """There are scores, and they are not float32."""
-    # No block writes the rows outside the offsets.
-    call, new = task.call, Tensor.new_zeros if task.offsets else Tensor.new_empty
+    call = task.call
     options = (call.causal, (call.window_left, call.window_right), call.softcap, call.top_left, call.dropout_p)
-    settings, tensors = Settings(scale, *options, task.partial, task.deterministic), _stage(task, new)
-    padded = record(settings, family, gpu, *map(layout_of, tensors)).run(tensors, new)
+    settings, tensors = Settings(scale, *options, task.partial, task.deterministic), _stage(task)
+    padded = record(settings, family, gpu, *map(layout_of, tensors)).run(tensors)
     sinks = None if tensors.records is None else tensors.records[..., -1].sum((0, 2))
     q, k, v = (x if x.shape == given.shape else x[..., : given.shape[3]] for x, given in zip(padded, call[:3]))
     return Gradients(q, k, v, tensors.grad_mask, sinks)
 
 
-def _stage(task: Task, new: Callable[..., Tensor]) -> Tensors:
-    call = task.call
+def _leaves_rows(task: Task) -> bool:
+    """No block writes the rows outside the offsets."""
+    return task.offsets is not None
+
+
+def _stage(task: Task) -> Tensors:
+    call, new = task.call, Tensor.new_zeros if _leaves_rows(task) else Tensor.new_empty
     q, k, v, out, grad_out = map(readable, (*call[:3], task.out, task.grad_out))
     lse, grad_lse = task.lse.contiguous(), None if task.grad_lse is None else task.grad_lse.contiguous()
     records = None if call.sinks is None else new(lse, (*lse.shape, RECORD_FLOATS))
@@ -132,7 +140,8 @@ def record(settings: Settings, family: str, gpu: Gpu, *layouts: Layout | None) -
         launches.append(Launch(plan.fused.name, (*own, *shared, *sizes, *options), floats))
     sizes = _sizes(task, plan.ordered.tile_rows, plan.ordered, plan.parts)
     launches.append(Launch(plan.ordered.name, (*shared, *sizes, *options), floats))
-    return Recorded(Recording(launches, [*operands, *grads], gpu), shapes, plan.parts)
+    recording = Recording(launches, [*operands, *grads], gpu)
+    return Recorded(recording, [(tuple(x.shape), x.stride()) for x in grads], plan.parts, _leaves_rows(task))
 
 
 def _fused_arguments(task: Task, instance: FusedBackward, plan: Plan, gpu: Gpu) -> Arguments:

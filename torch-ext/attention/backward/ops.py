@@ -35,7 +35,8 @@ def may_skip_op(*tensors: Tensor) -> bool:
     """Gradients come first. Autograd may pass one whose zeros or sign are a flag, which the dispatcher resolves."""
     if not may_skip_dispatcher(*tensors) or tensors[0].is_meta:
         return False
-    return not any(grad._is_zerotensor() or grad.is_neg() for grad in tensors[:2])
+    first, second = tensors[:2]
+    return not (first._is_zerotensor() or first.is_neg() or second._is_zerotensor() or second.is_neg())
 
 
 def kernels_take(q: Tensor | Operand, k: Tensor | Operand) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class PlainAttention(torch.autograd.Function):
         (q, k, v, out, lse), prepared = ctx.saved_tensors, ctx.prepared
         tensors = (q, k, v, out, grad, lse)
         recorded = _find(prepared, tensors)
-        grads = recorded.run(tensors + _NO_OPTIONS, Tensor.new_empty) if recorded else _through_op(prepared, tensors)
+        grads = recorded.run(tensors + _NO_OPTIONS) if recorded else _through_op(prepared, tensors)
         return (*grads, None)
 
 
@@ -47,7 +48,7 @@ def _through_op(prepared: Prepared, tensors: tuple[Tensor, ...]) -> list[Tensor]
 
 def _find(prepared: Prepared, tensors: tuple[Tensor, ...]) -> Recorded | None:
     """Hooks may have changed the saved tensors."""
-    if not may_skip_op(tensors[4], *tensors) or any(x.data_ptr() % ALIGNMENT for x in tensors):
+    if not may_skip_op(tensors[4], *tensors) or reduce(or_, map(Tensor.data_ptr, tensors)) % ALIGNMENT:
         return None
     layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
     return record_plain(prepared, torch.are_deterministic_algorithms_enabled(), *layouts)
