@@ -50,11 +50,16 @@ def test_both_passes_take_it(lib, internal, monkeypatch):
         assert len(both_passes(function, inputs, torch.randn_like(inputs[0]))) == 5
 
 
-def test_saved_tensors_may_come_back_in_another_layout(lib):
+@pytest.mark.parametrize(
+    "unpack",
+    [lambda x: x.mT.contiguous().mT, lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)],
+    ids=["transposed", "misaligned"],
+)
+def test_saved_tensors_may_come_back_in_another_layout(lib, unpack):
     inputs = make_qkv("cuda", 2, 70, 70, 4, 4, 64)
     run = partial(both_passes, lib.attention, inputs, torch.randn_like(inputs[0]))
     expected = run()
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x.mT.contiguous().mT):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), unpack):
         assert all(map(torch.equal, run(), expected))
 
 
