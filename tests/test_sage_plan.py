@@ -68,6 +68,8 @@ def test_recorded_launches_share_only_scratch_that_is_dead(internal, plan, monke
     monkeypatch.setattr(
         internal("_launches"), "launch", lambda name, device, integers, floats: replayed.append(integers)
     )
+    scratch = torch.empty(recording.scratch_bytes, dtype=torch.uint8)
+    real[0].new_empty_strided = lambda shape, strides, dtype: scratch.view(shape)
     recording.replay(real[0], [*real[1:], None])
 
     spans, times, addresses = {}, {}, {id(x): y.data_ptr() for x, y in zip(operands, real)}
@@ -78,11 +80,12 @@ def test_recorded_launches_share_only_scratch_that_is_dead(internal, plan, monke
             elif id(argument) in addresses:
                 assert given == addresses[id(argument)]
             else:
-                assert spans.setdefault(id(argument), (given, given + argument.nbytes))[0] == given
+                offset = given - scratch.data_ptr()
+                assert spans.setdefault(id(argument), (offset, offset + argument.nbytes))[0] == offset >= 0
                 times[id(argument)] = (times.get(id(argument), (time,))[0], time + 1)
     for pair in itertools.combinations(spans, 2):
         assert not all(max(x[key][0] for key in pair) < min(x[key][1] for key in pair) for x in (spans, times))
-    assert max(end for _, end in spans.values()) - min(spans.values())[0] <= recording.scratch_bytes
+    assert max(end for _, end in spans.values()) <= recording.scratch_bytes
     assert recording.scratch_bytes < (3.03 if function == FP16 else 2.03) * operands[1].numel()
 
 
