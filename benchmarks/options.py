@@ -1,5 +1,6 @@
 """Times of exact attention with masks and windows, and in float32, beside PyTorch's routes."""
 
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -53,12 +54,21 @@ def make_masks() -> dict[str, Tensor]:
     }
 
 
+def masked_operations(mask: Tensor) -> float:
+    return MASKED.operations * (mask.float().mean().item() if mask.dtype == torch.bool else 1)
+
+
+def windowed_operations(shape: Shape) -> float:
+    """The causal triangle, less the triangle of keys behind the window."""
+    return shape.operations - replace(shape, length=shape.length - WINDOW - 1).operations
+
+
 def _masked(lib: ModuleType, mask: Tensor) -> dict[str, float]:
     q, k, v = (x.transpose(1, 2) for x in MASKED.inputs())
     ours, peer = (partial(f, q, k, v, mask) for f in (lib.scaled_dot_product_attention, scaled_dot_product_attention))
     check_head(ours()[-1, -1], q[-1, -1], k[-1, -1], v[-1, -1], mask[-1, -1])
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return microseconds({"ours": ours, "cuDNN": peer})
+        return {"operations": masked_operations(mask), **microseconds({"ours": ours, "cuDNN": peer})}
 
 
 def _windowed(lib: ModuleType, shape: Shape) -> dict[str, float]:
@@ -69,7 +79,7 @@ def _windowed(lib: ModuleType, shape: Shape) -> dict[str, float]:
     check_head(
         windowed()[-1, -256:, -1], q[-1, -256:, -1], k[-1, :, -1], v[-1, :, -1], (behind >= 0) & (behind <= WINDOW)
     )
-    return microseconds({"window": windowed, "causal": causal})
+    return {"operations": windowed_operations(shape), **microseconds({"window": windowed, "causal": causal})}
 
 
 def _float32(lib: ModuleType, queries: int, keys: int, dim: int) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from .peers import BASELINE, SAGE, SAGE_FP16
 Row = dict[str, Any]
 
 _FASTER, _BEST = "the faster of FP8 and exact", "best peer"
+# A float32 product is this many of float16 on the tensor cores.
+_FLOAT32_PRODUCTS = 3
 _OVERHEADS = {
     "host_us": ("Host time of a tiny call", "{:.1f} µs"),
     "host_with_autograd_us": ("The same when an input requires gradients", "{:.1f} µs"),
@@ -35,8 +37,8 @@ def tables(results: dict[str, Any]) -> str:
     for direction, rows in zip(("Forward", "Backward"), results.get("shapes", [])):
         parts += [f"## {direction} on models' shapes", _beside_peers(rows, peak)]
     if options := results.get("options"):
-        parts += ["## Masks and windows", *_masks(options["masks"], options["windows"])]
-        parts += ["## float32", _float32(options["float32"]), _float32(options["float32_odd"])]
+        parts += ["## Masks and windows", *_masks(options["masks"], options["windows"], peak)]
+        parts += ["## float32", _float32(options["float32"], peak), _float32(options["float32_odd"], peak)]
     if sm80 := results.get("sm80"):
         parts += ["## The mma.sync kernel", _throughput(sm80, [("sm80", "FA2")], ("sm80", "FA2"), peak)]
     if serving := results.get("serving"):
@@ -113,21 +115,24 @@ def _summary(name: str, ratios: list[float]) -> str:
     return f"- {name}: {statistics.geometric_mean(ratios):.2f}, worst row {min(ratios):.2f}"
 
 
-def _masks(masks: list[Row], windows: list[Row]) -> list[str]:
+def _masks(masks: list[Row], windows: list[Row], peak: Peak | None) -> list[str]:
     ratios = [row[BASELINE] / row["ours"] for row in masks]
     masked = [[x["name"], f"{x['ours']:.0f}", f"{x[BASELINE]:.0f}", f"{ratio:.2f}"] for x, ratio in zip(masks, ratios)]
     windowed = [
         [str(x["head_dim"]), f"{x['window']:.0f}", f"{x['causal']:.0f}", f"{x['window'] / x['causal']:.3f}"]
         for x in windows
     ]
+    rates = [
+        [(x["operations"] / x[name] / 1e6, 0.0) for x in rows] for rows, name in ((masks, "ours"), (windows, "window"))
+    ]
     return [
-        table(["Mask", "ours, µs", "cuDNN, µs", "Ratio"], masked),
+        _with_shares(["Mask", "ours, µs", "cuDNN, µs", "Ratio"], masked, peak, rates[0]),
         _summary("ours / cuDNN", ratios),
-        table(["D", "Window, µs", "Causal, µs", "Share"], windowed),
+        _with_shares(["D", "Window, µs", "Causal, µs", "Window / causal"], windowed, peak, rates[1]),
     ]
 
 
-def _float32(rows: list[Row]) -> str:
+def _float32(rows: list[Row], peak: Peak | None) -> str:
     ratios = [min(row["efficient"], row["matmuls"]) / row["ours"] for row in rows]
     lines = [
         [
@@ -140,7 +145,11 @@ def _float32(rows: list[Row]) -> str:
         for row, ratio in zip(rows, ratios)
     ]
     header = ["M", "N", "d", "ours, µs", "efficient, µs", "matmuls, µs", "Ratio", "Error", "Scratch, MB"]
-    return table(header, lines) + "\n\n" + _summary("ours / the faster of those", ratios)
+    rates = [
+        (_FLOAT32_PRODUCTS * 4 * queries * keys * dim / us / 1e6, 2 * (queries + keys) * dim * 4 / us / 1e6)
+        for (queries, keys, dim), us in ((row["sizes"], row["ours"]) for row in rows)
+    ]
+    return _with_shares(header, lines, peak, rates) + "\n\n" + _summary("ours / the faster of those", ratios)
 
 
 def _times(rows: list[Row], pairs: list[tuple[str, str]], peak: Peak | None) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
-from benchmarks import peers, report, serving
+from benchmarks import options, peers, report, serving
 from benchmarks.__main__ import main
 from benchmarks.shapes import GRID
 
@@ -50,10 +50,23 @@ def test_float32_is_compared_with_the_faster_route():
         {"sizes": [1, 2, 3], "ours": 10, "efficient": efficient, "matmuls": 80, "error": 3e-7, "scratch": 0}
         for efficient in (20, 500)
     ]
-    masks, windows = [{"name": "M", "ours": 2, "cuDNN": 5}], [{"head_dim": 64, "window": 1, "causal": 8}]
-    options = {"masks": masks, "windows": windows, "float32": rows, "float32_odd": rows}
-    text = report.tables(MACHINE | {"options": options})
+    masks = [{"name": "M", "ours": 2, "cuDNN": 5, "operations": 0.4 * 989e6 * 2}]
+    windows = [{"head_dim": 64, "window": 1, "causal": 8, "operations": 0.7 * 989e6}]
+    results = {"masks": masks, "windows": windows, "float32": rows, "float32_odd": rows}
+    text = report.tables(MACHINE | {"options": results})
     assert all(part in text for part in ("the faster of those: 4.00, worst row 2.00", "cuDNN: 2.50", "| 0.125 |"))
+    # 30 GFLOP in float16 products, and then 6.7 MB of K and V, each in 100 µs.
+    results["float32"] = [rows[0] | {"sizes": sizes, "ours": 100} for sizes in ([5000, 5000, 100], [1, 8375, 100])]
+    assert re.findall(r"(\d+)% \|", report.tables(H100 | {"options": results}))[:4] == ["40", "70", "30", "2"]
+
+
+def test_masks_and_windows_count_only_the_visible_pairs():
+    mask = torch.arange(8) < 2
+    assert options.masked_operations(mask) * 4 == options.masked_operations(mask.float()) == options.MASKED.operations
+    shape = options.WINDOWED[0]
+    pairs = sum(min(row, options.WINDOW) + 1 for row in range(shape.length))
+    expected = 4 * pairs * shape.batch * shape.heads * shape.head_dim
+    assert options.windowed_operations(shape) == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_share_of_the_peak_is_of_the_busier_of_tensor_cores_and_memory():
