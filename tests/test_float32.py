@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from oracle import FLOAT32_ERROR, check, in_random_layout, make_qkv, plain_attention, randn, relative_l2
+from ragged_oracle import expected as ragged_attention
 
 each_family = pytest.mark.usefixtures("each_family")
 
@@ -66,6 +67,71 @@ def test_channels_of_different_sizes_each_keep_their_precision(lib, device):
     sizes = torch.logspace(-2, 2, 64, device=device)
     q, k, v = q * sizes, k / sizes, v * sizes
     assert relative_l2(lib.attention(q, k, v) / sizes, exact(q, k, v) / sizes) <= FLOAT32_ERROR
+
+
+def worst_channel(out, expected):
+    out, expected = out.flatten(0, -2), expected.flatten(0, -2)
+    return ((out - expected).norm(dim=0) / expected.norm(dim=0)).max().item()
+
+
+def channel_sizes(device, kind, dim):
+    places = torch.arange(dim, device=device)
+    return {
+        "halves": torch.where(places < dim // 2, 1e-6, 1e6),
+        "one small": torch.where(places == 5, 1e-9, 1.0),
+        "one large": torch.where(places == dim - 1, 1e9, 1.0),
+        "just too small": torch.where(places % 2 == 0, 2.0**-19, 1.0),
+        "all sizes": torch.logspace(-15, 15, dim, device=device),
+    }[kind]
+
+
+KINDS = ("halves", "one small", "one large", "just too small", "all sizes")
+
+
+@pytest.mark.edge
+@pytest.mark.seeds(15)
+def test_channels_far_apart_in_size_each_keep_their_precision(flash, seed):
+    """In V, in Q against K, and in a channel of K that Q ignores."""
+    rng, dim = random.Random(seed), (64, 128, 32, 96, 200)[seed // 3 % 5]
+    lengths = [(rng.choice([8, 70]), rng.choice([1, 3, 65, 130])) for _ in range(2)]
+    qs, ks, vs = flash.sequences(lengths[:1] * 2 if seed % 2 else lengths, 2, 1, dim, dtype=torch.float32)
+    sizes, options = (
+        channel_sizes(flash.device, KINDS[seed % 5], dim),
+        {"window_size": rng.choice([(-1, -1), (90, 70)])},
+    )
+    factors = [(1, 1, sizes), (sizes, 1 / sizes, 1), ((sizes < 2).float(), sizes.clamp(min=1), 1)][seed % 3]
+    qs, ks, vs = ([x * factor for x in part] for part, factor in zip((qs, ks, vs), factors))
+    wanted = ragged_attention(*([x.double() for x in part] for part in (qs, ks, vs)), **options)[0]
+    outs = [flash.varlen_of(qs, ks, vs, rng.choice([None, 16]), **options)[0]]
+    if seed % 2:
+        outs.append(flash.kvcache_of(qs, ks, vs, num_splits=2, **options)[0].flatten(0, 1))
+        outs.append(flash.dense(*map(torch.stack, (qs, ks, vs)), **options)[0].flatten(0, 1))
+    assert all(worst_channel(out, wanted) <= FLOAT32_ERROR for out in outs)
+
+
+@each_family
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    "shape",
+    [(2100, 2100, 32), (2100, 4097, 64), (2100, 2100, 96), (2100, 2100, 128), (64, 20001, 128), (300, 300, 256)],
+)
+def test_channels_far_apart_in_size_in_large_calls(lib, shape, masked, kind):
+    q, k, v = make_qkv("cuda", 1, shape[0], shape[1], 4, 4, shape[2], dtype=torch.float32)
+    sizes, options = channel_sizes("cuda", kind, shape[2]), {"mask": randn("cuda", *shape[:2]) > 0} if masked else {}
+    for inputs in ((q, k, v * sizes), (q * sizes, k / sizes, v)):
+        wanted = plain_attention(*(x.double() for x in inputs), **options)[0]
+        assert worst_channel(lib.attention(*inputs, **options), wanted) <= FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("queries", [5, 600], ids=["in turns", "staged"])
+def test_small_channels_under_a_mask_emulated(lib, emulated, queries):
+    q, k, v = make_qkv("cpu", 1, queries, 200, 2, 1, 64, dtype=torch.float32)
+    v, mask = v * channel_sizes("cpu", "halves", 64), randn("cpu", queries, 200) > 0
+    wanted = plain_attention(q.double(), k.double(), v.double(), mask=mask)[0]
+    assert worst_channel(lib.attention(q, k, v, mask=mask), wanted) <= FLOAT32_ERROR
+    assert any("staged" in name for name in emulated) == (queries == 600)
 
 
 @each_family

@@ -48,6 +48,11 @@ def _region_sizes(config: Float32Forward) -> list[int]:
     return [config.warpgroups * q, k_tiles * k, v_tiles * v, *sizes, masks, Ring.bytes(config.stages)]
 
 
+def opaque(value: Int32) -> Int32:
+    """Of a value that the whole warp shares."""
+    return cute.arch.shuffle_sync(value, 0)
+
+
 def shared_bytes(config: Float32Forward) -> int:
     return shared_total(config, _region_sizes(config))
 
@@ -120,9 +125,23 @@ class Block:
             )
             for layout, place, rows in zip(layouts, places, (args.k, args.v), strict=True)
         )
+        v = replace(v, marks_rows=True)
         buffer = masks + warp * buffer_bytes(config.tile_keys)
         options = Options.of(config, args, sequence, head, row + warp * WARP_ROWS, buffer)
         return Block(config, args, sequence, head, row, Int32(0), warp, q, k, v, Ring(ring, config.stages), options)
+
+    def located_again(self) -> "Block":
+        """The same block from values that the compiler cannot reuse, so that it keeps none over the main loop."""
+        place = (opaque(x) for x in (self.sequence, self.head, self.row))
+        return replace(Block.at(self.config, self.args, *place), split=opaque(self.split))
+
+    @property
+    def warp_row(self) -> Int32:
+        return self.row + self.warp * WARP_ROWS
+
+    def query_sizes(self) -> list[Float32]:
+        """Of this thread's rows."""
+        return [self.q.read_sizes((self.warp & 3) * WARP_ROWS + first_row() + 8 * row, 1)[0] for row in range(ROWS)]
 
     def steps(self) -> Steps:
         tiles = KeyTiles.of(self.config, self.args, self.sequence, self.head, self.row)
@@ -150,8 +169,7 @@ class Block:
         """The last use of K's buffer: the product, and then loads of its sizes."""
         self.wait()
         sizes = self._column_sizes(k)
-        for row in range(ROWS):
-            (own,) = self.q.read_sizes((self.warp & 3) * WARP_ROWS + first_row() + 8 * row, 1)
+        for row, own in enumerate(self.query_sizes()):
             unit = own * 2.0 ** (-2 * TOP_EXPONENT)
             for column, size in enumerate(sizes):
                 scores[row, column] *= unit * size
@@ -182,7 +200,7 @@ class Block:
     @cute.jit
     def store(self, softmax: ExactSoftmax) -> None:
         """Splits go where `combine` expects them: as more sequences, with their tops and then totals for an lse."""
-        args, warp_row = self.args, self.row + self.warp * WARP_ROWS
+        args, warp_row = self.args, self.warp_row
         upper, lower = softmax.close([self._sink()] * ROWS)
         sequences = Int32(Uint32(args.order.slices) // Uint32(args.order.heads))
         sequence = self.split * sequences + self.sequence

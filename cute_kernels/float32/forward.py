@@ -8,6 +8,8 @@ In turns, which suits mma.sync and few rows. All warps load and split them, and 
 
 In stages. An earlier kernel has split them (`images`). One thread of a last warpgroup copies K and V alternately
 into one `Ring`. The other warpgroups run freely, so one's softmax runs under another's products.
+
+After either loop, a warp whose rows may have lost precision (`watch`) computes them again (`unsplit`).
 """
 
 import cuda.bindings.driver as cuda
@@ -22,6 +24,8 @@ from ..sm90.forward import REGISTERS
 from .block import WARPGROUP_THREADS, Block, shared_bytes
 from .images import first_image, load_image, make_images
 from .softmax import ExactSoftmax
+from .unsplit import store_or_redo
+from .watch import Watch
 
 
 def _meet(block: Block) -> None:
@@ -41,7 +45,7 @@ def take_turns(block: Block) -> None:
     block.options.fetch(entry)
     block.q.store(q_values)
     block.k.store(k_values)
-    softmax = ExactSoftmax.create(by_rows(make_accumulator(block.config.value_dim)))
+    softmax, watch = ExactSoftmax.create(by_rows(make_accumulator(block.config.value_dim))), Watch.create()
 
     for step in cutlass.range(steps.begin, steps.end, unroll=1):
         later = steps.entry(step + 2)
@@ -49,10 +53,12 @@ def take_turns(block: Block) -> None:
         scores = block.start_scores(block.k)
         block.v.store(v_values)
         block.k.load(k_values, block.options.first_key(following))
+        watch.see_keys(block.k)
         block.end_scores(scores, block.k)
         decays = block.weigh(scores, entry, following, softmax)
 
         _meet(block)
+        watch.see_values(block.v, step == steps.begin)
         sums, units = block.start_sums(scores, block.v)
         if step + 1 < steps.end:
             block.k.store(k_values)
@@ -61,7 +67,7 @@ def take_turns(block: Block) -> None:
         block.wait()
         softmax.accumulate(decays, sums, units)
         entry, following = following, later
-    block.store(softmax)
+    store_or_redo(block, softmax, watch)
 
 
 @cute.jit
@@ -84,13 +90,14 @@ def _consume(block: Block) -> None:
     block.q.store(q_values)
     cute.arch.fence_view_async_shared()
     cute.arch.barrier(barrier_id=1 + (block.warp >> 2), number_of_threads=WARPGROUP_THREADS)
-    softmax = ExactSoftmax.create(by_rows(make_accumulator(block.config.value_dim)))
+    softmax, watch = ExactSoftmax.create(by_rows(make_accumulator(block.config.value_dim))), Watch.create()
 
     for step in cutlass.range(steps.begin, steps.end, unroll=1):
         use, following = 2 * Uint32(step - steps.begin), steps.entry(step + 1)
         k, v = block.k.in_stage(ring.stage(use)), block.v.in_stage(ring.stage(use + 1))
         ring.wait_filled(use)
         scores = block.start_scores(k)
+        watch.see_keys(k)
         block.end_scores(scores, k)
         # A bulk copy could overtake the loads of K's sizes. Those of V's are used before its product.
         cute.arch.fence_view_async_shared()
@@ -99,12 +106,13 @@ def _consume(block: Block) -> None:
         decays = block.weigh(scores, entry, following, softmax)
 
         ring.wait_filled(use + 1)
+        watch.see_values(v, use == 0)
         sums, units = block.start_sums(scores, v)
         block.wait()
         ring.free(use + 1)
         softmax.accumulate(decays, sums, units)
         entry = following
-    block.store(softmax)
+    store_or_redo(block, softmax, watch)
 
 
 @cute.kernel

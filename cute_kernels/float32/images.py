@@ -4,6 +4,8 @@ An image is a tile as it lies in shared memory, and then its rows' sizes, so two
 tile of each head has one for K, and then one for V.
 """
 
+from dataclasses import replace
+
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
@@ -50,7 +52,7 @@ def _split(config: Float32Forward, args: Forward) -> list[PairedTile]:
         first = PairedTile(
             layout, base, base + 4 * layout.bytes, rows, start, args.visibility.keys, cute.arch.thread_idx()[0], THREADS
         )
-        paired.append(first.in_stage(len(paired)))
+        paired.append(replace(first.in_stage(len(paired)), marks_rows=bool(paired)))
     registers = [tile.make_registers() for tile in paired]
     for tile, values in zip(paired, registers, strict=True):
         tile.load(values, Int32(block % tiles) * config.tile_keys)

@@ -1,7 +1,8 @@
 """float32 values as the sum of two float16, a high and a low part, which keep 22 bits between them.
 
 Each row is first scaled by a power of two that brings its largest magnitude to 2^14, the top of float16's range. So a
-row's size does not matter, nor that of the rows beside it.
+row's size does not matter, nor that of the rows beside it. An element far below its row's largest does lose bits, and
+`watch` notices where that matters.
 """
 
 from dataclasses import dataclass, replace
@@ -9,15 +10,17 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
 from ..common.access import Reading, Rows, load_if, store
-from ..common.fragments import across_lanes, fold, pack
+from ..common.fragments import across_lanes, fold, pack, select
 from ..common.tiles import Shared, TileLayout
 
 TOP_EXPONENT = 14
 FLOAT_BYTES = 4
 ROW_LANES = 8  # that load a row, four values at a time
+SMALLEST_SIZE = 2.0 ** (TOP_EXPONENT + 1 - 127)  # A row of zeros has this size.
+KEPT_BINADES = 19  # An element up to so many powers of two below its row's size keeps 20 bits.
 
 
 class Scaling(NamedTuple):
@@ -44,6 +47,14 @@ def split(first: Float32, second: Float32) -> tuple[Int32, Int32]:
     return high, pack(first - rounded[0], second - rounded[1], cutlass.Float16)
 
 
+def _row_loses_bits(values: list[Float32], size: Float32) -> Boolean:
+    """Whether any lane of this row holds a value that is too small, but not zero."""
+    # Doubling drops the sign, and the subtraction makes zero the largest.
+    least = fold([x.bitcast(Uint32) * 2 - 1 for x in values], cutlass.min)
+    lanes = cute.arch.vote_ballot_sync(Int32(least >> 1) < size.bitcast(Int32) - (KEPT_BINADES << 23))
+    return lanes & (Int32(2**ROW_LANES - 1) << (cute.arch.lane_idx() & -ROW_LANES)) != 0
+
+
 @dataclass(frozen=True)
 class PairedTile:
     """Some rows of one head in shared memory: the high parts, the low parts, and apart from them each row's size."""
@@ -57,6 +68,7 @@ class PairedTile:
     thread: Int32
     threads: int  # that fill the tile
     reading: Reading = Reading.SETTLED
+    marks_rows: bool = False  # whether a row that loses bits gets a negative size
 
     def parts(self, transposed: bool = False) -> tuple[Shared, Shared]:
         high, low = (Shared(self.layout, self.address + part * self.layout.bytes, transposed) for part in range(2))
@@ -77,7 +89,7 @@ class PairedTile:
         column = (self.thread & (ROW_LANES - 1)) * 4
         for index in range(cute.size(registers, [1])):
             row = first + self._own_row() + index * self._rows_at_once
-            address = self._address(row, column)
+            address = self.address_of(row, column)
             for done in range(0, cute.size(registers, [0]), 4):
                 present = (row < self.length) & (self.source.columns - column > done * ROW_LANES)
                 for place, value in enumerate(
@@ -90,7 +102,7 @@ class PairedTile:
         column = (self.thread & (ROW_LANES - 1)) * 16
         for skipped in range(0, self.layout.rows, self._rows_at_once):
             row = first + self._own_row() + skipped
-            address = self._address(row, column)
+            address = self.address_of(row, column)
             for done in range(0, self.layout.columns, 16 * ROW_LANES):
                 cute.arch.inline_ptx(
                     "prefetch.global.L2 [{$r0}];",
@@ -104,7 +116,10 @@ class PairedTile:
             values = [registers[place, index] for place in range(cute.size(registers, [0]))]
             largest = across_lanes(fold([cute.math.abs(x) for x in values], cute.arch.fmax), cute.arch.fmax, ROW_LANES)
             scaling, skipped = Scaling.of(largest), index * self._rows_at_once
-            store("shared", self.sizes + (self._own_row() + skipped) * FLOAT_BYTES, [scaling.size], lane == 0)
+            size = scaling.size
+            if self.marks_rows:
+                size = select(_row_loses_bits(values, size), -size, size)
+            store("shared", self.sizes + (self._own_row() + skipped) * FLOAT_BYTES, [size], lane == 0)
             for done in range(0, len(values), 4):
                 scaled = [x * scaling.factor for x in values[done : done + 4]]
                 target = self.address + layout.offset(self._own_row(), 8 * lane, done * ROW_LANES)
@@ -121,7 +136,7 @@ class PairedTile:
         )
         return list(values) if count > 1 else [values]
 
-    def _address(self, row: Int32, column: Int32) -> Int64:
+    def address_of(self, row: Int32, column: Int32) -> Int64:
         return self.start + (Int64(Uint32(row)) * self.source.row_stride + Int64(column)) * FLOAT_BYTES
 
     @property

@@ -60,7 +60,7 @@ def split_weights(weights: cute.Tensor, sizes: list[Float32], high: cute.Tensor,
     """Fold the sizes of V's rows into the weights, and split those. Returns the unit of each row of their product."""
     units = []
     for row in range(ROWS):
-        values = [weights[row, column] * size for column, size in enumerate(sizes)]
+        values = [weights[row, column] * cute.math.abs(size) for column, size in enumerate(sizes)]
         scaling = Scaling.of(across_lanes(fold(values, cute.arch.fmax), cute.arch.fmax))
         for block in range(len(values) // 2):
             high[row, block], low[row, block] = split(*(x * scaling.factor for x in values[2 * block : 2 * block + 2]))

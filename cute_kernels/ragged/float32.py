@@ -9,12 +9,11 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 
 from ..common.access import follow_previous_kernel
-from ..common.fragments import WARP_ROWS
-from ..float32.block import Block
+from ..float32.block import Block, opaque
 from ..float32.forward import launch_options, take_turns
 from ..float32.pairs import FLOAT_BYTES, PairedTile
 from ..float32.softmax import ExactSoftmax
-from ..instances import Float32Ragged
+from ..instances import Float32Forward, Float32Ragged
 from .arguments import Ragged, View
 from .packed import PackedTile
 
@@ -25,7 +24,7 @@ class GatheredTile(PairedTile):
     view: View
     is_query: bool
 
-    def _address(self, row: Int32, column: Int32) -> Int64:
+    def address_of(self, row: Int32, column: Int32) -> Int64:
         find = self.tile.query_address if self.is_query else self.tile.key_address
         return find(self.view, row) + Int64(column) * FLOAT_BYTES
 
@@ -35,7 +34,7 @@ class RaggedBlock(Block):
     tile: PackedTile
 
     @staticmethod
-    def of(config: Float32Ragged, tile: PackedTile) -> "RaggedBlock":
+    def of(config: Float32Forward, tile: PackedTile) -> "RaggedBlock":
         dense = Block.at(config, tile.dense(), Int32(0), Int32(0), tile.tile.row)
         fields: dict[str, Any] = vars(dense) | {"options": tile.for_own_rows(dense.options), "tile": tile}
         for name in "qkv":
@@ -44,8 +43,14 @@ class RaggedBlock(Block):
             )
         return RaggedBlock(**fields)
 
+    def located_again(self) -> "RaggedBlock":
+        args, ticket = self.tile.args, opaque(cute.arch.block_idx()[0])
+        return RaggedBlock.of(
+            self.config, PackedTile.of(self.config, args, ticket, args.works.entry(self.config, args.batch, ticket))
+        )
+
     def store(self, softmax: ExactSoftmax) -> None:
-        tile, warp_row = self.tile, self.row + self.warp * WARP_ROWS
+        tile, warp_row = self.tile, self.warp_row
         tile.store(softmax.output, softmax.close(tile.sinks(warp_row)), warp_row)
 
 
