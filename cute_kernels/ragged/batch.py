@@ -35,10 +35,12 @@ class Span(NamedTuple):
     first_key: Int32
     keys: Int32
     middle: Int32  # the key that the first query is aligned with, counted from `first_key`
+    dropout_middle: Int32  # the same for alignment with the last key, from which dropout always counts
     broken: Boolean
 
     def without(self, skipped: Int32) -> "Span":
-        return self._replace(first_key=self.first_key + skipped, keys=self.keys - skipped, middle=self.middle - skipped)
+        middles = {"middle": self.middle - skipped, "dropout_middle": self.dropout_middle - skipped}
+        return self._replace(first_key=self.first_key + skipped, keys=self.keys - skipped, **middles)
 
     def share(self, split: Int32, splits: Int32, tile_keys: int) -> "Span":
         """Equal shares of whole tiles, which may leave the last ones empty."""
@@ -64,6 +66,7 @@ class Batch(NamedTuple):
     appended: Int64  # keys that `lengths` does not count
     left: Int64  # of the window; 2^30 - 2^10 for no bound
     right: Int64
+    top_left: Int64  # whether the first query is aligned with the first key, and not the last with the last
     alignment: Int64  # a power of two that divides the number of keys skipped before a window
     page: Divisor
 
@@ -77,8 +80,12 @@ class Batch(NamedTuple):
         queries = _clamp(end, begin, total) - begin
         slot, first_key, keys, bad = self._keys(own)
         keys, broken = select(real, keys, Int32(0)), (real & bad) | (extra == EVERYTHING)
-        span = Span(own, begin, queries, slot, first_key, keys, keys - queries, broken)
+        span = Span(own, begin, queries, slot, first_key, keys, self.middle(queries, keys), keys - queries, broken)
         return span.without(cutlass.max(span.middle - Int32(self.left), 0) & -Int32(self.alignment))
+
+    def middle(self, queries: Int32, keys: Int32) -> Int32:
+        """The key that the first query is aligned with."""
+        return select(self.top_left != 0, Int32(0), keys - queries)
 
     def visibility(self, queries: Int32, keys: Int32, middle: Int32, packing: Divisor | None = None) -> Visibility:
         rows = queries if packing is None else queries * Int32(packing.value)

@@ -49,7 +49,7 @@ class PackedTile:
         slopes = tuple(self.args.slope(span.sequence, head) for _, head in own)
         queries, heads = zip(*own, strict=True)
         alibi = Alibi(self.args.slopes != 0, slopes, tuple(span.middle + query for query in queries))
-        return replace(options, alibi=alibi, rows=OwnRows(span.sequence, heads, queries, span.middle))
+        return replace(options, alibi=alibi, rows=OwnRows(span.sequence, heads, queries, span.dropout_middle))
 
     def query_address(self, view: View, row: Int32) -> Int64:
         return self._address(view, *self._unpack(row), self.element_bytes)

@@ -28,7 +28,7 @@ LOOKAHEAD = 4
 
 
 def visibility_of(args: Ragged, work: RaggedWork) -> Visibility:
-    return args.batch.visibility(work.queries, work.keys, work.keys - work.queries)
+    return args.batch.visibility(work.queries, work.keys, args.batch.middle(work.queries, work.keys))
 
 
 def rows_box(view: View, work: RaggedWork, row: Int32, rows: int) -> tma.Coordinates:

@@ -49,7 +49,8 @@ def batch(problem: Problem, indices: list[Tensor | None], windowed: bool, alignm
     table_stride = 0 if table is None else table.strides[0] if table.strides[1] == 1 else table.shape[1]
     stored = problem.k.shape[0] if len(problem.k.shape) == 4 else 1
     sizes = (table_stride, problem.sequences, problem.queries, problem.capacity, stored, problem.appended)
-    return (*indices, *sizes, *bounds, alignment, *divisor(None if table is None else problem.k.shape[1]))
+    page = divisor(None if table is None else problem.k.shape[1])
+    return (*indices, *sizes, *bounds, int(problem.top_left), alignment, *page)
 
 
 def check_counts(counts: dict[str, int]) -> None:

@@ -30,5 +30,5 @@ def dispatch(call: Call, new: Append | None = None) -> tuple[Tensor, Tensor | No
         return ops.compute(call)
     op = EagerRaggedAttention.apply if only_autograd_observes(*tensors) else ops.ragged_attention_op
     # The backward pass needs the lse.
-    results: tuple[Tensor, Tensor] = op(*call[:-1], call.return_lse or needs_gradients(*tensors))
+    results: tuple[Tensor, Tensor] = op(*call[:-2], call.return_lse or needs_gradients(*tensors), call.top_left)
     return results

@@ -24,7 +24,8 @@ OTHERS = (
     "Tensor? cache_batch_idx, Tensor? block_table, Tensor? alibi_slopes, Tensor? s_aux, Tensor? seed, "
     "float dropout_p, float? softmax_scale, "
     "bool causal, SymInt window_left, SymInt window_right, float softcap, SymInt max_seqlen_q, SymInt max_seqlen_k, "
-    "bool cached, SymInt appended, SymInt num_splits, str strategy, bool deterministic, bool return_lse"
+    "bool cached, SymInt appended, SymInt num_splits, str strategy, bool deterministic, bool return_lse, "
+    "bool top_left=False"
 )
 
 

@@ -48,6 +48,7 @@ class Call(NamedTuple):
     strategy: str = "auto"
     deterministic: bool = False  # of the gradients
     return_lse: bool = False
+    top_left: bool = False  # align the causal mask and the window to each sequence's first key, not its last
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
@@ -90,6 +91,7 @@ class Problem(NamedTuple):
     strategy: str
     deterministic: bool
     return_lse: bool
+    top_left: bool
 
     @property
     def indices(self) -> dict[str, Operand]:
@@ -149,6 +151,8 @@ class Problem(NamedTuple):
         for name in given & {"cache_batch_idx", "cache_leftpad"}:
             if "block_table" in given:
                 raise ValueError(f"{name} was given with block_table; a paged cache takes None")
+        if self.top_left and (given != offsets or self.alibi_slopes is not None):
+            raise ValueError("top_left needs cu_seqlens_q and cu_seqlens_k, and takes no block_table or alibi_slopes")
         if self.appended < 0 or (self.cache_seqlens is None and self.appended != 0):
             raise ValueError(f"appended is {self.appended}; it must be 0 or more, and 0 without cache_seqlens")
 

@@ -15,7 +15,7 @@ from .spans import Span, places
 
 def dense_call(call: Call, q: Tensor, k: Tensor, v: Tensor) -> DenseCall:
     options = (call.window_left, call.window_right, call.softcap or None, call.s_aux, call.return_lse, call.strategy)
-    return DenseCall(q, k, v, call.softmax_scale, call.causal, None, *options, False, call.dropout_p, call.seed)
+    return DenseCall(q, k, v, call.softmax_scale, call.causal, None, *options, call.top_left, call.dropout_p, call.seed)
 
 
 def attend_to_nothing(call: Call, out: Tensor, lse: Tensor | None) -> None:
@@ -34,7 +34,7 @@ def attend(call: Call, spans: list[Span], scale: float, out: Tensor, lse: Tensor
             own = slice(None) if call.cu_seqlens_q is not None else slice(index, index + 1)
             rows, keys = (
                 slice(span.queries.start, span.queries.stop),
-                places(call, span.slot, span.seen(call.window_left)),
+                places(call, span.slot, span.keys if call.top_left else span.seen(call.window_left)),
             )
             slopes = call.alibi_slopes
             reference = Reference(slopes if slopes is None or slopes.dim() == 1 else slopes[index], index)
