@@ -56,7 +56,7 @@ def measure(suites: list[str]) -> dict[str, Any]:
         print("Timing decode, pages and varlen", file=sys.stderr, flush=True)
         results["serving"] = serving.measure(lib)
     if "model" in suites:
-        print("Timing a language model", file=sys.stderr, flush=True)
+        print("Timing whole models", file=sys.stderr, flush=True)
         # Only this suite needs transformers.
         from . import model
 

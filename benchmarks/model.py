@@ -1,84 +1,129 @@
-"""Prefill and decode of a language model in transformers, with our attention and with its SDPA."""
+"""Whole models in transformers, with our attention and with its SDPA, by the wall clock. The weights are random."""
 
 import statistics
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from builder.local import REPO_ID
 
 from .timing import ROUNDS
 
 IMPLEMENTATIONS = {"ours": REPO_ID, "sdpa": "sdpa"}
-# The sizes of Llama 3 8B. The weights are random.
-SIZES: dict[str, Any] = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
+SIZES: dict[str, dict[str, int]] = {
+    "llama": {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 65536,
+    },
+    "bert": {},
 }
-PROMPTS = {
-    "1 of 2048": [2048],
-    "1 of 32768": [32768],
-    "8 of 4096": [4096] * 8,
-    "8 of 512 to 4096, padded": [512 * (index + 1) for index in range(8)],
-}
-DECODE_STEPS = 16
-# The cosine of the two implementations' last logits. Random layers amplify any rounding.
-LEAST_AGREEMENT = 0.9
+NEW_TOKENS, COMPILED_NEW_TOKENS, DOCUMENT = 24, 96, 1100
+# Compiling and recording CUDA graphs take this many.
+WARM_UP_ROUNDS = 2
+# The cosine of the two implementations' results. Random layers amplify any rounding.
+LEAST_AGREEMENT = 0.99
+
+Inputs = dict[str, Any]
 
 
-def measure(device: str = "cuda") -> list[dict[str, Any]]:
-    with torch.device(device):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**SIZES), dtype=torch.bfloat16).eval()
-    return [{"name": name, **_speeds(model, torch.tensor(lengths, device=device))} for name, lengths in PROMPTS.items()]
+def _generate(model: Any, inputs: Inputs, count: int = NEW_TOKENS, **options: Any) -> Tensor:
+    """The first step's logits, since a tie could part the later ones."""
+    options |= {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+    logits: Tensor = model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True).logits[0]
+    return logits
 
 
-def _speeds(model: Any, lengths: Tensor) -> dict[str, dict[str, float]]:
-    """In tokens a second, padding not counted. The first round warms up."""
-    longest = int(lengths.max())
-    tokens = torch.randint(model.config.vocab_size, (len(lengths), longest + DECODE_STEPS), device=lengths.device)
-    mask = torch.arange(tokens.shape[1], device=lengths.device) >= longest - lengths[:, None]
-    times: dict[str, list[tuple[float, float]]] = {name: [] for name in IMPLEMENTATIONS}
-    for turn in range(1 + ROUNDS):
-        logits = []
-        for name in list(IMPLEMENTATIONS)[:: (-1) ** turn]:
-            model.set_attn_implementation(IMPLEMENTATIONS[name])
-            if model.config._attn_implementation != IMPLEMENTATIONS[name]:
-                raise RuntimeError(f"transformers chose {model.config._attn_implementation} in place of {name}")
-            last, prefill, decode = _run(model, tokens, mask)
-            logits.append(last)
-            times[name].append((prefill, decode))
-        agreement = torch.cosine_similarity(logits[0], logits[1], dim=-1).min()
-        if not agreement > LEAST_AGREEMENT:
-            raise RuntimeError(f"the implementations disagree: their logits have a cosine of {agreement:.3f}")
-    counts = {"prefill": int(lengths.sum()), "decode": len(lengths) * DECODE_STEPS}
-    return {
-        phase: {name: count / statistics.median(x[index] for x in rounds[1:]) for name, rounds in times.items()}
-        for index, (phase, count) in enumerate(counts.items())
-    }
+def _generate_compiled(model: Any, inputs: Inputs) -> Tensor:
+    return _generate(model, inputs, COMPILED_NEW_TOKENS, cache_implementation="static")
 
 
 @torch.no_grad()
-def _run(model: Any, tokens: Tensor, mask: Tensor) -> tuple[Tensor, float, float]:
-    """The last logits, and the seconds of each phase. The tokens are given, so that all runs do the same work."""
-    positions, cache, start, marks = (mask.cumsum(1) - 1).clamp(min=0), None, 0, [_finished(tokens)]
-    for end in range(tokens.shape[1] - DECODE_STEPS, tokens.shape[1] + 1):
-        inputs = {"attention_mask": mask[:, :end], "position_ids": positions[:, start:end], "past_key_values": cache}
-        result = model(tokens[:, start:end], **inputs, use_cache=True, logits_to_keep=1)
-        if cache is None:
-            marks.append(_finished(tokens))
-        cache, start = result.past_key_values, end
-    return result.logits.float(), marks[1] - marks[0], _finished(tokens) - marks[1]
+def _prefill(model: Any, inputs: Inputs) -> Tensor:
+    logits: Tensor = model(**inputs, logits_to_keep=1).logits
+    return logits
 
 
-def _finished(tensor: Tensor) -> float:
-    if tensor.is_cuda:
+@torch.no_grad()
+def _encode(model: Any, inputs: Inputs) -> Tensor:
+    states: Tensor = model(**inputs).last_hidden_state[:, 0]
+    return states
+
+
+def _train(model: Any, inputs: Inputs) -> Tensor:
+    model.zero_grad()
+    tokens = inputs["input_ids"]
+    labels = tokens.masked_fill(inputs["attention_mask"] == 0, -100) if "attention_mask" in inputs else tokens
+    model(**inputs, labels=labels, use_cache=False).loss.backward()
+    gradient: Tensor = model.model.layers[0].self_attn.q_proj.weight.grad
+    return gradient
+
+
+class Job(NamedTuple):
+    model: str
+    run: Callable[[Any, Inputs], Tensor]
+    batch: int
+    length: int
+    layout: str = "whole"  # or "left" or "right" for padding to lengths from a quarter on, or "packed"
+
+    def inputs(self, vocabulary: int, device: str) -> Inputs:
+        places = torch.arange(self.length, device=device)
+        found = {"input_ids": torch.randint(1, vocabulary, (self.batch, self.length), device=device)}
+        if self.layout == "packed":
+            return found | {"position_ids": places[None] % DOCUMENT}
+        shortest = self.length if self.layout == "whole" else self.length // 4
+        kept = places < torch.linspace(shortest, self.length, self.batch, device=device)[:, None]
+        return found | {"attention_mask": (kept.flip(1) if self.layout == "left" else kept).long()}
+
+
+JOBS = {
+    "Llama generate, 1 x 512": Job("llama", _generate, 1, 512),
+    "Llama generate, 16 x 2048 padded": Job("llama", _generate, 16, 2048, "left"),
+    "Llama prefill, 1 x 1024": Job("llama", _prefill, 1, 1024),
+    "Llama prefill, 1 x 32768": Job("llama", _prefill, 1, 32768),
+    "Llama training, 8 x 2048 padded": Job("llama", _train, 8, 2048, "right"),
+    "Llama training, 8192 packed": Job("llama", _train, 1, 8192, "packed"),
+    "BERT, 32 x 512 padded": Job("bert", _encode, 32, 512, "right"),
+    "Llama generate, static cache, 8 x 4096 padded": Job("llama", _generate_compiled, 8, 4096, "left"),
+}
+
+
+def measure(device: str = "cuda") -> list[dict[str, Any]]:
+    models = {kind: {name: _build(kind, x, device) for name, x in IMPLEMENTATIONS.items()} for kind in SIZES}
+    return [{"name": name, **_milliseconds(job, models[job.model], device)} for name, job in JOBS.items()]
+
+
+def _build(kind: str, implementation: str, device: str) -> Any:
+    torch.manual_seed(0)
+    auto: Any = AutoModel if kind == "bert" else AutoModelForCausalLM
+    with torch.device(device):
+        config = AutoConfig.for_model(kind, **SIZES[kind])
+        return auto.from_config(config, dtype=torch.bfloat16, attn_implementation=implementation).eval()
+
+
+def _milliseconds(job: Job, models: dict[str, Any], device: str) -> dict[str, float]:
+    inputs = job.inputs(models["ours"].config.vocab_size, device)
+    times: dict[str, list[float]] = {name: [] for name in models}
+    for turn in range(WARM_UP_ROUNDS + ROUNDS):
+        results = []
+        for name in list(models)[:: (-1) ** turn]:
+            start = _finished(device)
+            results.append(job.run(models[name], inputs))
+            times[name].append(1e3 * (_finished(device) - start))
+        agreement = torch.cosine_similarity(results[0].float().flatten(), results[1].float().flatten(), 0)
+        if not agreement > LEAST_AGREEMENT:
+            raise RuntimeError(f"the implementations disagree: their results have a cosine of {agreement:.3f}")
+    return {name: statistics.median(own[WARM_UP_ROUNDS:]) for name, own in times.items()}
+
+
+def _finished(device: str) -> float:
+    if device == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()

@@ -45,7 +45,7 @@ def tables(results: dict[str, Any]) -> str:
         parts += ["## Decode", *_cached(serving["decode"], peak), *_cached(serving["decode_others"], peak)]
         parts += ["## Varlen and paged prefill", *_varlen(serving["even"], serving["uneven"], peak)]
     if model := results.get("model"):
-        parts += ["## A language model", _model(model)]
+        parts += ["## Whole models", _model(model)]
     if quantized := results.get("quantized"):
         parts.append("## Quantized attention\n\n![Quantized attention on the grid](quantized.png)")
         for rows in (quantized["grid"], quantized["models"]):
@@ -180,13 +180,9 @@ def _varlen(even: list[Row], uneven: list[Row], peak: Peak | None) -> list[str]:
 
 
 def _model(rows: list[Row]) -> str:
-    lines = [
-        [row["name"], phase, f"{row[phase]['ours']:.0f}", f"{row[phase]['sdpa']:.0f}", f"{ratio:.2f}"]
-        for row in rows
-        for phase in ("prefill", "decode")
-        for ratio in [row[phase]["ours"] / row[phase]["sdpa"]]
-    ]
-    return table(["Prompts", "Phase", "ours, tokens/s", "sdpa, tokens/s", "Ratio"], lines)
+    ratios = [row["sdpa"] / row["ours"] for row in rows]
+    lines = [[row["name"], f"{row['ours']:.1f}", f"{row['sdpa']:.1f}", f"{x:.2f}"] for row, x in zip(rows, ratios)]
+    return table(["Job", "ours, ms", "sdpa, ms", "Ratio"], lines) + "\n\n" + _summary("ours / sdpa", ratios)
 
 
 def _mla(workloads: list[Row], serving: list[Row], peak: Peak | None) -> list[str]:

@@ -113,6 +113,18 @@ def flash_kernels(request):
 
 
 @pytest.fixture
+def our_runs(internal, monkeypatch):
+    """Grows whenever a kernel of ours is launched, or the PyTorch implementation runs."""
+    gpu, reference, seen = internal("_gpu"), internal("exact.reference").Reference, []
+    run, extension = reference.run, gpu._EXTENSION
+    monkeypatch.setattr(reference, "run", lambda *arguments: seen.append("reference") or run(*arguments))
+    if torch.cuda.is_available():
+        launch = extension.launch
+        monkeypatch.setattr(extension, "launch", lambda *arguments: seen.append("kernel") or launch(*arguments))
+    return seen
+
+
+@pytest.fixture
 def ragged_calls(internal, monkeypatch):
     """Each call that reached our op. transformers may swap kernels without an error."""
     ops, api, seen = internal("ragged.ops"), internal("ragged.api"), []

@@ -126,11 +126,14 @@ def test_the_serving_suite_checks_each_call_and_reports_it(lib, monkeypatch):
         rows([(90, 90)], lambda lib, batch: {"attention": lambda: lib.attention(*batch.dense())})
 
 
-def test_the_model_suite_runs_our_op_for_every_step(ragged_calls, monkeypatch):
+def test_the_model_suite_runs_our_op_in_every_job(our_runs, monkeypatch):
     model = pytest.importorskip("benchmarks.model")
-    sizes = {"vocab_size": 99, "hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1}
-    monkeypatch.setattr(model, "SIZES", model.SIZES | sizes)
-    monkeypatch.setattr(model, "PROMPTS", {"padded": [30, 7]})
-    text = report.tables(MACHINE | {"model": model.measure("cpu")})
-    assert [len(call.q) for call in ragged_calls] == [37, *[2] * model.DECODE_STEPS] * (1 + model.ROUNDS)
-    assert all(f"| padded | {phase} |" in text for phase in ("prefill", "decode"))
+    sizes = {"vocab_size": 99, "hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 1}
+    monkeypatch.setattr(model, "SIZES", {kind: own | sizes for kind, own in model.SIZES.items()})
+    monkeypatch.setattr(model, "COMPILED_NEW_TOKENS", 2)
+    monkeypatch.setattr(model, "DOCUMENT", 7)
+    for name, job in dict(model.JOBS).items():
+        monkeypatch.setattr(model, "JOBS", {name: job._replace(batch=min(job.batch, 2), length=20)})
+        our_runs.clear()
+        assert f"| {name} |" in report.tables(MACHINE | {"model": model.measure("cpu")})
+        assert our_runs

@@ -109,6 +109,45 @@ def test_compiled_calls_draw_anew_and_keep_their_seed_for_the_backward_pass(lib,
     assert torch.equal(torch.autograd.grad(first.sum(), v)[0][0, :, 0, 0], first.sum(1)[0, 0])
 
 
+@pytest.mark.parametrize("budget", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize("entry", ["flash", "varlen", "drop-in", "checkpointed"])
+def test_a_memory_budget_does_not_draw_again(lib, device, fresh_compiler, entry, budget):
+    q, k, _ = make_qkv(device, 1, 32, 64, 1, 1)
+    values = [torch.eye(64).to(q)[None, :, None].requires_grad_() for _ in range(2)]
+    offsets = [torch.tensor([0, size], dtype=torch.int32, device=device) for size in (32, 64)]
+    attend = {
+        "flash": lambda *x: lib.flash_attn_func(*x, 0.5),
+        "varlen": lambda *x: lib.flash_attn_varlen_func(*(y[0] for y in x), *offsets, 32, 64, 0.5)[None],
+        "drop-in": lambda *x: lib.scaled_dot_product_attention(*(y.transpose(1, 2) for y in x), None, 0.5).transpose(
+            1, 2
+        ),
+        "checkpointed": lambda *x: checkpoint(lib.flash_attn_func, *x, 0.5, use_reentrant=False),
+    }[entry]
+
+    def two_layers(q, k, values):
+        # torch's own dropout comes first, since the compiler draws all of its seeds with the first one's settings.
+        zeros = torch.nn.functional.dropout(q, 0.5) * 0
+        return [attend(zeros, k, v * 1) for v in values]
+
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        outs = torch.compile(two_layers, fullgraph=True)(q, k, values)
+        grads = torch.autograd.grad(sum(out.sum() for out in outs), values)
+    assert not torch.equal(*outs)
+    assert all(torch.equal(grad[0, :, 0, 0], out.sum(1)[0, 0]) for grad, out in zip(grads, outs))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_draws_anew(lib, fresh_compiler, strict):
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return lib.flash_attn_func(q, k, v, 0.5)
+
+    inputs = make_qkv("cpu")
+    program = torch.export.export(Layer(), inputs, strict=strict).module()
+    assert torch.equal(seeded(program, *inputs), seeded(Layer(), *inputs))
+    assert not torch.equal(program(*inputs), program(*inputs))
+
+
 @pytest.mark.gpu
 def test_each_replay_of_a_graph_draws_anew(lib):
     q, k, _ = make_qkv("cuda", 1, 32, 64, 1, 1)

@@ -27,13 +27,16 @@ def test_public_names(lib):
         *exact,
         "ops",
         "layers",
+        "use_attention",
         "use_sageattn",
+        "restore_attention",
         "mla_paged_prefill",
         "mla_paged_decode",
         *sage,
         *helpers,
     }
     assert all(callable(getattr(lib, name)) for name in lib.__all__ if name not in ("ops", "layers"))
+    assert set(lib.__all__) <= set(dir(lib))
 
 
 def test_importing_the_compatibility_package_keeps_the_function(lib):

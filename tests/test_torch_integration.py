@@ -140,11 +140,29 @@ def test_forward_mode_gradients_are_refused(lib, device):
         lib.attention(forward_ad.make_dual(q, torch.ones_like(q)), k, v)
 
 
-def test_out_gets_no_gradients_and_spoils_saved_values_loudly(lib, device):
+@pytest.mark.parametrize("name", ["Q", "K", "V", "mask", "sinks"])
+def test_out_refuses_to_lose_a_gradient(lib, device, fresh_compiler, name):
+    inputs = dict(zip("QKV", make_qkv(device))) | {"mask": randn(device, 70, 150), "sinks": randn(device, 4)}
+    inputs[name] = inputs[name].requires_grad_() * 2
+    out = torch.ones_like(inputs["Q"], requires_grad=False)
+    q, k, v, mask, sinks = inputs.values()
+    for call in (
+        lambda: lib.attention(**inputs, out=out),
+        lambda: lib.ops.attention_into(out, q, k, v, mask=mask, sinks=sinks),
+        lambda: torch.compile(lib.attention, backend="aot_eager")(**inputs, out=out),
+    ):
+        with pytest.raises(NotImplementedError, match="an input requires gradients, but a call with out has none"):
+            call()
+    assert (out == 1).all()
+    with torch.no_grad():
+        assert torch.equal(lib.attention(**inputs, out=out), lib.attention(**inputs))
+
+
+def test_out_spoils_saved_values_loudly(lib, device):
     q, k, v = make_qkv(device)
     out = torch.ones_like(q)
     earlier = (q.requires_grad_() * out).sum()
-    assert not lib.attention(q, k, v, out=out).requires_grad
+    assert not lib.attention(q.detach(), k, v, out=out).requires_grad
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         earlier.backward()
 

@@ -11,6 +11,7 @@ from builder.local import REPO_ID
 transformers = pytest.importorskip("transformers")
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
+T5, WHISPER = "google-t5/t5-small", "openai/whisper-tiny"
 TEXTS = ["The capital of France is", "Once upon a time, in a village at the edge of a great forest, there lived", "Hi"]
 # Large weights make the scores large, so that attention is far from a mean.
 SMALL = {
@@ -29,6 +30,7 @@ SMALL = {
     "eos_token_id": None,
 }
 WINDOW, LENGTHS, NEW_TOKENS = 24, (150, 7, 61), 20
+PACKED = (102, 7, 1, 40, 68)  # also fills two rows
 MODELS = {
     "llama": {},
     "mistral": {"sliding_window": WINDOW},
@@ -101,10 +103,10 @@ def padded(sequences, side="left"):
     return {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
 
 
-def forward_padded(model, sequences, side):
+def forward_padded(model, sequences, side, **options):
     inputs = padded(sequences, side)
     positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-    return model(**inputs, position_ids=positions).logits[inputs["attention_mask"] == 1]
+    return model(**inputs, position_ids=positions, **options).logits[inputs["attention_mask"] == 1]
 
 
 @pytest.mark.parametrize(("lengths", "side"), [((90, 90), "left"), (LENGTHS, "left"), (LENGTHS, "right")])
@@ -113,7 +115,9 @@ def test_logits(calls, place, name, lengths, side):
     models = Models(name, place)
     prompts = models.prompts(lengths)
     models.assert_logits(forward_padded(models.ours, prompts, side), prompts)
-    assert [call.cu_seqlens_q is not None for call in calls] == [lengths == LENGTHS] * 2
+    # Padding on the left becomes lengths, and on the right offsets.
+    found = [(call.cache_leftpad is not None, call.cu_seqlens_q is not None) for call in calls]
+    assert found == [(lengths == LENGTHS and side == "left", side == "right")] * 2
 
 
 @each_model
@@ -129,14 +133,74 @@ def test_dropping_the_feature_would_show(calls, internal, monkeypatch, place, na
         models.assert_greedy(prompts, list(tokens[:, -NEW_TOKENS:]))
 
 
+def packed(sequences, rows):
+    positions = torch.cat([torch.arange(len(x), device=x.device) for x in sequences])
+    return {"input_ids": torch.cat(sequences).view(rows, -1), "position_ids": positions.view(rows, -1)}
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("way", ["positions", "with a cache", "offsets"])
 @each_model
-def test_sequences_packed_into_one_row(calls, place, name):
+def test_packed_sequences_do_not_see_each_other(calls, place, name, way, rows):
     models = Models(name, place)
-    prompts = models.prompts()
-    positions = torch.cat([torch.arange(len(x), device=models.device) for x in prompts])
-    logits = models.ours(torch.cat(prompts)[None], position_ids=positions[None], use_cache=False).logits[0]
-    models.assert_logits(logits, prompts)
-    assert len(calls) == 2
+    prompts = models.prompts(PACKED)
+    options = {"use_cache": way == "with a cache"}
+    if way == "offsets":
+        offsets = torch.tensor([0, *PACKED], device=models.device).cumsum(0)
+        options |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 102, "max_length_k": 102}
+    models.assert_logits(models.ours(**packed(prompts, rows), **options).logits.flatten(0, 1), prompts)
+    assert [call.cu_seqlens_q is not None for call in calls] == [True] * 2
+
+
+@pytest.mark.parametrize(
+    "mode", ["eager", "checkpoints", "reentrant", "compiled", "compiled checkpoints", "compiled layers"]
+)
+@pytest.mark.parametrize("batch", ["packed", "packed with a cache", "padded"])
+# The layers of `kernels` set a global.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+def test_gradients_are_those_of_each_sequence_alone(ragged_calls, fresh_compiler, device, batch, mode):
+    with torch.no_grad():
+        models = Models("mistral", device)
+    prompts, ours, backend = (
+        models.prompts(PACKED),
+        models.ours.train(),
+        "inductor" if device == "cuda" else "aot_eager",
+    )
+    if "checkpoints" in mode or mode == "reentrant":
+        ours.gradient_checkpointing_enable({"use_reentrant": mode == "reentrant"})
+    if "compiled" in mode:
+        for part in ours.model.layers if mode == "compiled layers" else [ours]:
+            part.compile(fullgraph=True, backend=backend)
+    if batch == "padded":
+        logits = forward_padded(ours, prompts, "right", use_cache=False)
+    else:
+        cached = batch != "packed" and mode in ("eager", "compiled")
+        logits = ours(**packed(prompts, 2), use_cache=cached).logits.flatten(0, 1)
+    direction, found = torch.randn(logits.shape, device=device), []
+    for model, own in zip((ours, models.plain, models.exact), (logits, *models.eager_logits(prompts))):
+        (own * direction).sum().backward()
+        found.append(torch.cat([x.grad.float().flatten() for x in model.parameters()]))
+    assert relative_l2(found[0], found[2]) <= max(2 * relative_l2(*found[1:]), FLOAT32_ERROR)
+    assert ragged_calls
+    assert all(call.cu_seqlens_q is not None for call in ragged_calls)
+
+
+@pytest.mark.parametrize("lengths", [(90, 90), LENGTHS], ids=["whole", "padded"])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_compiled_generation_is_one_graph_on_the_decode_kernels(calls, fresh_compiler, device, name, lengths):
+    models, graphs = Models(name, device), torch._dynamo.utils.counters["stats"]
+    prompts, before = models.prompts(lengths), graphs["unique_graphs"]
+    settings = transformers.CompileConfig(
+        fullgraph=True, **({} if device == "cuda" else {"backend": "aot_eager", "mode": None})
+    )
+    settings._compile_all_devices = True
+    options = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "cache_implementation": "static"}
+    tokens = models.ours.generate(**padded(prompts), **options, compile_config=settings)
+    models.assert_greedy(prompts, list(tokens[:, -NEW_TOKENS:]))
+    # A sliding layer counts its tokens in a Python int, which becomes symbolic at the second step.
+    assert 1 <= graphs["unique_graphs"] - before <= (1 if name == "llama" else 2)
+    assert all(call.cache_seqlens is not None for call in calls[2:])
+    assert len(calls) > 2
 
 
 @pytest.mark.parametrize("lengths", [(90,), LENGTHS], ids=["alone", "padded"])
@@ -155,15 +219,15 @@ def test_generate(calls, place, name, lengths):
 
 @pytest.mark.parametrize("lengths", [(90, 90), LENGTHS], ids=["whole", "padded"])
 @each_model
-def test_compiled(calls, fresh_compiler, device, name, lengths):
-    """transformers unpads with `nonzero` and `item`, and gpt-oss routes with them, so those graphs break."""
+def test_compiled(our_runs, calls, fresh_compiler, device, name, lengths):
+    """gpt-oss routes its tokens with `nonzero`, so its graphs break."""
     models, whole = Models(name, device, dtype=torch.bfloat16), lengths != LENGTHS
     backend = "inductor" if device == "cuda" else "aot_eager"
-    compiled = torch.compile(models.ours, fullgraph=whole and name != "gpt_oss", backend=backend)
+    compiled = torch.compile(models.ours, fullgraph=name != "gpt_oss", backend=backend)
     prompts = models.prompts(lengths)
     logits = compiled(torch.stack(prompts)).logits.flatten(0, 1) if whole else forward_padded(compiled, prompts, "left")
     models.assert_logits(logits, prompts)
-    assert len(calls) == 2
+    assert our_runs
 
 
 def loss_curve(model, batches):
@@ -198,15 +262,7 @@ def test_training_follows_sdpa(ragged_calls, fresh_compiler, device, compiled):
     assert len(ragged_calls) == 2 * steps
 
 
-drops_the_feature = pytest.mark.xfail(
-    transformers.__version__.startswith("5.17."),
-    reason="this transformers' continuous batching passes neither Mistral's window nor a softcap",
-    raises=AssertionError,
-    strict=True,
-)
-
-
-@pytest.mark.parametrize("name", ["llama", *(pytest.param(x, marks=drops_the_feature) for x in ("mistral", "gemma2"))])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
 def test_continuous_batching(calls, monkeypatch, place, name):
     # transformers decodes through a block table only without windows, and left to itself, only on a GPU.
     if name == "llama" and place != "cuda":
@@ -243,8 +299,6 @@ def test_pretrained_bert(calls):
 
 def test_pretrained_gpt2(calls):
     ours, eager = pretrained(transformers.AutoModelForCausalLM, GPT2)
-    # Otherwise transformers seeks a dtype for float32 inputs in an `nn.Linear`, which gpt2's attention lacks.
-    ours.config._is_quantized = True
     tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2, padding_side="left", pad_token="<|endoftext|>")
     inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
     kept = inputs["attention_mask"] == 1
@@ -252,6 +306,60 @@ def test_pretrained_gpt2(calls):
     options = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "pad_token_id": tokenizer.pad_token_id}
     assert torch.equal(ours.generate(**inputs, **options), eager.generate(**inputs, **options))
     assert len(calls) == 12 * (1 + NEW_TOKENS)
+
+
+def test_pretrained_t5(our_runs):
+    ours, eager = pretrained(transformers.AutoModelForSeq2SeqLM, T5)
+    texts = [f"translate English to German: {text}" for text in TEXTS]
+    inputs = transformers.AutoTokenizer.from_pretrained(T5)(texts, padding=True, return_tensors="pt")
+    expected = eager.generate(**inputs, max_new_tokens=NEW_TOKENS)
+    assert not our_runs
+    assert torch.equal(ours.generate(**inputs, max_new_tokens=NEW_TOKENS), expected)
+    assert our_runs
+
+
+def test_pretrained_whisper(our_runs):
+    ours, eager = pretrained(transformers.AutoModelForSpeechSeq2Seq, WHISPER)
+    seconds = torch.arange(48000) / 16000
+    sounds = [(torch.sin(2 * torch.pi * pitch * seconds**1.5) * (seconds % 0.5 < 0.3)).numpy() for pitch in (200, 700)]
+    inputs = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)(
+        sounds, sampling_rate=16000, return_tensors="pt"
+    )
+    options = {"language": "en", "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    expected = eager.generate(**inputs, **options)
+    assert expected.unique(dim=0).shape[0] == 2
+    assert torch.equal(ours.generate(**inputs, **options), expected)
+    assert our_runs
+
+
+LOAD_IN_ORDER = """
+import os, sys, torch
+from builder.local import load_build
+from builder.manifest import BUILD
+os.environ["LOCAL_KERNELS"] = f"org/attention={BUILD}:someone/copy={BUILD}"
+if sys.argv[1] == "ours":
+    lib = load_build()
+    lib.flash_attn_varlen_func
+    assert "transformers" not in sys.modules
+import transformers
+config = transformers.LlamaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+for name in ("org/attention", "org/attention:flash3", "someone/copy", "org/attention"):
+    transformers.AutoModel.from_config(config, attn_implementation=name)
+    tables = (transformers.AttentionInterface(), transformers.AttentionMaskInterface())
+    print(*(table[name].__module__.startswith(load_build().__name__) for table in tables))
+"""
+
+
+@pytest.mark.parametrize("first", ["ours", "transformers"])
+def test_our_functions_are_registered_whichever_is_imported_first(run_python, first):
+    assert run_python("-c", LOAD_IN_ORDER, first).split() == ["True"] * 8
+
+
+def test_another_kernel_keeps_its_functions(lib, monkeypatch):
+    table = transformers.AttentionInterface._global_mapping
+    monkeypatch.setitem(table, "someone/attention", table["flash_attention_2"])
+    assert lib.flash_attn_varlen_func.__name__ == "flash_attn_varlen_func"
+    assert table["someone/attention"] is table["flash_attention_2"]
 
 
 def test_the_example_generates_text(run_python):

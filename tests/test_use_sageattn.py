@@ -9,6 +9,9 @@ from oracle import randn, relative_l2
 
 transformers, diffusers = pytest.importorskip("transformers"), pytest.importorskip("diffusers")
 
+from model_cases import CASES, Inputs  # noqa: E402
+from tiny_models import build_eager  # noqa: E402
+
 # The functions' own bound with FP8 V.
 QUANTIZED_ERROR = 0.04
 SMALL = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 64}
@@ -82,6 +85,7 @@ def test_diffusers(lib, quantized, fresh_compiler, device, make, compiled):
     assert relative_l2(found.float(), expected) < min(QUANTIZED_ERROR, share / 4)
     assert len(quantized) == calls
     assert quantized[0]
+    assert torch.equal(lib.restore_attention(model)(**inputs).sample.float(), expected)
 
 
 def test_a_pretrained_vit_keeps_its_prediction(lib, quantized):
@@ -119,12 +123,33 @@ def test_a_language_model_keeps_its_masks_and_its_cache(lib, quantized, device, 
     expected = logits()
     lib.use_sageattn(model)
     assert relative_l2(logits(), expected) < QUANTIZED_ERROR
-    assert len(quantized) == 2 * 3
+    # Whole prompts and single queries go to `sageattn`, unless padding or a window hides keys from them.
+    assert len(quantized) == (2 if name == "mistral" else 0 if padding else 4)
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss", "t5", "deepseek_v32", "splinter", "pegasus_x", "llama"])
+def test_what_cannot_be_quantized_is_exact(lib, quantized, our_runs, model_type):
+    """These are in float32, and the first ones have a softcap, sinks, a bias and selected keys."""
+    _, eager = build_eager(model_type)
+    ours, inputs = lib.use_sageattn(copy.deepcopy(eager)), Inputs(eager)
+    for name in ("plain", "padded on the left", "gradients"):
+        assert relative_l2(CASES[name](ours, inputs)[0], CASES[name](eager, inputs)[0]) < 1e-4
+    assert our_runs
+    assert not quantized
+
+
+@pytest.mark.parametrize("name", ["gemma2", "llama"])
+def test_a_softcap_and_training_are_exact(lib, quantized, device, name):
+    model, tokens = language_model(name, device), torch.randint(1, 64, (2, 40), device=device)
+    with torch.set_grad_enabled(name == "llama"):
+        found, expected = (switch(model)(tokens).logits for switch in (lib.use_sageattn, lib.use_attention))
+    assert torch.equal(found, expected)
+    assert not quantized
 
 
 def test_what_cannot_be_honoured_is_refused(lib):
-    with pytest.raises(NotImplementedError, match="passes softcap"):
-        lib.use_sageattn(language_model("gemma2", "cpu"))(torch.ones(1, 4).long())
+    with pytest.raises(ValueError, match="SamVisionModel, which does not use"):
+        lib.use_sageattn(build_eager("sam_vision_model")[1])
     with pytest.raises(TypeError, match="model is a Linear"):
         lib.use_sageattn(torch.nn.Linear(1, 1))
     with pytest.raises(ValueError, match="UNet1DModel, which does not use"):

@@ -1,6 +1,7 @@
 """Attention kernels for PyTorch, compiled ahead of time."""
 
 import sys
+from typing import TYPE_CHECKING, Any
 
 from . import layers
 from ._ops import ops
@@ -8,9 +9,11 @@ from .distributed.ring import ring_attention
 from .exact.api import attention, explain, softmax_attention
 from .exact.merge import merge_attention_states
 from .exact.sdpa import scaled_dot_product_attention
+from .integrations.models import restore_attention, use_attention, use_sageattn
+from .integrations.transformers import registry as _registry
 from .mla.api import mla_paged_decode, mla_paged_prefill
-from .models import use_sageattn
-from .ragged.api import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from .ragged import api as _flash
+from .ragged.api import flash_attn_func, flash_attn_with_kvcache
 from .ragged.packed import (
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -26,6 +29,9 @@ from .sage.api import (
     sageattn_varlen,
 )
 from .sage.helpers import per_block_int8, per_channel_fp8, per_thread_int8, per_warp_int8, sub_mean
+
+if TYPE_CHECKING:
+    from .ragged.api import flash_attn_varlen_func
 
 __all__ = [
     "attention",
@@ -46,6 +52,7 @@ __all__ = [
     "per_channel_fp8",
     "per_thread_int8",
     "per_warp_int8",
+    "restore_attention",
     "ring_attention",
     "sageattn",
     "sageattn_qk_int8_pv_fp8_cuda",
@@ -55,8 +62,22 @@ __all__ = [
     "scaled_dot_product_attention",
     "softmax_attention",
     "sub_mean",
+    "use_attention",
     "use_sageattn",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """transformers' loader asks for this function, which is our only sign that it is there."""
+    if name != "flash_attn_varlen_func":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _registry.claim_repository_names()
+    return _flash.flash_attn_varlen_func
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 # A build has a compatibility subpackage named `attention`. Importing it would bind it here, over the function.
 sys.modules[f"{__name__}.attention"] = sys.modules[__name__]

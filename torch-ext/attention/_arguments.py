@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._subclasses import is_causal_bias
+
 
 def require_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
@@ -16,6 +18,8 @@ def require_tensor(name: str, value: object) -> Tensor:
     if value.is_nested or value.layout != torch.strided:
         kind = "nested" if value.is_nested else value.layout
         raise TypeError(f"{name} is a {kind} tensor; it must be an ordinary strided one")
+    if is_causal_bias(value):
+        raise TypeError(f"{name} is a CausalBias, which has no values; it can only be a function's mask")
     return value
 
 

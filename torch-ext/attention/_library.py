@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,16 +11,30 @@ from torch import Tensor
 from ._gpu import NAMESPACE
 from ._ops import add_op_namespace_prefix, ops
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 # `torch.library.custom_op` would cost three times as much a call, and import the compiler at its first use.
 LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
-def define_op(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define_op(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
     name = schema.partition("(")[0]
-    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
     torch.library.register_fake(add_op_namespace_prefix(name), fake, lib=LIBRARY)
     return getattr(ops, name).default
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
+def is_exporting() -> bool:
+    """Called as a constant, since in torch 2.11 the compiler answers True to torch's own function."""
+    return torch.compiler.is_exporting()
 
 
 def may_skip_dispatcher(*tensors: Tensor) -> bool:
@@ -29,7 +43,7 @@ def may_skip_dispatcher(*tensors: Tensor) -> bool:
         return False
     recording = torch.is_grad_enabled()
     for tensor in tensors:
-        if type(tensor) is not Tensor or (recording and tensor.requires_grad):
+        if type(tensor) is not Tensor or (recording and tensor.requires_grad) or tensor.is_neg():
             return False
     return not (
         torch._C._len_torch_dispatch_stack()
@@ -43,7 +57,7 @@ def may_skip_dispatcher(*tensors: Tensor) -> bool:
 def only_autograd_observes(*tensors: Tensor) -> bool:
     if torch.compiler.is_compiling() or tensors[0].is_meta or not needs_gradients(*tensors):
         return False
-    return all(type(tensor) is Tensor for tensor in tensors) and may_skip_dispatcher()
+    return all(type(tensor) is Tensor and not tensor.is_neg() for tensor in tensors) and may_skip_dispatcher()
 
 
 def needs_gradients(*tensors: Tensor) -> bool:

@@ -20,6 +20,18 @@ def refuse_tangents(name: str, *tensors: Tensor | None) -> None:
                 raise NotImplementedError(f"{name} has no forward-mode gradients")
 
 
+def refuse_gradients_with_out(out: Tensor, *inputs: object) -> None:
+    """As torch's own functions do, since a result that is written in place has no history."""
+    if not torch.is_grad_enabled():
+        return
+    if out.requires_grad:
+        raise ValueError("out requires gradients, but gets none; pass a tensor that does not, or leave out unset")
+    if any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+        raise NotImplementedError(
+            "an input requires gradients, but a call with out has none; leave out unset, or use torch.no_grad()"
+        )
+
+
 def refuse_backward(name: str) -> None:
     """Make a functional op's backward raise when it runs."""
 
@@ -31,8 +43,11 @@ def refuse_backward(name: str) -> None:
     )
 
 
-def refuse_backward_through_writes(op: Any) -> None:
-    """The same for an op that writes into its arguments, which `register_autograd` does not take."""
+def refuse_backward_through_writes(op: Any, at_once: bool = False) -> None:
+    """The same for an op that writes into its arguments, which `register_autograd` does not take.
+
+    With `at_once`, the op's first argument is an `out`, and the call itself raises.
+    """
     name = op._schema.name.partition("::")[2]
     written = {index: argument.name for index, argument in enumerate(op._schema.arguments) if argument.is_write}
 
@@ -43,6 +58,8 @@ def refuse_backward_through_writes(op: Any) -> None:
     def with_autograd(keys: Any, *arguments: Any) -> Any:
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         refuse_tangents(name, *tensors)
+        if at_once:
+            refuse_gradients_with_out(*tensors)
         sources = [x for x in tensors if x.requires_grad] if torch.is_grad_enabled() else []
         if not sources:
             return below_autograd(keys, arguments)

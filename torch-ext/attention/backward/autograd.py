@@ -27,14 +27,14 @@ from .ops import (
 Grads = tuple[Any, ...]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def save_all(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.set_materialize_grads(False)
     values = (*inputs, *(output if isinstance(output, tuple) else [output]))
     ctx.others = [None if isinstance(x, Tensor) else x for x in values]
     ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in values))
 
 
-def _saved(ctx: Any) -> list[Any]:
+def saved_values(ctx: Any) -> list[Any]:
     """The inputs, and then the outputs."""
     return [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others)]
 
@@ -55,7 +55,7 @@ def _needed(ctx: Any, fields: Sequence[str], gradients: dict[str, Tensor]) -> Gr
 
 
 def _attention(ctx: Any, *grads: Tensor | None) -> Grads:
-    *inputs, out, lse = _saved(ctx)
+    *inputs, out, lse = saved_values(ctx)
     call = Call(*inputs)
     mask_gradient = dict(zip(Call._fields, ctx.needs_input_grad)).get("mask", False)
     arguments = (*_results(dense_ops.attention_op, call, out, lse, grads), mask_gradient, False, *call)
@@ -64,7 +64,7 @@ def _attention(ctx: Any, *grads: Tensor | None) -> Grads:
 
 
 def _softmax_attention(ctx: Any, grad: Tensor) -> Grads:
-    *matrices, scale, out = _saved(ctx)
+    *matrices, scale, out = saved_values(ctx)
     q, k, v, out, grad = (x[None, :, None] for x in (*matrices, out, grad))
     # float32 gradients read no lse.
     found = attention_backward_op(grad, None, out, q.new_zeros(1, 1, q.shape[1]), False, False, q, k, v, scale)
@@ -73,13 +73,13 @@ def _softmax_attention(ctx: Any, grad: Tensor) -> Grads:
 
 def _save_ragged(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.refuses = not has_backward(ragged.Call(*inputs))
-    remember_inputs(ctx, "attention over a cache", inputs) if ctx.refuses else _save(ctx, inputs, output)
+    remember_inputs(ctx, "attention over a cache", inputs) if ctx.refuses else save_all(ctx, inputs, output)
 
 
 def _ragged_attention(ctx: Any, *grads: Tensor | None) -> Grads:
     if ctx.refuses:
         return refuse_gradients(ctx, *grads)
-    *inputs, out, lse = _saved(ctx)
+    *inputs, out, lse = saved_values(ctx)
     call = ragged.Call(*inputs)
     arguments = (*_results(ragged_ops.ragged_attention_op, call, out, lse, grads), *call)
     found = (ragged_gradients if _is_direct(arguments) else ragged_attention_backward_op)(*arguments)
@@ -95,7 +95,7 @@ class EagerAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
         results = dense_ops.compute(Call(*inputs))
-        _save(ctx, inputs, results)
+        save_all(ctx, inputs, results)
         return results
 
     backward = staticmethod(_attention)
@@ -111,7 +111,7 @@ class EagerRaggedAttention(torch.autograd.Function):
     backward = staticmethod(_ragged_attention)
 
 
-def _register(name: str, backward: Callable[..., Grads], save: Callable[..., None] = _save) -> None:
+def _register(name: str, backward: Callable[..., Grads], save: Callable[..., None] = save_all) -> None:
     torch.library.register_autograd(add_op_namespace_prefix(name), backward, setup_context=save, lib=LIBRARY)
 
 

@@ -32,11 +32,10 @@ def has_backward(call: ragged.Call) -> bool:
 
 
 def may_skip_op(*tensors: Tensor) -> bool:
-    """Gradients come first. Autograd may pass one whose zeros or sign are a flag, which the dispatcher resolves."""
+    """Gradients come first. Autograd may pass one whose zeros are a flag, which the dispatcher resolves."""
     if not may_skip_dispatcher(*tensors) or tensors[0].is_meta:
         return False
-    first, second = tensors[:2]
-    return not (first._is_zerotensor() or first.is_neg() or second._is_zerotensor() or second.is_neg())
+    return not (tensors[0]._is_zerotensor() or tensors[1]._is_zerotensor())
 
 
 def kernels_take(q: Tensor | Operand, k: Tensor | Operand) -> bool:

@@ -10,8 +10,9 @@ from torch import Tensor
 from .._arguments import integer_pair, optional_number, require_flag, require_tensor
 from .._gpu import HOPPER, Capability, Gpu, gpu_of
 from .._library import autocast_dtype, autocast_inputs, may_skip_dispatcher
-from .._no_gradients import refuse_tangents
+from .._no_gradients import refuse_gradients_with_out, refuse_tangents
 from .._operand import describe_any, dtype_name
+from .._subclasses import is_causal_bias, plain_mask
 from .dispatch import dispatch
 from .ops import attention_into_op, compute_matrices, overlaps_input, softmax_attention_op
 from .plan import Plan, make_plan
@@ -43,12 +44,13 @@ def attention(
         V: (B, Sk, Hkv, Dv). D and Dv are each 1 to 256.
         scale: any finite number; 1/sqrt(D) by default.
         causal: query i sees keys up to i + Sk - Sq.
-        mask: broadcasts to (B, Hq, Sq, Sk); bool (True attends), or floating and added to the scores.
+        mask: broadcasts to (B, Hq, Sq, Sk); bool (True attends), or floating and added to the scores; or torch's
+            `CausalBias`.
         window: (left, right) keys around i + Sk - Sq, inclusive; -1 for no bound.
         softcap: c turns a score into c*tanh(score/c), before masking.
         sinks: (Hq,); one more logit for each head, in the denominator only.
         return_lse: also return the natural log of each row's denominator, (B, Hq, Sq) in float32.
-        out: is written and returned, without gradients.
+        out: is written and returned. With it, no input may need a gradient.
         strategy: "auto", "sm90", "sm80" or "reference". On a GPU, "auto" always runs one of our kernels.
 
     Returns:
@@ -58,7 +60,7 @@ def attention(
     if plain and return_lse is False and (done := attend_plainly(Q, K, V, scale, causal, strategy, OURS)) is not None:
         return done
     call, target = _gather(Q, K, V, scale, causal, mask, window, softcap, sinks, return_lse, out, strategy)
-    refuse_tangents("attention", Q, K, V, mask, sinks)
+    refuse_tangents("attention", Q, K, V, call.mask, sinks, out)
     if target is not None:
         result, lse = target, _write_into(target, call)
     else:
@@ -141,11 +143,11 @@ def _gather(
     require_tensor("Q", q)
     require_tensor("K", k)
     require_tensor("V", v)
-    for name, optional in (("mask", mask), ("sinks", sinks), ("out", out)):
+    for name, optional in (("mask", None if is_causal_bias(mask) else mask), ("sinks", sinks), ("out", out)):
         if optional is not None:
             require_tensor(name, optional)
-    if out is not None and out.requires_grad and torch.is_grad_enabled():
-        raise ValueError("out requires gradients, but gets none; pass a tensor that does not, or leave out unset")
+    if out is not None:
+        refuse_gradients_with_out(out, q, k, v, mask, sinks)
     if not isinstance(strategy, str):
         raise TypeError(f"strategy is {strategy!r}; it must be a string such as 'auto'")
     left, right = (UNBOUNDED, UNBOUNDED) if window is None else integer_pair("window", window, "(left, right)")
@@ -156,12 +158,15 @@ def _gather(
     elif q.dim() != 4:
         raise ValueError(f"Q has shape {tuple(q.shape)}; it must be (B, S, H, D), or (S, D)")
     q, k, v = autocast_inputs(q, k, v)
+    causal = require_flag("causal", causal)
+    if mask is not None and k.dim() == 4:
+        mask, causal = plain_mask("mask", mask, causal, False, (q.shape[1], k.shape[1]), q.device)
     call = Call(
         q,
         k,
         v,
         optional_number("scale", scale),
-        require_flag("causal", causal),
+        causal,
         mask,
         left,
         right,

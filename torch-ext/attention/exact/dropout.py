@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from .._arguments import optional_number
 from .._checks import check_tensor
+from .._library import define_op, is_exporting
 from .._operand import Operand
 
 _BITS = 2**32 - 1
@@ -20,7 +22,29 @@ def draw_seed(dropout_p: Any, beside: Tensor) -> tuple[float, Tensor | None]:
     share = optional_number("dropout_p", dropout_p)
     if not share:
         return 0.0, None
-    return share, torch.randint(2**62, (1,), dtype=torch.int64, device=beside.device)
+    if not (torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()) or is_exporting():
+        return share, _draw(beside)
+    # Under a memory budget the compiler may draw again in the backward pass. Only for a checkpoint's random ops does it
+    # restore the generator first, and only if they are not among those that it replaces with its own.
+    return share, checkpoint(_draw_with_op, beside.device, use_reentrant=False)
+
+
+def _draw(beside: Tensor) -> Tensor:
+    return torch.randint(2**62, (1,), dtype=torch.int64, device=beside.device)
+
+
+def _draw_with_op(device: torch.device) -> Tensor:
+    """The new tensor keeps the compiler from merging two draws."""
+    seed: Tensor = _draw_seed_op(torch.empty(1, dtype=torch.int64, device=device))
+    return seed
+
+
+_draw_seed_op = define_op(
+    "_draw_seed(Tensor beside) -> Tensor",
+    _draw,
+    lambda beside: beside.new_empty(1, dtype=torch.int64),
+    torch.Tag.nondeterministic_seeded,
+)
 
 
 def check_dropout(dropout_p: float, seed: Operand | None, q: Operand) -> None:

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arguments import require_tensor
 from .._checks import check_tensor, resolve_scale
 from .._gpu import gpu_of
 from .._library import define_op
+from .._no_gradients import refuse_backward_through_writes
 from .._operand import Operand, describe, describe_fake, may_overlap
 from .plan import Plan, make_plan
 from .problem import UNBOUNDED, Call, Problem
@@ -41,8 +43,16 @@ def overlaps_input(call: Call, out: Tensor) -> bool:
     return any(isinstance(value, Tensor) and may_overlap(out, value) for value in call)
 
 
-def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _given(arguments: tuple[Any, ...]) -> Call:
+    """A direct caller of an op has been through none of the functions' checks."""
     call = Call(*arguments)
+    if call.mask is not None:
+        require_tensor("mask", call.mask)
+    return call
+
+
+def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = _given(arguments)
     out, lse = compute(call)
     return out, or_empty(lse, call.q)
 
@@ -55,7 +65,7 @@ def _attention_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _attention_into(out: Tensor, *arguments: Any) -> Tensor:
-    call = Call(*arguments)
+    call = _given(arguments)
     problem = call.problem(out)
     plan = make_plan(problem, gpu_of(problem.q.device))
     if overlaps_input(call, out):
@@ -132,3 +142,4 @@ attention_into_op = define_op(
     _attention_into,
     _attention_into_fake,
 )
+refuse_backward_through_writes(attention_into_op, at_once=True)

@@ -10,6 +10,7 @@ from .._checks import check_mask, check_shapes, check_tensor
 from .._library import autocast_inputs
 from .._no_gradients import refuse_tangents
 from .._operand import describe_fake
+from .._subclasses import call_as_torch_s_sdpa, is_causal_bias, is_lower_right, overrides_functions, plain_mask
 from .dispatch import dispatch
 from .dropout import draw_seed
 from .prepared import TORCH, TORCH_GROUPED
@@ -35,7 +36,8 @@ def scaled_dot_product_attention(
         query: (..., Hq, L, E) in float16, bfloat16 or float32. All dimensions before L are optional, and broadcast.
         key: (..., H, S, E).
         value: (..., H, S, Ev). E and Ev are each 1 to 256.
-        attn_mask: broadcasts to (..., Hq, L, S); bool (True attends), or floating and added to the scores.
+        attn_mask: broadcasts to (..., Hq, L, S); bool (True attends), or floating and added to the scores; or torch's
+            `CausalBias`.
         dropout_p: the share of the weights that is set to 0, by torch's generator.
         is_causal: query i sees keys up to i. It combines with a mask.
         scale: any finite number; 1/sqrt(E) by default.
@@ -48,6 +50,13 @@ def scaled_dot_product_attention(
         done = attend_plainly(query, key, value, scale, is_causal, "auto", TORCH_GROUPED if enable_gqa else TORCH)
         if done is not None:
             return done
+    given = (query, key, value, None if is_causal_bias(attn_mask) else attn_mask)
+    if any(overrides_functions(x) and not is_causal_bias(x) for x in given):
+        if is_causal_bias(attn_mask):
+            lengths = (query.shape[-2], key.shape[-2])
+            attn_mask, is_causal = plain_mask("attn_mask", attn_mask, is_causal, True, lengths, query.device)
+        options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+        return call_as_torch_s_sdpa(scaled_dot_product_attention, (query, key, value, attn_mask), **options)
     for name, tensor in zip(NAMES, (query, key, value)):
         if require_tensor(name, tensor).dim() < 2:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must have at least 2 dimensions")
@@ -59,12 +68,13 @@ def scaled_dot_product_attention(
     dims = max(q.dim(), k.dim(), v.dim())
     q, k, v = (_with_dims(x, max(dims, 4)) for x in (q, k, v))
     q, k, v = _broadcast(q, k, v, require_flag("enable_gqa", enable_gqa))
-    mask = attn_mask
+    top_left = causal or not is_lower_right(attn_mask)
+    mask, causal = plain_mask("attn_mask", attn_mask, causal, top_left, (q.shape[-2], k.shape[-2]), q.device)
     if mask is not None:
         check_mask("attn_mask", require_tensor("attn_mask", mask), q, (*q.shape[:-1], k.shape[-2])[-dims:])
         mask = _with_dims(mask, q.dim())
     refuse_tangents("scaled_dot_product_attention", q, k, v, mask)
-    return _attend(q, k, v, mask, causal, scale, dropout_p)[(0,) * (4 - dims)]
+    return _attend(q, k, v, mask, causal, top_left, scale, dropout_p)[(0,) * (4 - dims)]
 
 
 def _with_dims(tensor: Tensor, dims: int) -> Tensor:
@@ -101,26 +111,36 @@ def _expanded(tensor: Tensor, *leading: int) -> Tensor:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, dropout_p: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    top_left: bool,
+    scale: float | None,
+    dropout_p: float,
 ) -> Tensor:
     if q.dim() == 4:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         check_shapes(describe_fake(q), describe_fake(k), describe_fake(v), MAX_HEAD_DIM, NAMES)
         share, seed = draw_seed(dropout_p, q)
-        call = Call(q, k, v, scale, causal, mask, top_left=True, dropout_p=share, seed=seed)
+        call = Call(q, k, v, scale, causal, mask, top_left=top_left, dropout_p=share, seed=seed)
         return dispatch(call)[0].transpose(1, 2)
     outer, inner = q.shape[:2]
     if mask is not None and (mask.shape[0] != 1 or mask.shape[1] != 1):
         mask = mask.expand(outer, inner, *mask.shape[2:])
         # Merging its first two dimensions would expand the mask in memory.
         if outer > 1 and inner > 1 and mask.stride(0) != inner * mask.stride(1):
-            return torch.stack([_attend(q[i], k[i], v[i], mask[i], causal, scale, dropout_p) for i in range(outer)])
+            return torch.stack(
+                [_attend(q[i], k[i], v[i], mask[i], causal, top_left, scale, dropout_p) for i in range(outer)]
+            )
     merged = _attend(
         q.flatten(0, 1),
         k.flatten(0, 1),
         v.flatten(0, 1),
         None if mask is None else mask.flatten(0, 1),
         causal,
+        top_left,
         scale,
         dropout_p,
     )

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._arguments import optional_number, require_flag, require_integer, require_string, require_tensor
 from .._library import may_skip_dispatcher
 from .._no_gradients import refuse_tangents
+from .._subclasses import plain_mask
 from .function_ops import Call, compute, sageattn_op, varlen_op
 from .plan import AUTOMATIC, FP8_FUNCTION, FP16_FUNCTION, SM90_FUNCTION, VARLEN_FUNCTION
 from .tensors import heads_first, inputs_of
@@ -58,8 +59,10 @@ def sageattn(
         sm_scale = optional_number("scale", scale)
     call = _gather(AUTOMATIC, q, k, v, tensor_layout, is_causal, sm_scale, return_lse, smooth_k)
     if attn_mask is not None:
-        refuse_tangents(AUTOMATIC, require_tensor("attn_mask", attn_mask))
-        call = Call(*call[:-1], attn_mask)
+        queries, keys, _ = (rows.shape[1] for rows in call.rows())
+        mask, causal = plain_mask("attn_mask", attn_mask, call.is_causal, True, (queries, keys), call.q.device)
+        refuse_tangents(AUTOMATIC, mask if mask is None else require_tensor("attn_mask", mask))
+        call = Call(*call[:7], causal, *call[8:-1], mask)
     if not require_flag("enable_gqa", enable_gqa):
         heads, kv_heads, _ = (rows.shape[2] for rows in call.rows())
         if heads != kv_heads:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._arguments import require_tensor
 from .._checks import check_offsets, check_tensor, reads_indices, resolve_scale
 from .._gpu import gpu_of
 from .._library import define_op
@@ -74,7 +75,10 @@ def compute(call: Call) -> tuple[Tensor, Tensor | None]:
 
 
 def _sageattn(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return _with_lse(*compute(Call(*arguments)))
+    call = Call(*arguments)
+    if call.attn_mask is not None:
+        require_tensor("attn_mask", call.attn_mask)
+    return _with_lse(*compute(call))
 
 
 def _sageattn_fake(*arguments: Any) -> tuple[Tensor, Tensor]:

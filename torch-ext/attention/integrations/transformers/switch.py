@@ -1,0 +1,87 @@
+"""Naming our functions in one model's configs, and putting the earlier names back.
+
+`set_attn_implementation` would miss the parts that hold a copy of a config, as T5's do, and would change every other
+model that shares one.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from .introspection import asks_interface, attends_by_itself
+from .registry import EXACT, QUANTIZED, register_own_names
+
+# An attribute of the modules, since `save_pretrained` would write one of a config. It holds (config, name) pairs.
+_EARLIER = "_attention_implementations_before_switch"
+
+
+def switch(model: nn.Module, name: str) -> None:
+    kind = type(model).__name__
+    parts = [x for x in model.modules() if _is_instance(x, "transformers.modeling_utils", "PreTrainedModel")]
+    if not parts:
+        raise TypeError(f"model is a {kind}; it must be or hold a model of transformers")
+    if not _holds_asking_module(model):
+        raise ValueError(f"model is a {kind}, which does not use transformers' AttentionInterface")
+    if others := sorted({type(x).__name__ for x in model.modules() if attends_by_itself(type(x))}):
+        warnings.warn(
+            f"{', '.join(others)} in {kind} do not use AttentionInterface, and stay as they are", stacklevel=3
+        )
+
+    register_own_names()
+    restore(model)
+    _give_own_configs(model)
+    # A part that never asks may need the masks of the implementation that it was built for.
+    asking = {id(x.config) for x in parts if _holds_asking_module(x)}
+    left_alone = {id(x.config) for x in parts} - asking
+    for module in model.modules():
+        earlier = [(x, x._attn_implementation) for x in _configs(module) if id(x) not in left_alone]
+        if earlier:
+            setattr(module, _EARLIER, earlier)
+    for module in model.modules():
+        for config, _ in vars(module).get(_EARLIER, ()):
+            _name(config, name)
+
+
+def restore(model: nn.Module) -> None:
+    for module in model.modules():
+        for config, name in vars(module).pop(_EARLIER, ()):
+            if config._attn_implementation in (EXACT, QUANTIZED):
+                _name(config, name)
+
+
+def _name(config: Any, name: str | None) -> None:
+    """A dict keeps it from the sub-configs."""
+    config._attn_implementation = {"": name}
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _held_configs(holder: object) -> dict[str, Any]:
+    held = vars(holder).items()
+    return {name: x for name, x in held if _is_instance(x, "transformers.configuration_utils", "PreTrainedConfig")}
+
+
+def _configs(holder: object) -> Iterator[Any]:
+    """With their sub-configs."""
+    for config in _held_configs(holder).values():
+        yield config
+        yield from _configs(config)
+
+
+def _give_own_configs(model: nn.Module) -> None:
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        for name, config in _held_configs(module).items():
+            vars(module)[name] = copy.deepcopy(config, copies)
+
+
+def _holds_asking_module(model: nn.Module) -> bool:
+    return any(asks_interface(type(x)) for x in model.modules())
