@@ -125,6 +125,23 @@ def test_channels_far_apart_in_size_in_large_calls(lib, shape, masked, kind):
         assert worst_channel(lib.attention(*inputs, **options), wanted) <= FLOAT32_ERROR
 
 
+@pytest.mark.edge
+@pytest.mark.parametrize("dim", [8, 64])
+@pytest.mark.parametrize("outlier", [1e9, math.inf])
+def test_one_huge_element_leaves_the_rest_of_its_row_precise(flash, outlier, dim):
+    q, k, v = make_qkv(flash.device, 1, 20, 150, 1, 1, dim, dtype=torch.float32)
+    v[0, 100, 0, 0] = outlier
+    out, wanted = flash.dense(q, k, v)[0], plain_attention(q.double(), k.double(), v.double())[0]
+    assert worst_channel(out[..., 1:], wanted[..., 1:]) <= FLOAT32_ERROR
+    assert torch.equal(out.isposinf(), wanted.isposinf())
+
+    # A score of -inf hides its key.
+    q[..., 1], k[0, 70, 0, 1], v[0, 100, 0, 0] = 1, -outlier, 0
+    assert (
+        worst_channel(flash.dense(q, k, v)[0], plain_attention(q.double(), k.double(), v.double())[0]) <= FLOAT32_ERROR
+    )
+
+
 @pytest.mark.parametrize("queries", [5, 600], ids=["in turns", "staged"])
 def test_small_channels_under_a_mask_emulated(lib, emulated, queries):
     q, k, v = make_qkv("cpu", 1, queries, 200, 2, 1, 64, dtype=torch.float32)

@@ -92,14 +92,14 @@ def check(ours, inputs, place, backward=True, **options):
 @pytest.mark.seeds(60)
 def test_random_batches(attend, place, seed):
     rng, kind = random.Random(seed), list(CREATORS)[seed % len(CREATORS)]
-    batch, length, padding = rng.randint(1, 3), rng.choice([1, 2, 30, 140, 270]), rng.choice((None, *PADDINGS))
+    batch, length, padding = rng.randint(1, 3), rng.choice([1, 9, 30, 140, 270]), rng.choice((None, *PADDINGS))
     q, k, v = make_qkv(place.device, batch, length, length, HEADS, rng.choice([1, HEADS]), 32, rng.choice([32, 48]))
     kept, positions = (
         padding_mask(rng, padding, batch, length, place.device),
         packed_positions(rng, batch, length, place.device),
     )
     sinks, softcap = rng.choice([None, randn(place.device, HEADS)]), rng.choice([None, None, 2.0])
-    ours, eager = configs(kind, rng.choice([1, 20, 100]))
+    ours, eager = configs(kind, rng.choice([1 + length // 50, 20, 100]))
 
     def create(config):
         return CREATORS[kind](config, q[:, :, 0], kept, None, position_ids=positions)

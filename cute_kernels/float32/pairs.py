@@ -5,12 +5,13 @@ row's size does not matter, nor that of the rows beside it. An element far below
 `watch` notices where that matters.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64, Uint32
+from cutlass import Float32, Int32, Int64, Uint32
 
 from ..common.access import Reading, Rows, load_if, store
 from ..common.fragments import across_lanes, fold, pack, select
@@ -20,7 +21,9 @@ TOP_EXPONENT = 14
 FLOAT_BYTES = 4
 ROW_LANES = 8  # that load a row, four values at a time
 SMALLEST_SIZE = 2.0 ** (TOP_EXPONENT + 1 - 127)  # A row of zeros has this size.
+LARGEST_SIZE = 2.0**127
 KEPT_BINADES = 19  # An element up to so many powers of two below its row's size keeps 20 bits.
+SEVERAL_LANES = 3  # So many lanes of one row do not hold a smaller one by chance.
 
 
 class Scaling(NamedTuple):
@@ -47,12 +50,14 @@ def split(first: Float32, second: Float32) -> tuple[Int32, Int32]:
     return high, pack(first - rounded[0], second - rounded[1], cutlass.Float16)
 
 
-def _row_loses_bits(values: list[Float32], size: Float32) -> Boolean:
-    """Whether any lane of this row holds a value that is too small, but not zero."""
+def _marked_size(values: list[Float32], size: Float32, columns: Int32) -> Float32:
+    """Negative if the row holds a value that is too small but not zero; -inf if it holds several, or an infinity."""
     # Doubling drops the sign, and the subtraction makes zero the largest.
     least = fold([x.bitcast(Uint32) * 2 - 1 for x in values], cutlass.min)
-    lanes = cute.arch.vote_ballot_sync(Int32(least >> 1) < size.bitcast(Int32) - (KEPT_BINADES << 23))
-    return lanes & (Int32(2**ROW_LANES - 1) << (cute.arch.lane_idx() & -ROW_LANES)) != 0
+    votes = cute.arch.vote_ballot_sync(Int32(least >> 1) < size.bitcast(Int32) - (KEPT_BINADES << 23))
+    lanes = cute.arch.popc(votes & (Int32(2**ROW_LANES - 1) << (cute.arch.lane_idx() & -ROW_LANES)))
+    hopeless = (lanes >= cutlass.min((columns + 3) >> 2, SEVERAL_LANES)) | (size == LARGEST_SIZE)
+    return select(hopeless, Float32(-math.inf), select(lanes > 0, -size, size))
 
 
 @dataclass(frozen=True)
@@ -116,9 +121,7 @@ class PairedTile:
             values = [registers[place, index] for place in range(cute.size(registers, [0]))]
             largest = across_lanes(fold([cute.math.abs(x) for x in values], cute.arch.fmax), cute.arch.fmax, ROW_LANES)
             scaling, skipped = Scaling.of(largest), index * self._rows_at_once
-            size = scaling.size
-            if self.marks_rows:
-                size = select(_row_loses_bits(values, size), -size, size)
+            size = _marked_size(values, scaling.size, self.source.columns) if self.marks_rows else scaling.size
             store("shared", self.sizes + (self._own_row() + skipped) * FLOAT_BYTES, [size], lane == 0)
             for done in range(0, len(values), 4):
                 scaled = [x * scaling.factor for x in values[done : done + 4]]

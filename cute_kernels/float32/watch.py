@@ -4,7 +4,7 @@ Q and K. A score errs by at most about 2^-37 of its query's size times its key's
 product is far above the scores that count.
 
 V. `PairedTile.store` marks each row that holds an element too small to keep its bits. Any data has a few such elements,
-so only a tile in which many rows are marked shows a small channel.
+so it takes many marked rows in a tile, which show a small channel, or a row with several, which shows an outlier.
 """
 
 import math
@@ -30,15 +30,16 @@ def _count(conditions: list[Boolean]) -> Int32:
     return sum((cute.arch.popc(cute.arch.vote_ballot_sync(x)) for x in conditions), Int32(0))
 
 
-def _has_small_channel(sizes: list[Float32], rows: int, first_step: Boolean) -> Boolean:
+def _is_imprecise(sizes: list[Float32], rows: int, first_step: Boolean) -> Boolean:
     """A short last tile could hold one marked row by chance, so that counts only where nothing came before."""
     marked, filled = _count([x < 0.0 for x in sizes]), _count([cute.math.abs(x) > SMALLEST_SIZE for x in sizes])
-    return (marked * MARKED_SHARE >= filled) & (first_step | (marked > max(32 // rows, 1)))
+    small_channel = (marked * MARKED_SHARE >= filled) & (first_step | (marked > max(32 // rows, 1)))
+    return small_channel | cute.arch.vote_any_sync((sizes[0] == -math.inf) | (sizes[-1] == -math.inf))
 
 
 @dataclass(frozen=True)
 class Watch:
-    """A warp's state is each lane's largest size of a key, or infinity once V has shown a small channel."""
+    """A warp's state is each lane's largest size of a key, or infinity once V has lost bits that count."""
 
     key_size: cute.Tensor
 
@@ -56,7 +57,7 @@ class Watch:
     def see_values(self, v: PairedTile, first_step: Boolean) -> None:
         sizes = _own_sizes(v)
         if cute.arch.vote_any_sync(sizes[0].bitcast(Int32) | sizes[-1].bitcast(Int32) < 0):
-            self._give_up(_has_small_channel(sizes, v.layout.rows, first_step))
+            self._give_up(_is_imprecise(sizes, v.layout.rows, first_step))
 
     def lost_precision(self, query_sizes: list[Float32], scale: Float32, top_scores: cute.Tensor) -> Boolean:
         """Whether any of the warp's rows may have."""
