@@ -139,12 +139,14 @@ def packed(sequences, rows):
 
 
 @pytest.mark.parametrize("rows", [1, 2])
-@pytest.mark.parametrize("way", ["positions", "with a cache", "offsets"])
+@pytest.mark.parametrize("way", ["positions", "with a cache", "with a mask of ones", "offsets"])
 @each_model
 def test_packed_sequences_do_not_see_each_other(calls, place, name, way, rows):
     models = Models(name, place)
     prompts = models.prompts(PACKED)
     options = {"use_cache": way == "with a cache"}
+    if way == "with a mask of ones":
+        options["attention_mask"] = torch.ones(rows, sum(PACKED) // rows, device=models.device)
     if way == "offsets":
         offsets = torch.tensor([0, *PACKED], device=models.device).cumsum(0)
         options |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 102, "max_length_k": 102}
@@ -155,7 +157,7 @@ def test_packed_sequences_do_not_see_each_other(calls, place, name, way, rows):
 @pytest.mark.parametrize(
     "mode", ["eager", "checkpoints", "reentrant", "compiled", "compiled checkpoints", "compiled layers"]
 )
-@pytest.mark.parametrize("batch", ["packed", "packed with a cache", "padded"])
+@pytest.mark.parametrize("batch", ["packed", "packed with a cache and a mask", "padded"])
 # The layers of `kernels` set a global.
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_gradients_are_those_of_each_sequence_alone(ragged_calls, fresh_compiler, device, batch, mode):
@@ -175,7 +177,8 @@ def test_gradients_are_those_of_each_sequence_alone(ragged_calls, fresh_compiler
         logits = forward_padded(ours, prompts, "right", use_cache=False)
     else:
         cached = batch != "packed" and mode in ("eager", "compiled")
-        logits = ours(**packed(prompts, 2), use_cache=cached).logits.flatten(0, 1)
+        ones = None if batch == "packed" else torch.ones(2, sum(PACKED) // 2, device=device)
+        logits = ours(**packed(prompts, 2), attention_mask=ones, use_cache=cached).logits.flatten(0, 1)
     direction, found = torch.randn(logits.shape, device=device), []
     for model, own in zip((ours, models.plain, models.exact), (logits, *models.eager_logits(prompts))):
         (own * direction).sum().backward()

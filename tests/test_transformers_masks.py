@@ -234,12 +234,15 @@ def test_a_model_that_reads_or_changes_its_mask_gets_eager_s(attend, device):
     assert (mask.shape, mask.dtype, mask.device, mask.dim()) == (expected.shape, expected.dtype, expected.device, 4)
     assert mask.contiguous() is mask.to(device) is mask.to(mask.dtype) is mask.detach() is mask
     assert is_structure(mask)
+    for moved in (mask.to(torch.float16), mask.to("meta"), mask.to("cpu").to(device)):
+        assert is_structure(moved)
+    check(partial(attend, mask=moved), inputs, SimpleNamespace(emulated=False), mask=seen_under(expected))
     reads = (
         lambda x: x[:, 0, 3:],
         lambda x: torch.cat([x, x]),
         lambda x: x.mT,
         lambda x: 1 + x,
-        lambda x: x.to(torch.float64),
+        lambda x: x.to(torch.float64) < 0,
         lambda x: x.data,
     )
     assert all(torch.equal(read(mask), read(expected)) for read in reads)

@@ -3,7 +3,6 @@
 A case counts wherever eager attention can run it. It must then be right and run our op, unless it is listed here.
 """
 
-import copy
 import warnings
 
 import pytest
@@ -42,9 +41,13 @@ OWN_CLASSES = names(
 RAISE = {"gemma4_text": (ValueError, "head size 512; it must be 1 to 256")}
 if not OLDEST_TRANSFORMERS:
     RAISE["minimax_m3_vl_text"] = (NotImplementedError, "withholds its padding mask")
-# Here eager attention itself is wrong. It lets packed sequences see each other, or without a mask is not causal.
+# Here eager attention itself is wrong. It lets packed sequences see each other.
 EAGER_JOINS_SEQUENCES = names("afmoe gpt_oss" * OLDEST_TRANSFORMERS)
-LIKE_SDPA = names("moshi" * OLDEST_TRANSFORMERS)
+# These are held to "sdpa". Without a mask, Moshi's eager attention is not causal. The others use the outputs of padding
+# that sees no key, where eager attention averages all values.
+LIKE_SDPA = names("diffusion_gemma moonshine_streaming" + " moshi" * OLDEST_TRANSFORMERS)
+# Under a name with "flash", this one asks for its windows in any case.
+EAGER_NEEDS_A_MASK_FOR_WINDOWS = names("moonshine_streaming")
 
 TEXT = {"padded on the left", "padded on the right", "gradients, padded"}
 GENERATION = {*TEXT, "dynamic cache", "static cache", "static cache, padded"}
@@ -88,6 +91,12 @@ def error_of(found, expected):
     return max(relative_l2(*pair) if pair[1].any() else float(pair[0].any()) for pair in pairs)
 
 
+def eager_is_wrong(model_type, way, case):
+    if model_type in EAGER_NEEDS_A_MASK_FOR_WINDOWS:
+        return way == "flash3" and case in ("plain", "gradients", "static cache")
+    return model_type in EAGER_JOINS_SEQUENCES and "packed" in case
+
+
 def with_weights_of(eager, model_type, config, implementation):
     model = build(model_type, config, implementation)
     model.load_state_dict(eager.state_dict())
@@ -104,7 +113,7 @@ def switched_models(lib, eager, model_type, config):
     yield REPO_ID, with_weights_of(eager, model_type, config, REPO_ID)
     if model_type in NEVER_ASK:
         return
-    yield "use_attention", lib.use_attention(copy.deepcopy(eager))
+    yield "use_attention", lib.use_attention(with_weights_of(eager, model_type, config, "eager"))
     if takes_our_flash_name(model_type):
         try:
             model = with_weights_of(eager, model_type, config, f"{REPO_ID}:flash3")
@@ -141,9 +150,10 @@ def test_matches_eager_attention(lib, our_runs, model_type):
                 continue
             error = error_of(CASES[name](model, inputs), result)
             assert bool(our_runs) == (model_type not in NEVER_ASK), (way, name)
-            if error > FLOAT32_ERROR and not (model_type in EAGER_JOINS_SEQUENCES and "packed" in name):
+            if error > FLOAT32_ERROR and not eager_is_wrong(model_type, way, name):
                 # Then the model must amplify rounding, and eager attention be as far from float64.
-                assert error <= 2 * error_of(result, CASES[name](copy.deepcopy(eager).double(), inputs)), (way, name)
+                exact = CASES[name](with_weights_of(eager, model_type, config, "eager").double(), inputs)
+                assert error <= 2 * error_of(result, exact), (way, name)
 
 
 # All experts serve each token, so that rounding cannot change its route.
@@ -170,7 +180,7 @@ def test_bfloat16_on_the_gpu(lib, our_runs, model_type):
     expected = runnable_cases(exact, inputs)
     assert REQUIRED.get(model_type, {"plain"}) <= set(expected)
     for name, result in expected.items():
-        if model_type in EAGER_JOINS_SEQUENCES and "packed" in name:
+        if eager_is_wrong(model_type, REPO_ID, name):
             continue
         our_runs.clear()
         error = error_of(CASES[name](ours, inputs), result)

@@ -80,6 +80,20 @@ def test_compiles_whole(lib, our_runs, fresh_compiler, model_type, dynamic):
     assert our_runs
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("model_type", ["bert", "gpt2", "t5"])
+def test_checkpoints_that_save_the_mask_drop_the_same_weights(lib, model_type, reentrant):
+    model = lib.use_attention(build_eager(model_type, use_cache=False)[1]).train()
+    inputs, found = Inputs(model).padded("right"), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        model.zero_grad()
+        model(**inputs).logits.square().sum().backward()
+        found.append(torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None]))
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert relative_l2(*found) < 1e-4
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_exports(lib, our_runs, fresh_compiler, strict):
     _, eager = build_eager("llama")

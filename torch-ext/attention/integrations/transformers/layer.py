@@ -70,9 +70,8 @@ class Layer(NamedTuple):
 
     def offsets(self) -> tuple[Tensor, Tensor]:
         assert self.options.cu_seq_lens_q is not None
-        return self.options.cu_seq_lens_q.to(self.q.device, torch.int32), self.options.cu_seq_lens_k.to(
-            self.q.device, torch.int32
-        )
+        queries, keys = self.options.cu_seq_lens_q, self.options.cu_seq_lens_k
+        return queries.to(self.q.device, torch.int32), keys.to(self.q.device, torch.int32)
 
     def attend_by_offsets(self, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:
         """Returns (tokens, H, Dv)."""
@@ -114,10 +113,10 @@ def _source_pattern(layer: Layer, mask: LazyMask, window: tuple[int, int]) -> Pa
     if window != NO_WINDOW and not pattern.positional and pattern.dense is None and queries == pattern.keys > 1:
         return pattern._replace(window=window, spans=None, sequences=None)
     whole = pattern.causal and queries == pattern.keys > 1 and pattern.sequence_ids is None and pattern.dense is None
-    if whole and mask.source.unpadded and positions is not None and not layer.has_offsets(pattern):  # noqa: SIM102
-        if positions.dim() == 2 and positions.shape[1] == queries and positions.shape[0] in (1, layer.q.shape[0]):
-            return mask.source.cut_at_restarts(positions)
-    return pattern
+    if not whole or positions is None or positions.dim() != 2 or layer.has_offsets(pattern):
+        return pattern
+    describes_the_batch = positions.shape[1] == queries and positions.shape[0] in (1, layer.q.shape[0])
+    return mask.source.cut_at_restarts(positions) if describes_the_batch else pattern
 
 
 def _check_offsets(layer: Layer) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._library import is_exporting
-from .pattern import Pattern, can_read, with_lengths
+from .pattern import Pattern, can_read, cut_at_restarts
 from .request import Request
 
 # What a tensor can answer without its values. The rest of these are what torch.compile asks about an input.
@@ -28,15 +28,15 @@ _VIEWS = ("T", "mT", "H", "mH", "data", "real")
 class MaskSource:
     """What a `LazyMask` stands for, and what the layers of one forward pass have already made of it."""
 
-    def __init__(self, request: Request, pattern: Pattern, dtype: torch.dtype) -> None:
-        self.request, self.pattern, self.dtype = request, pattern, dtype
-        self.unpadded = request.attention_mask is None
+    def __init__(self, request: Request, pattern: Pattern, dtype: torch.dtype, device: torch.device) -> None:
+        self.request, self.pattern, self.dtype, self.device = request, pattern, dtype, device
         self.values: Tensor | None = None
         self.restarts: tuple[Tensor, Pattern] | None = None
+        self.conversions: dict[tuple[torch.dtype, torch.device], MaskSource] = {}
 
     def read(self) -> Tensor:
         if self.values is None:
-            seen = self.request.evaluate() if self.pattern.dense is None else self.pattern.dense
+            seen = self.request.evaluate().to(self.device) if self.pattern.dense is None else self.pattern.dense
             self.values = torch.where(seen, seen.new_zeros((), dtype=self.dtype), torch.finfo(self.dtype).min)
         return self.values
 
@@ -45,16 +45,32 @@ class MaskSource:
         values = self.values
         return values is not None and (torch.compiler.is_compiling() or values.is_inference() or values._version > 0)
 
+    def converted(self, dtype: torch.dtype, device: torch.device) -> MaskSource:
+        found = self.conversions.get((dtype, device))
+        if found is None:
+            found = MaskSource(self.request, self.pattern.to(device), dtype, device)
+            if _may_remember():
+                self.conversions[dtype, device] = found
+        return found
+
     def cut_at_restarts(self, position_ids: Tensor) -> Pattern:
-        """transformers looks for packed sequences only without a cache, yet models make one by default."""
         if self.restarts is not None and self.restarts[0] is position_ids:
             return self.restarts[1]
-        ids = (position_ids == position_ids.amin(1, keepdim=True)).cumsum(1).expand(self.request.batch_size, -1)
-        pattern = with_lengths(self.pattern._replace(sequence_ids=ids), self.request.q_length)
-        # A compiled checkpoint may not write to this object, and the compiler merges the layers' searches anyway.
-        if not (torch.compiler.is_compiling() and torch.is_grad_enabled()):
+        pattern = cut_at_restarts(self.pattern, position_ids.expand(self.request.batch_size, -1))
+        if _may_remember():
             self.restarts = (position_ids, pattern)
         return pattern
+
+    def as_tensor(self) -> LazyMask:
+        shape = (self.request.batch_size, 1, self.request.q_length, self.request.kv_length)
+        mask = torch.full((), torch.nan, dtype=self.dtype, device=self.device).expand(shape).as_subclass(LazyMask)
+        mask.source = self
+        return mask
+
+
+def _may_remember() -> bool:
+    """A compiled checkpoint may not write to an outer object. The compiler merges the layers' equal ops anyway."""
+    return not (torch.compiler.is_compiling() and torch.is_grad_enabled())
 
 
 class LazyMask(Tensor):
@@ -65,14 +81,16 @@ class LazyMask(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # generate(), device maps and checkpointing pass a mask on through these.
+        # generate(), checkpointing, device maps and mixed precision pass a mask on through these.
         if func is Tensor.contiguous or func is Tensor.detach:
             return args[0]
-        if func is Tensor.to and isinstance(args[0], LazyMask):
-            with torch._C.DisableTorchFunctionSubclass():
-                element = args[0].new_empty(())
-                if func(element, *args[1:], **kwargs) is element:
-                    return args[0]
+        if func is Tensor.to and isinstance(args[0], LazyMask) and not args[0].source.may_have_changed():
+            source = args[0].source
+            target = torch.empty(0, dtype=source.dtype, device=source.device).to(*_values(args[1:]), **kwargs)
+            if (target.dtype, target.device) == (source.dtype, source.device) and not kwargs.get("copy"):
+                return args[0]
+            if target.is_floating_point() and not kwargs.get("copy"):
+                return source.converted(target.dtype, target.device).as_tensor()
         if _needs_no_values(func):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
@@ -128,13 +146,11 @@ def make_mask(
     sizes = (batch_size, q_length, kv_length, offset, kv_offset)
     stable = causal and q_length == 1 and not allow_is_causal_skip
     request = Request(*sizes, rule, attention_mask, use_vmap, device, causal, size, only_local, stable)
-    element = torch.full((1, 1, 1, 1), torch.nan, dtype=dtype, device=device)
-    source = MaskSource(request, request.pattern(can_read(element)), dtype)
+    sample = torch.empty(0, device=device)
+    source = MaskSource(request, request.pattern(can_read(sample)), dtype, sample.device)
     if omissible and source.pattern.kept is None and source.pattern.dense is None:
         return None
     # Fake tensors and exported programs have no room for a subclass.
-    if type(element) is not Tensor or is_exporting() or 0 in sizes[:3]:
+    if type(sample) is not Tensor or is_exporting() or 0 in sizes[:3]:
         return source.read()
-    mask = element.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
-    mask.source = source
-    return mask
+    return source.as_tensor()

@@ -31,12 +31,24 @@ class Pattern(NamedTuple):
         """Whether a query's place decides what it sees."""
         return self.causal or self.window != NO_WINDOW
 
+    def to(self, device: torch.device) -> Pattern:
+        kept, ids, dense = (_moved(x, device) for x in (self.kept, self.sequence_ids, self.dense))
+        spans = None if self.spans is None else (_moved(self.spans[0], device), self.spans[1].to(device))
+        sequences = (
+            None if self.sequences is None else Sequences(self.sequences.offsets.to(device), self.sequences.summary)
+        )
+        return Pattern(self.keys, self.causal, self.window, kept, ids, dense, spans, sequences)
+
     def mask(self) -> Tensor | None:
         """One tensor for `kept`, `sequence_ids` and `dense`."""
         mask, ids = self.dense, self.sequence_ids
         if self.kept is not None:
             mask = restrict(mask, self.kept[:, None, None])
         return mask if ids is None else restrict(mask, ids[:, None, :, None] == ids[:, None, None])
+
+
+def _moved(tensor: Tensor | None, device: torch.device) -> Tensor | None:
+    return None if tensor is None else tensor.to(device)
 
 
 def restrict(mask: Tensor | None, allowed: Tensor) -> Tensor:
@@ -60,9 +72,25 @@ def with_lengths(pattern: Pattern, queries: int, stable: bool = False) -> Patter
         return _read_lengths(pattern, queries, stable)
     # A compiled graph can wait for the lengths when it runs. For padding alone, that pays only in a backward pass.
     pays = kept is None or (ids is None and torch.is_grad_enabled())
-    if not (torch.compiler.is_dynamo_compiling() and pays and _has_sequences(pattern, queries)):
+    return _with_sequences_to_come(pattern, queries) if pays else pattern
+
+
+def cut_at_restarts(pattern: Pattern, position_ids: Tensor) -> Pattern:
+    """Separate packed sequences, if there is no padding. transformers does so only without a cache and a mask."""
+    kept, queries = pattern.kept, position_ids.shape[1]
+    if kept is not None and can_read(kept):
         return pattern
-    found = find_sequences_op(kept, ids, queries, pattern.positional, _sees_ahead(pattern))
+    restarts = position_ids == position_ids.amin(1, keepdim=True)
+    if kept is None:
+        return with_lengths(pattern._replace(sequence_ids=restarts.cumsum(1)), queries)
+    return _with_sequences_to_come(pattern._replace(sequence_ids=(restarts & kept.all()).cumsum(1)), queries)
+
+
+def _with_sequences_to_come(pattern: Pattern, queries: int) -> Pattern:
+    """Not for a batch that may have both padding and several sequences in a row."""
+    if not (torch.compiler.is_dynamo_compiling() and _has_sequences(pattern, queries)):
+        return pattern
+    found = find_sequences_op(pattern.kept, pattern.sequence_ids, queries, pattern.positional, _sees_ahead(pattern))
     return pattern._replace(sequences=Sequences(*found))
 
 
