@@ -46,6 +46,8 @@ EAGER_JOINS_SEQUENCES = names("afmoe gpt_oss" * OLDEST_TRANSFORMERS)
 # These are held to "sdpa". Without a mask, Moshi's eager attention is not causal. The others use the outputs of padding
 # that sees no key, where eager attention averages all values.
 LIKE_SDPA = names("diffusion_gemma moonshine_streaming" + " moshi" * OLDEST_TRANSFORMERS)
+# This one selects keys by positions as if they were places, and lets padding vote, so its result is not defined.
+SELECTS_BY_POSITION = names("minimax_m3_vl_text" * OLDEST_TRANSFORMERS)
 # Under a name with "flash", this one asks for its windows in any case.
 EAGER_NEEDS_A_MASK_FOR_WINDOWS = names("moonshine_streaming")
 
@@ -94,6 +96,8 @@ def error_of(found, expected):
 def eager_is_wrong(model_type, way, case):
     if model_type in EAGER_NEEDS_A_MASK_FOR_WINDOWS:
         return way == "flash3" and case in ("plain", "gradients", "static cache")
+    if model_type in SELECTS_BY_POSITION:
+        return case in ("padded on the left", "dynamic cache", "static cache, padded") or "packed" in case
     return model_type in EAGER_JOINS_SEQUENCES and "packed" in case
 
 
