@@ -228,6 +228,31 @@ def test_a_bias_selected_keys_and_offsets_all_combine(attend, device, form):
     )
 
 
+@pytest.mark.parametrize("batch", ["packed", "padded"])
+def test_one_graph_of_the_default_compiler_serves_any_lengths(attend, fresh_compiler, device, batch):
+    (ours, eager), rng = configs(), random.Random(0)
+
+    def run(q, k, v, kept, positions):
+        return attend(
+            q, k, v, masking.create_causal_mask(ours, q[:, :, 0], kept, None, positions), position_ids=positions
+        )
+
+    compiled = torch.compile(run, fullgraph=True, dynamic=True)
+    for index, length in enumerate((90, 170, 41)):
+        inputs = make_qkv(device, 3, length, length, HEADS, 2, 32)
+        kept = padding_mask(rng, "right", 3, length, device) if batch == "padded" else None
+        positions = packed_positions(rng, 3, length, device)
+        seen = seen_under(masking.create_causal_mask(eager, inputs[0][:, :, 0], kept, None, positions))
+        with torch._dynamo.config.patch(error_on_recompile=index > 0):
+            check(
+                partial(compiled, kept=kept, positions=positions),
+                inputs,
+                SimpleNamespace(emulated=False),
+                False,
+                mask=seen,
+            )
+
+
 def test_a_model_that_reads_or_changes_its_mask_gets_eager_s(attend, device):
     inputs, kept = make_qkv(device, 2, 30, 30, HEADS, 2, 32), padding_mask(random.Random(0), "right", 2, 30, device)
     mask, expected = (masking.create_causal_mask(x, inputs[0][:, :, 0], kept, None) for x in configs())

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
 from ...exact.problem import UNBOUNDED
@@ -84,16 +85,17 @@ class Request(NamedTuple):
         if self.attention_mask is None:
             return None
         kept = self.attention_mask[:, self.kv_offset : self.kv_offset + keys].bool()
-        kept = kept if kept.shape[1] == keys else torch.nn.functional.pad(kept, (0, keys - kept.shape[1]))
+        kept = kept if kept.shape[1] == keys else pad(kept, (0, keys - kept.shape[1]))
         return kept[: self.batch_size].expand(self.batch_size, -1)
 
     def _with_sequence_ids(self, pattern: Pattern, readable: bool) -> Pattern | None:
         """A token that does not see the one before it starts a sequence or a chunk."""
-        places = torch.arange(self.q_length, device=self.device)[:, None]
-        before, unions = (places - 1).clamp(min=0), _UnionDetector()
+        # A range that Inductor cannot see through: in torch 2.11, its C++ for a shifted one as an index is invalid.
+        places = torch.arange(self.q_length, device=self.device).clamp(max=1).cumsum(0)[:, None]
+        unions = _UnionDetector()
         with unions:
-            continues = self._sees(places, before)[..., 0]
-        pattern = pattern._replace(sequence_ids=(~continues).cumsum(1))
+            continues = self._sees(places[1:], places[:-1])[..., 0]
+        pattern = pattern._replace(sequence_ids=pad((~continues).cumsum(1), (1, 0)))
         holds = self._agrees_with(pattern, places) if readable else not unions.found
         return pattern if holds else None
 
