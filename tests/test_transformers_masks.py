@@ -276,6 +276,22 @@ def test_a_model_that_reads_or_changes_its_mask_gets_eager_s(attend, device):
     check(partial(attend, mask=mask), inputs, SimpleNamespace(emulated=False), mask=expected)
 
 
+def test_a_name_with_flash_takes_what_models_give_flash_attention(lib):
+    config = transformers.LlamaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=0, num_attention_heads=1)
+    transformers.AutoModel.from_config(config, attn_implementation=f"{REPO_ID}:flash3")
+    function, place = transformers.AttentionInterface()[f"{REPO_ID}:flash3"], SimpleNamespace(emulated=False)
+
+    def attend(mask, options, *inputs):
+        return function(torch.nn.Module(), *(x.transpose(1, 2) for x in inputs), mask, **options)[0]
+
+    inputs, kept = make_qkv("cpu", 1, 10, 10, HEADS, 2, 32), torch.arange(10)[None] < 6
+    for dtype in (torch.bool, torch.int64, torch.float32):
+        check(partial(attend, kept.to(dtype), {}), inputs, place, mask=kept)
+    check(partial(attend, None, {"sliding_window": 3}), inputs, place, window=(2, 2))
+    patches = torch.cat([torch.cartesian_prod(torch.arange(2), torch.arange(width)) for width in (3, 2)])
+    check(partial(attend, None, {"position_ids": patches}), inputs, place, mask=kept.T == kept)
+
+
 def test_a_keyword_that_we_do_not_know_is_an_error(attend):
     inputs = make_qkv("cpu")
     out = attend(

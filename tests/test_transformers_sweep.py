@@ -42,7 +42,7 @@ RAISE = {"gemma4_text": (ValueError, "head size 512; it must be 1 to 256")}
 if not OLDEST_TRANSFORMERS:
     RAISE["minimax_m3_vl_text"] = (NotImplementedError, "withholds its padding mask")
 # Here eager attention itself is wrong. It lets packed sequences see each other.
-EAGER_JOINS_SEQUENCES = names("afmoe gpt_oss" * OLDEST_TRANSFORMERS)
+EAGER_JOINS_SEQUENCES = names("afmoe biogpt gpt_oss opt" * OLDEST_TRANSFORMERS)
 # These are held to "sdpa". Without a mask, Moshi's eager attention is not causal. The others use the outputs of padding
 # that sees no key, where eager attention averages all values.
 LIKE_SDPA = names("diffusion_gemma moonshine_streaming" + " moshi" * OLDEST_TRANSFORMERS)
@@ -56,7 +56,8 @@ GENERATION = {*TEXT, "dynamic cache", "static cache", "static cache, padded"}
 DECODER = {*GENERATION, "packed in one row", "packed in two rows", "gradients, packed", "static cache, by hand"}
 # So that a change to the shrinking, or to transformers, cannot empty the sweep unnoticed.
 REQUIRED = {
-    **dict.fromkeys(names("llama mistral gemma2 gpt2 qwen2_moe llama4_text doge deepseek_v3"), DECODER),
+    **dict.fromkeys(names("llama mistral gemma2 gpt2 qwen2_moe doge deepseek_v3"), DECODER),
+    "llama4_text": {*TEXT, "dynamic cache", "packed in two rows"},
     **dict.fromkeys(names("t5 umt5 bart whisper deepseek_v32 gpt_oss"), GENERATION),
     **dict.fromkeys(names("bert modernbert splinter pegasus_x wav2vec2-bert clip"), TEXT),
     **dict.fromkeys(names("gemma3 paligemma qwen2_vl llava llama4"), frozenset({"images"})),

@@ -99,10 +99,12 @@ def layer_pattern(layer: Layer, mask: Tensor | None, flash_name: bool) -> Patter
             )
         if not flash_name and layer.has_offsets(Pattern(keys)):
             _check_offsets(layer)
-        return Pattern(keys, layer.is_causal(), window)
+        images = _image_ids(layer) if flash_name else None
+        return with_lengths(Pattern(keys, layer.is_causal(), window, sequence_ids=images), layer.q.shape[1])
     if not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask is a {type(mask).__name__}; org/attention takes a tensor")
-    if mask.dim() == 2 and not mask.is_floating_point() and mask.shape == (layer.q.shape[0], keys):
+    # FlashAttention is given a model's own padding mask, in any dtype. Otherwise a floating mask is one to add.
+    if mask.shape == (layer.q.shape[0], keys) and (flash_name or not mask.is_floating_point()):
         return with_lengths(Pattern(keys, layer.is_causal(), window, mask.bool()), layer.q.shape[1])
     mask = mask[..., :keys] if mask.shape[-1] > keys else mask
     return Pattern(keys, dense=mask if mask.dtype == torch.bool or mask.is_floating_point() else mask.float())
@@ -117,6 +119,14 @@ def _source_pattern(layer: Layer, mask: LazyMask, window: tuple[int, int]) -> Pa
         return pattern
     describes_the_batch = positions.shape[1] == queries and positions.shape[0] in (1, layer.q.shape[0])
     return mask.source.cut_at_restarts(positions) if describes_the_batch else pattern
+
+
+def _image_ids(layer: Layer) -> Tensor | None:
+    """In place of a mask, Pixtral may give only each patch's coordinates. An image starts where they are all 0."""
+    positions, (batch, queries) = layer.options.position_ids, layer.q.shape[:2]
+    if positions is None or batch != 1 or positions.shape != (queries, 2) or layer.options.cu_seq_lens_q is not None:
+        return None
+    return (positions == 0).all(1).cumsum(0)[None]
 
 
 def _check_offsets(layer: Layer) -> None:

@@ -56,8 +56,8 @@ def restore(model: nn.Module) -> None:
 
 
 def _name(config: Any, name: str | None) -> None:
-    """A dict keeps it from the sub-configs."""
-    config._attn_implementation = {"": name}
+    """As `set_attn_implementation` does. The property would pass the name on to all sub-configs."""
+    config._attn_implementation_internal = name
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
