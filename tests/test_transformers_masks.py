@@ -289,7 +289,7 @@ def test_a_name_with_flash_takes_what_models_give_flash_attention(lib):
         check(partial(attend, kept.to(dtype), {}), inputs, place, mask=kept)
     check(partial(attend, None, {"sliding_window": 3}), inputs, place, window=(2, 2))
     patches = torch.cat([torch.cartesian_prod(torch.arange(2), torch.arange(width)) for width in (3, 2)])
-    check(partial(attend, None, {"position_ids": patches}), inputs, place, mask=kept.T == kept)
+    check(partial(attend, None, {"position_ids": patches}), inputs, place, mask=kept == kept.T)
 
 
 def test_a_keyword_that_we_do_not_know_is_an_error(attend):
