@@ -27,7 +27,7 @@ from .ops import (
 Grads = tuple[Any, ...]
 
 
-def save_all(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.set_materialize_grads(False)
     values = (*inputs, *(output if isinstance(output, tuple) else [output]))
     ctx.others = [None if isinstance(x, Tensor) else x for x in values]
@@ -73,7 +73,7 @@ def _softmax_attention(ctx: Any, grad: Tensor) -> Grads:
 
 def _save_ragged(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.refuses = not has_backward(ragged.Call(*inputs))
-    remember_inputs(ctx, "attention over a cache", inputs) if ctx.refuses else save_all(ctx, inputs, output)
+    remember_inputs(ctx, "attention over a cache", inputs) if ctx.refuses else _save(ctx, inputs, output)
 
 
 def _ragged_attention(ctx: Any, *grads: Tensor | None) -> Grads:
@@ -95,7 +95,7 @@ class EagerAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
         results = dense_ops.compute(Call(*inputs))
-        save_all(ctx, inputs, results)
+        _save(ctx, inputs, results)
         return results
 
     backward = staticmethod(_attention)
@@ -111,10 +111,10 @@ class EagerRaggedAttention(torch.autograd.Function):
     backward = staticmethod(_ragged_attention)
 
 
-def _register(name: str, backward: Callable[..., Grads], save: Callable[..., None] = save_all) -> None:
+def register_backward(name: str, backward: Callable[..., Grads], save: Callable[..., None] = _save) -> None:
     torch.library.register_autograd(add_op_namespace_prefix(name), backward, setup_context=save, lib=LIBRARY)
 
 
-_register("attention", _attention)
-_register("softmax_attention", _softmax_attention)
-_register("ragged_attention", _ragged_attention, _save_ragged)
+register_backward("attention", _attention)
+register_backward("softmax_attention", _softmax_attention)
+register_backward("ragged_attention", _ragged_attention, _save_ragged)

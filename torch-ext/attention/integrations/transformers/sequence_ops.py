@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._library import LIBRARY, define_op
+from ..._library import define_op
 from ..._no_gradients import refuse_backward
-from ..._ops import add_op_namespace_prefix
-from ...backward.autograd import save_all, saved_values
+from ...backward.autograd import register_backward, saved_values
 from ...backward.ops import dense_gradients, ragged_gradients
 from ...exact import ops as dense_ops
 from ...exact.problem import Call as DenseCall
@@ -106,7 +105,5 @@ _backward_op = define_op(
     _differentiate_fake,
     torch.Tag.cudagraph_unsafe,
 )
-torch.library.register_autograd(
-    add_op_namespace_prefix("_attend_sequences"), _backward, setup_context=save_all, lib=LIBRARY
-)
+register_backward("_attend_sequences", _backward)
 refuse_backward("_attend_sequences_backward")
