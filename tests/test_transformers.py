@@ -190,7 +190,14 @@ def test_gradients_are_those_of_each_sequence_alone(ragged_calls, fresh_compiler
 
 @pytest.mark.parametrize("lengths", [(90, 90), LENGTHS], ids=["whole", "padded"])
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_compiled_generation_is_one_graph_on_the_decode_kernels(calls, fresh_compiler, device, name, lengths):
+@torch.no_grad()
+def test_compiled_generation_is_one_graph_on_the_decode_kernels(
+    internal, monkeypatch, fresh_compiler, device, name, lengths
+):
+    # Inductor's CUDA graphs refuse a spy that keeps the calls' tensors.
+    ops, cached = internal("ragged.ops"), []
+    compute = ops.compute
+    monkeypatch.setattr(ops, "compute", lambda call: cached.append(call.cache_seqlens is not None) or compute(call))
     models, graphs = Models(name, device), torch._dynamo.utils.counters["stats"]
     prompts, before = models.prompts(lengths), graphs["unique_graphs"]
     settings = transformers.CompileConfig(
@@ -202,8 +209,8 @@ def test_compiled_generation_is_one_graph_on_the_decode_kernels(calls, fresh_com
     models.assert_greedy(prompts, list(tokens[:, -NEW_TOKENS:]))
     # A sliding layer counts its tokens in a Python int, which becomes symbolic at the second step.
     assert 1 <= graphs["unique_graphs"] - before <= (1 if name == "llama" else 2)
-    assert all(call.cache_seqlens is not None for call in calls[2:])
-    assert len(calls) > 2
+    assert all(cached[2:])
+    assert len(cached) > 2
 
 
 @pytest.mark.parametrize("lengths", [(90,), LENGTHS], ids=["alone", "padded"])

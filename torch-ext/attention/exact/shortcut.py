@@ -21,6 +21,8 @@ def attend_plainly(q: Any, k: Any, v: Any, scale: Any, causal: Any, strategy: An
         return None
     if type(q) is not Tensor or type(k) is not Tensor or type(v) is not Tensor:
         return None
+    if q.is_neg() or k.is_neg() or v.is_neg():
+        return None
     # As keys, True, 1 and 1.0 are equal.
     if type(causal) is not bool or type(strategy) is not str or not (scale is None or type(scale) is float):
         return None
