@@ -9,7 +9,7 @@ import torch
 from builder.local import load_build
 
 from . import plot, report
-from .shapes import EXACT_MODELS, GRID, MODELS, OFF_GRID
+from .shapes import EXACT_MODELS, GRID, GUARDED, MODELS, OFF_GRID
 
 SUITES = ("exact", "backward", "shapes", "options", "sm80", "serving", "model", "quantized", "mla")
 PLOTS = {"exact": "Exact attention", "backward": "The backward pass", "quantized": "Quantized attention"}
@@ -66,6 +66,7 @@ def measure(suites: list[str]) -> dict[str, Any]:
         results["quantized"] = {
             "grid": [quantized.measure(lib, shape) for shape in GRID if shape.head_dim <= 128],
             "models": [{"model": name, **quantized.measure(lib, shape)} for name, shape in MODELS.items()],
+            "guard": [quantized.guard_costs(lib, shape) for shape in GUARDED],
             "bandwidths": quantized.bandwidths(lib),
             "scratch": quantized.scratch(lib),
         }

@@ -1,6 +1,6 @@
 """The other libraries, behind one signature."""
 
-import importlib
+import importlib.util
 import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -27,7 +27,7 @@ class Contender(NamedTuple):
 
 
 BASELINE = "cuDNN"
-SAGE, SAGE_FP16 = "Sage2", "Sage2 fp16"
+SAGE = "Sage2"
 _OPTIONAL_MODULES = {"FA3": "flash_attn_interface", "FA4": "flash_attn.cute"}
 
 
@@ -56,23 +56,12 @@ def with_carried(shape: Shape, tflops: dict[str, float], direction: str) -> dict
     return {**asdict(shape), "tflops": tflops | carried, "carried": list(carried)}
 
 
-def sage_ratios(shape: Shape) -> dict[str, float]:
-    """SageAttention 2's speed over cuDNN's: as recorded on the grid, and estimated elsewhere.
-
-    Its time over cuDNN's is taken as linear in 1/length, between the two nearest recorded lengths. That term is mostly
-    quantization, so grouped heads count as a longer sequence: of 17 bytes moved for an element, 14 are K's and V's.
-    """
-    rows = _recorded(shape, "forward")
-    if not rows:
+def sage_peers() -> dict[str, Contender]:
+    """SageAttention 2 with its own quantization, if it is installed."""
+    if importlib.util.find_spec("sageattention") is None:
         return {}
-    length = shape.length * 17 / (3 + 14 * shape.kv_heads / shape.heads)
-    low, high = rows[:2] if length < rows[1]["length"] else rows[1:]
-    weight = (1 / length - 1 / high["length"]) / (1 / low["length"] - 1 / high["length"])
-    time = weight / low["Sage2 / cuDNN"] + (1 - weight) / high["Sage2 / cuDNN"]
-    ratios = {SAGE: 1 / time}
-    if shape in GRID and shape.length == rows[1]["length"]:
-        ratios[SAGE_FP16] = rows[1][SAGE_FP16] / rows[1][BASELINE]
-    return ratios
+    sageattn = importlib.import_module("sageattention").sageattn
+    return {SAGE: Contender(lambda q, k, v, causal: sageattn(q, k, v, "NHD", causal), row_error=0.1)}
 
 
 def _recorded(shape: Shape, direction: str) -> list[dict[str, Any]]:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from triton.testing import do_bench
 
-from .peers import BASELINE, Contender, available_peers, sage_ratios
+from .peers import BASELINE, Contender, available_peers, sage_peers
 from .shapes import Shape
-from .timing import throughputs
+from .timing import THROUGHPUT_ROUNDS, Calls, microseconds, throughputs
 
 # Each function, and the relative error that its worst row may have.
 FUNCTIONS = {
@@ -29,9 +29,28 @@ def measure(lib: ModuleType, shape: Shape) -> dict[str, Any]:
     }
     contenders["exact"] = Contender(lambda q, k, v, causal: lib.attention(q, k, v, causal=causal))
     contenders[BASELINE] = available_peers()[BASELINE]
-    tflops = throughputs(contenders, shape)
-    carried = {name: ratio * tflops[BASELINE] for name, ratio in sage_ratios(shape).items()}
-    return {**asdict(shape), "tflops": tflops | carried, "carried": list(carried)}
+    return {**asdict(shape), "tflops": throughputs(contenders | sage_peers(), shape), "carried": []}
+
+
+def guard_costs(lib: ModuleType, shape: Shape) -> dict[str, Any]:
+    """Microseconds with and without the guard, as a varlen call, and with logits so large that all heads are exact."""
+    q, k, v = shape.inputs()
+    loud, offsets = q * 60, torch.arange(shape.batch + 1, dtype=torch.int32, device="cuda") * shape.length
+    packed = (*(x.flatten(0, 1) for x in (q, k, v)), offsets, offsets, shape.length, shape.length, shape.causal)
+    guarded = {
+        "sageattn": partial(lib.sageattn, q, k, v, "NHD", shape.causal),
+        "varlen": partial(lib.sageattn_varlen, *packed),
+        "all exact": partial(lib.sageattn, loud, k, v, "NHD", shape.causal),
+    }
+    shares = [call(return_quantized=True)[1].float().mean().item() for call in guarded.values()]
+    if shares != [1, 1, 0]:
+        raise RuntimeError(f"on {shape}, the quantized shares of {list(guarded)} are {shares}")
+    calls: Calls = {
+        "FP8": partial(_in_nhd, getattr(lib, FUNCTIONS["FP8"][0]), q, k, v, shape.causal),
+        **guarded,
+        "attention": partial(lib.attention, loud, k, v, causal=shape.causal),
+    }
+    return {**asdict(shape), "us": microseconds(calls, rounds=THROUGHPUT_ROUNDS)}
 
 
 def bandwidths(lib: ModuleType) -> dict[str, float]:

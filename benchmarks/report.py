@@ -4,7 +4,7 @@ import statistics
 from typing import Any
 
 from .peaks import PEAKS, Peak
-from .peers import BASELINE, SAGE, SAGE_FP16
+from .peers import BASELINE, SAGE
 
 Row = dict[str, Any]
 
@@ -49,8 +49,9 @@ def tables(results: dict[str, Any]) -> str:
     if quantized := results.get("quantized"):
         parts.append("## Quantized attention\n\n![Quantized attention on the grid](quantized.png)")
         for rows in (quantized["grid"], quantized["models"]):
-            pairs = [("FP8", SAGE), ("fp16", SAGE_FP16), ("sageattn", BASELINE), ("sageattn", _FASTER)]
+            pairs = [("FP8", SAGE), ("sageattn", BASELINE), ("sageattn", _FASTER)]
             parts.append(_throughput(rows, pairs, ("FP8", SAGE if SAGE in _names(rows) else BASELINE), peak, bits=8))
+        parts.append(_guard_costs(quantized["guard"]))
         bandwidths = quantized["bandwidths"]
         lines = [[f"`{op}`", f"{x:.2f}"] for op, x in bandwidths.items()]
         parts.append(_with_shares(["Op", "TB/s"], lines, peak, [(0, x) for x in bandwidths.values()]))
@@ -73,6 +74,21 @@ def _with_shares(
         return table(header, lines)
     shares = [f"{peak.share(*rate, bits):.0%}" for rate in rates]
     return table([*header, "Of peak"], [[*line, share] for line, share in zip(lines, shares, strict=True)])
+
+
+def _guard_costs(rows: list[Row]) -> str:
+    pairs = [("sageattn", "FP8"), ("varlen", "sageattn"), ("all exact", "attention")]
+    lines = [
+        [
+            *(str(row[size]) for size in ("batch", "length", "heads", "head_dim")),
+            "yes" if row["causal"] else "no",
+            *(f"{row['us'][name]:.0f}" for name in ("FP8", "attention")),
+            *(f"{row['us'][first] / row['us'][second]:.3f}" for first, second in pairs),
+        ]
+        for row in rows
+    ]
+    ratios = (f"Time of {first} / {second}" for first, second in pairs)
+    return table(["B", "S", "Heads", "D", "Causal", "FP8, µs", "attention, µs", *ratios], lines)
 
 
 def _beside_peers(rows: list[Row], peak: Peak | None) -> str:

@@ -65,6 +65,18 @@ MODELS = {
     "Llama 3.1 8B": Shape(1, 20011, 32, 8, 128, 128, True),
 }
 
+# From just past the length at which `sageattn` starts to quantize.
+GUARDED = [
+    Shape(TOKENS // length, length, HIDDEN_SIZE // dim, HIDDEN_SIZE // dim, dim, dim, causal)
+    for dim, causal, lengths in (
+        (64, False, (8192, 16384)),
+        (64, True, (16384,)),
+        (128, False, (4096, 16384)),
+        (128, True, (8192, 16384)),
+    )
+    for length in lengths
+]
+
 # Models whose sequences are too short for quantizing to pay, or whose heads are too wide for it.
 EXACT_MODELS = {
     "Whisper large-v3": Shape(8, 1500, 20, 20, 64, 64, False),

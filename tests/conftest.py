@@ -68,6 +68,18 @@ def each_family(request, lib, monkeypatch):
     monkeypatch.setattr(lib, "attention", functools.partial(lib.attention, strategy=request.param))
 
 
+@pytest.fixture(params=[(9, 0), (8, 9), (8, 0)], ids="{0[0]}.{0[1]}".format)
+def guarded(request, internal, monkeypatch):
+    """`sageattn` and its varlen form quantize at any size, with the arithmetic of the capability that is returned."""
+    gpu, plan = internal("_gpu"), internal("sage.plan")
+    monkeypatch.setattr(plan, "quantizing_pays", lambda *arguments: True)
+    for module in ("sage.function_ops", "sage.varlen_op"):
+        monkeypatch.setattr(internal(module), "gpu_of", lambda _: gpu.Gpu(gpu.Capability(*request.param)))
+    plan.make_plan.cache_clear()
+    yield request.param
+    plan.make_plan.cache_clear()
+
+
 @pytest.fixture(scope="session")
 def emulator(tmp_path_factory):
     if not (EXPORTED / "merge_for_90a.ptx").exists():

@@ -72,6 +72,14 @@ check_sharded(varlen, [x[0] for x in floats(1, 20, 20)], [Shard(1), Replicate()]
 compiled = torch.compile(partial(lib.attention, return_lse=True), fullgraph=True, backend="aot_eager")
 check_sharded(compiled, floats(2, 20, 20), [batch, heads], [batch, heads])
 
+q, k, v = (x.transpose(1, 2) for x in make_qkv("cpu", 2, 20, 20, 4, 2))
+q[1, 2] *= 60
+for options in ({}, {"attn_mask": torch.randn(4, 20, 20)}):
+    quantizing = partial(lib.sageattn, is_causal=True, return_lse=True, return_quantized=True, **options)
+    results = quantizing(*(distribute_tensor(x, mesh, [batch, Shard(1)]) for x in (q, k, v)))
+    assert all(list(x.placements) == [batch, Shard(1)] for x in results)
+    torch.testing.assert_close([x.full_tensor() for x in results], list(quantizing(q, k, v)))
+
 x = distribute_tensor(randn("cpu", 1, 1, 20, 16).expand(2, 2, -1, -1), mesh, [Shard(1), Replicate()])
 dropped = lib.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
 assert not torch.equal(dropped.full_tensor()[:, 0], dropped.full_tensor()[:, 1])

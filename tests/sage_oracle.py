@@ -35,6 +35,17 @@ def key_group(rows, span, per_thread):
     return 4 * (rows // span) + rows % 8 // 2 if per_thread else rows // span
 
 
+def rotated(x, stretch):
+    """With a few signs flipped, through an orthonormal matrix, and with K's (1) or Q's (-1) columns stretched."""
+    dim = x.shape[3]
+    bits = torch.arange(dim, device=x.device)[:, None] >> torch.arange(7, device=x.device) & 1
+    flips = bits[:, 0] * bits[:, 1] + bits[:, 3] * bits[:, 4] + bits[:, 2] * bits[:, 5]
+    leans = torch.tensor([1, 1, 7 / 8, 1, 1, 15 / 16, 31 / 32], dtype=torch.float64, device=x.device)
+    matrix = ((-1) ** (bits[:, None] & bits) * leans ** (bits[:, None] ^ bits)).prod(2)
+    exponents = (bits[:, 3] + 2 * bits[:, 4] + 4 * bits[:, 0] + 8 * bits[:, 1]).double() * stretch / (3 * dim)
+    return (x.double() * (-1) ** flips) @ matrix / matrix[0].norm() * 2**exponents
+
+
 def quantize(x, group_of, span, per_thread=False, block=None):
     """The int8 tensor, its scales, and the float64 values that they stand for."""
     x, length = x.float(), x.shape[2]
@@ -64,7 +75,8 @@ def transposed(v, multiple):
 def rounded_attention(q, k, v, scale, causal, fp8, step, headroom):
     """float64 attention whose weights are rounded, relative to their row's reference score.
 
-    The largest of each `step` keys becomes the reference if it passes it by over `headroom` powers of two.
+    The largest of each `step` keys becomes the reference if it passes it by over `headroom` powers of two, or if it
+    would weigh under 1 in e4m3 or 2^-12 in float16.
     Returns the output and the natural lse.
     """
     k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
@@ -72,10 +84,11 @@ def rounded_attention(q, k, v, scale, causal, fp8, step, headroom):
     if causal:
         scores.masked_fill_(torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1), -math.inf)
     references = pad(scores, (0, -keys % step), value=-math.inf).unflatten(3, (-1, step)).amax(4)
-    for before, largest in itertools.pairwise(references.unbind(3)):
-        largest.copy_(torch.where(largest > before + headroom * math.log(2), largest, before))
-    running = references.repeat_interleave(step, 3)[..., :keys]
     top, dtype = (448 / 2**headroom, FP8) if fp8 else (1, torch.float16)
+    for before, largest in itertools.pairwise(references.unbind(3)):
+        rise = (largest - before).nan_to_num(neginf=0) / math.log(2)
+        largest.copy_(torch.where((rise > headroom) | (rise < -math.log2(top if fp8 else 2**12)), largest, before))
+    running = references.repeat_interleave(step, 3)[..., :keys]
     lse = scores.logsumexp(3)
     weights = ((scores - running).exp() * top).float().to(dtype).double() / top * (running - lse[..., None]).exp()
     return weights @ v, lse
@@ -98,10 +111,13 @@ def recipe(
 ):
     """What the functions compute: K's scales are for `block` keys, and V's channels reach `limit`."""
     scale, group = q.shape[3] ** -0.5 if scale is None else scale, q.shape[1] // k.shape[1]
-    k_mean = k.double().mean(2, keepdim=True).float() * smooth_k
-    q_values = quantize(q, query_group, 1 if per_thread else 16)[2]
-    k_values = quantize(k.float() - k_mean, key_group, block, per_thread)[2]
+    padding = (0, (64 if max(q.shape[3], v.shape[3]) <= 64 else 128) - q.shape[3])
+    k_mean = k.double().mean(2, keepdim=True).to(k.dtype).double() * smooth_k
+    q_values = quantize(rotated(pad(q, padding), -1), query_group, 1 if per_thread else 16)[2]
+    k_values = quantize(rotated(pad(k - k_mean, padding), 1), key_group, block, per_thread)[2]
     large_mean = v.double().mean(2).abs() > v.abs().amax(2) * small_mean
+    taken = (v.double().mean(2) * large_mean).square().sum(2, keepdim=True)
+    large_mean &= v.double().square().sum(3).amin(2, keepdim=True) >= taken / 2
     values, v_scale, v_mean = quantize_channels(v, limit, large_mean & smooth_v)
     values = values.double() * v_scale[:, :, None] if fp8 else v.double() - v_mean[:, :, None]
     out, lse = rounded_attention(q_values, k_values, values, scale, causal, fp8, block, headroom)
@@ -116,6 +132,11 @@ def exact_attention(q, k, v, scale=None, causal=False):
     return out.transpose(1, 2), lse
 
 
+def head_errors(out, expected):
+    """Relative L2, (B, H)."""
+    return (out - expected).norm(dim=(2, 3)) / expected.norm(dim=(2, 3))
+
+
 def relative_l1(out, expected):
     return ((out - expected).abs().sum() / expected.abs().sum()).item()
 
@@ -124,4 +145,5 @@ def assert_follows_recipe(out, expected, fp8):
     """Overall, the output's own rounding and little more. In one row, a large weight may round the other way."""
     assert out.shape == expected.shape
     assert relative_l1(out, expected) < (0.004 if fp8 else 0.0025)
-    assert ((out - expected).norm(dim=-1) <= (0.08 if fp8 else 0.02) * expected.norm(dim=-1).clamp(min=0.1)).all()
+    rows = (out - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=0.1)
+    assert (rows <= (0.08 if fp8 else 0.02)).all(), rows.flatten().topk(min(rows.numel(), 5))

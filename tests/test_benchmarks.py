@@ -16,16 +16,6 @@ MACHINE = {"machine": {"gpu": "G", "torch": "T", "cudnn": "C"}}
 H100 = {"machine": MACHINE["machine"] | {"gpu": "NVIDIA H100 80GB HBM3"}}
 
 
-def test_sage_s_speed_is_as_recorded_on_the_grid_and_grows_with_length(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H100")
-    assert [peers.sage_ratios(shape)["Sage2"] for shape in GRID[:3]] == pytest.approx([0.40, 0.78, 1.19])
-    assert peers.sage_ratios(GRID[1])["Sage2 fp16"] == 309 / 463
-    between, grouped = replace(GRID[1], length=8000), replace(GRID[1], length=8000, kv_heads=8)
-    assert 0.78 < peers.sage_ratios(between)["Sage2"] < 1.19 < peers.sage_ratios(grouped)["Sage2"]
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H200")
-    assert peers.sage_ratios(GRID[0]) == {}
-
-
 def test_a_peer_is_carried_over_only_where_it_was_recorded_and_not_timed(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H100")
     timed = {"ours": 900, "cuDNN": 810}
@@ -78,7 +68,7 @@ def test_a_share_of_the_peak_is_of_the_busier_of_tensor_cores_and_memory():
     ]
     results = {
         "sm80": [row | {"tflops": {"sm80": 989 / 4, "FA2": 989 / 8}}],
-        "quantized": {"grid": quantized, "models": quantized, "bandwidths": {"op": 2.01}, "scratch": {}},
+        "quantized": {"grid": quantized, "models": quantized, "guard": [], "bandwidths": {"op": 2.01}, "scratch": {}},
         "mla": {"workloads": [served[0] | {"requests": 1, "queries": 1, "keys": 1, "peer_us": 1}], "serving": served},
     }
     text = report.tables(H100 | results)
@@ -95,6 +85,8 @@ def test_redraws_a_run(monkeypatch, tmp_path):
     speeds = [{"FP8": fp8, "fp16": 1, "sageattn": 400, "exact": 400, "cuDNN": 200, "Sage2": 100} for fp8 in (200, 800)]
     rows = [{**asdict(shape), "tflops": x, "carried": ["Sage2"]} for shape, x in zip(GRID[:6:3], speeds)]
     quantized = {"grid": rows, "models": [{"model": "M", **rows[0]}], "bandwidths": {"op": 2.5}, "scratch": {"FP8": 2}}
+    times = {"FP8": 100, "sageattn": 102, "varlen": 153, "all exact": 144, "attention": 120}
+    quantized["guard"] = [{**asdict(GRID[2]), "us": times}]
     run = tmp_path / "run.json"
     run.write_text(json.dumps(MACHINE | {"quantized": quantized}))
     monkeypatch.setattr(sys, "argv", ["benchmarks", "--redraw", str(run), "--output", str(tmp_path)])
@@ -102,6 +94,7 @@ def test_redraws_a_run(monkeypatch, tmp_path):
     text = (tmp_path / "speed.md").read_text()
     assert r"FP8 / Sage2\*: 4.00, worst row 2.00" in text
     assert "sageattn / the faster of FP8 and exact: 0.71, worst row 0.50" in text
+    assert "| 2 | 16384 | 32 | 64 | no | 100 | 120 | 1.020 | 1.500 | 1.200 |" in text
     assert (tmp_path / "quantized.png").stat().st_size > 0
 
 

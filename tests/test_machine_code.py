@@ -177,7 +177,9 @@ def test_quantized_mma_kernels_sum_in_the_types_that_they_name(tmp_path, values,
     assert Counter(name for code in kernels for name in set(re.findall(r"[HQ]MMA[.\w]+", code))) == products
 
 
-@pytest.mark.parametrize("source", ["attention_wgmma", "channel_statistics", "convert_values", "quantize_int8"])
+@pytest.mark.parametrize(
+    "source", ["attention_wgmma", "channel_statistics", "convert_values", "quantize_int8", "quantize_keys", "screen"]
+)
 def test_kernels_that_start_early_wait_before_they_load(tmp_path, source):
     for code in kernels_of(f"sage/{source}.cu", "90a", tmp_path).values():
         assert code.index("ACQBULK") < code.index("LDG.")

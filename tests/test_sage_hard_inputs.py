@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from oracle import randn
-from sage_oracle import BUDGET, FP16, exact_attention, make_hnd, relative_l1
+from sage_oracle import BUDGET, FP16, exact_attention, head_errors, make_hnd, relative_l1
 
 
 @pytest.fixture(params=BUDGET)
@@ -50,10 +50,44 @@ def test_very_negative_scores_still_count(attend, name, device, dtype, smooth_k)
     assert relative_l1(out, v.double().mean(2, keepdim=True)) <= BUDGET[name]
 
 
+@pytest.mark.parametrize("place", [0, 5000, 16383])
+def test_keys_far_below_a_sink_still_count(attend, device, place):
+    q, k, v = (torch.zeros(1, 1, length, 128, dtype=torch.bfloat16, device=device) for length in (70, 16384, 16384))
+    q[..., 0], k[:, :, place, 0], v[:, :, 1::8] = 1, 11, 1
+    out = attend(q, k, v, sm_scale=1)
+    torch.testing.assert_close(out, torch.full_like(out, 0.02686), rtol=0.04, atol=0)
+
+
+@pytest.mark.parametrize(("height", "mean"), [(12, 0.5), (12, 8), (20, 0.5)])
+def test_a_sink_over_131072_noisy_keys(attend, device, height, mean):
+    q, k, v = make_hnd(device, 1, 32, 131072, 1, 1, 128)
+    q[..., 0], k[..., 0], k[:, :, 0] = 128**0.5, 0, 0
+    k[:, :, 0, 0] = height
+    v += mean
+    v[:, :, 0] = 0
+    assert head_errors(attend(q, k, v), exact_attention(q, k, v)[0]) < 0.08
+
+
+def test_a_key_of_one_channel_is_rounded_like_any_other(attend, device):
+    """If all its columns were rounded one way, its score would be off by up to 0.2."""
+    q, k, v = make_hnd(device, 1, 16, 128, 32, 32, 128)
+    q[..., 0], k[..., 0], k[:, :, 0] = 128**0.5, 0, 0
+    k[:, :, 0, 0] = torch.linspace(10, 25, 32)
+    errors = attend(q, k, v, return_lse=True)[1] - exact_attention(q, k, v)[1]
+    assert errors.mean(2).abs().max() < 0.05
+
+
+def test_a_channel_that_dwarfs_the_others(attend, device):
+    """Without the rotation, Q's other channels would be rounded to steps of 0.39, and the error would be 0.11."""
+    q, k, v = make_hnd(device, 1, 256, 256, 1, 1, 128)
+    q[..., 7], k[..., 7] = 50, 0
+    assert head_errors(attend(q, k, v), exact_attention(q, k, v)[0]) < 0.08
+
+
 @pytest.mark.parametrize("scale", [30, 1e4, 1e12, 1e30, -1e36])
 def test_huge_scores_pick_the_best_key(attend, name, device, scale):
     _, k, v = make_hnd(device, 1, 300, 300, 2, 2)
-    k = torch.ones_like(k).copysign(k)
+    k = (8 * k / k.float().norm(dim=3, keepdim=True)).to(k.dtype)
     out, lse = attend(k * math.copysign(1, scale), k, v, sm_scale=scale, return_lse=True)
     assert relative_l1(out, v.double()) <= BUDGET[name]
     torch.testing.assert_close(lse, torch.full_like(lse, 64 * abs(scale)), rtol=0.01, atol=0)

@@ -31,6 +31,24 @@ def test_on_hopper_sageattn_quantizes_only_where_it_pays(plan, dim):
 
 
 @pytest.mark.parametrize(
+    ("total", "packed", "quantizes"),
+    [
+        (65536, (4, 16384, 16384), True),
+        (65536, (4, -1, -1), True),
+        (65536, (128, 512, 512), False),
+        (65536, (65, 32768, 32768), True),
+        (200000, (70000, 32768, 32768), False),
+    ],
+)
+def test_varlen_quantizes_where_long_sequences_are_most_of_the_work(internal, total, packed, quantizes):
+    gpu, plans = internal("_gpu"), internal("sage.plan")
+    q = internal("_operand").describe_any(torch.empty(1, total, 16, 128, device="meta", dtype=torch.bfloat16))
+    problem = plans.Problem(q, q, q, "sageattn_varlen", False, packed=plans.Packed(*packed))
+    recipe = plans.make_plan(problem, gpu.Gpu(gpu.HOPPER))
+    assert (recipe and recipe.arithmetic) == (("fp8", "fp32_flushed", True) if quantizes else None)
+
+
+@pytest.mark.parametrize(
     ("capability", "values"), [((8, 0), "fp16"), ((8, 6), "fp16"), ((8, 9), "fp8"), ((10, 0), "fp16"), ((12, 0), "fp8")]
 )
 def test_elsewhere_too_sageattn_quantizes_only_long_sequences(plan, capability, values):
@@ -59,7 +77,7 @@ def test_a_function_names_the_capability_that_it_needs(plan, function, capabilit
 def test_recorded_launches_share_only_scratch_that_is_dead(internal, plan, monkeypatch, function):
     gpu, launches = internal("_gpu").Gpu(internal("_gpu").HOPPER), []
     recipe = plan(function, 5000, accumulator="fp32" if function == FP16 else "fp32+fp32")
-    operands = [*(torch.empty(2, 5000, 16, 128, device="meta", dtype=torch.bfloat16) for _ in "qkvo"), None]
+    operands = [*(torch.empty(2, 5000, 16, 128, device="meta", dtype=torch.bfloat16) for _ in "qkvo"), None, None]
     recipe.take_steps(internal("sage.kernels").Kernels(gpu, launches.append), 0.1, *operands)
     recording = internal("_launches").Recording(launches, operands, gpu)
 
@@ -70,7 +88,7 @@ def test_recorded_launches_share_only_scratch_that_is_dead(internal, plan, monke
     )
     scratch = torch.empty(recording.scratch_bytes, dtype=torch.uint8)
     real[0].new_empty_strided = lambda shape, strides, dtype: scratch.view(shape)
-    recording.replay(real[0], [*real[1:], None])
+    recording.replay(real[0], [*real[1:], None, None])
 
     spans, times, addresses = {}, {}, {id(x): y.data_ptr() for x, y in zip(operands, real)}
     for time, (launch, integers) in enumerate(zip(launches, replayed, strict=True)):

@@ -21,6 +21,12 @@ def test_opcheck(lib, device, name):
 
 
 @each_function
+def test_no_mask_may_be_spelt_out(lib, device, name):
+    inputs = make_hnd(device)
+    assert torch.equal(getattr(lib, name)(*inputs, attn_mask=None), getattr(lib, name)(*inputs))
+
+
+@each_function
 def test_one_graph_serves_all_lengths(lib, device, name):
     function = getattr(lib, name)
     compiled = torch.compile(function, fullgraph=True, dynamic=True)
@@ -111,6 +117,8 @@ def test_queues_on_the_current_stream_without_waiting(lib, name):
         (SM90, lambda x: x.repeat(1, 1, 1, 3), {}, ValueError, "q has head size 192; it must be 1 to 128"),
         (SM90, lambda x: x[:, :, :1].expand(-1, -1, 2**30, -1), {}, ValueError, "q has length 1073741824"),
         (SM90, None, {"qk_quant_gran": "per_block"}, ValueError, "qk_quant_gran is 'per_block'"),
+        (SM90, None, {"attn_mask": torch.ones(1)}, NotImplementedError, "attn_mask is set, but .* has no mask"),
+        ("sageattn", None, {"return_quantized": "yes"}, TypeError, "return_quantized is 'yes'"),
         (SM90, None, {"smooth_v": True}, TypeError, "smooth_v"),
         (
             FP16,

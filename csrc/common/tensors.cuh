@@ -53,6 +53,16 @@ struct Sequences {
     return offsets ? sequence.first / tile + sequence.index : sequence.index * ceil_div(int(length), tile);
   }
 
+  // The same among tensors that are indexed by sequence, unless they are packed.
+  __device__ int stored_slot(const Sequence& sequence, int tile) const {
+    return offsets ? first_slot(sequence, tile) : 0;
+  }
+
+  // Whether a packed sequence's offsets are in order and in bounds.
+  __device__ bool is_sound(int index) const {
+    return offsets[index] >= 0 && offsets[index] <= offsets[index + 1] && offsets[index + 1] <= length;
+  }
+
   // An empty slot's tile starts at or past its sequence's end.
   __device__ Tile locate(int slot, int tile) const {
     int low = offsets ? 0 : slot / ceil_div(int(length), tile);

@@ -21,7 +21,7 @@ struct KeyScales {
 
   __device__ KeyScales(const AttentionParams& p, const Sequence& keys, int kv_head) {
     const int ways = p.per_thread ? 4 : 1;
-    const int block = p.keys.offsets ? p.keys.first_slot(keys, kQuantizedRows) * (kQuantizedRows / kBlock) : 0;
+    const int block = p.keys.stored_slot(keys, kQuantizedRows) * (kQuantizedRows / kBlock);
     address = p.k_scale.at(keys.index, block * ways + (p.per_thread ? Rows::quad_lane() : 0), kv_head);
     stride = ways * p.k_scale.row_stride;
     current = __ldg(reinterpret_cast<const float*>(address));
@@ -147,12 +147,18 @@ struct MmaAttention {
     const Sequence keys = agreed(p.keys[tile.sequence.index]);
     const int first_row = tile.index * kRows, warp_row = first_row + uniform(threadIdx.x / 32) * 16 * kBands;
     if (first_row >= tile.sequence.length || keys.length == 0) return;
+    // Another block may raise the flag while this one's threads read it.
+    const Verdicts& verdicts = p.guard.verdicts;
+    if (verdicts.words && __syncthreads_or(verdicts.all_exact() | verdicts.is_exact(verdict_of(p, keys.index, head)))) {
+      return;
+    }
     const int block_end = key_limit(p, min(first_row + kRows, tile.sequence.length) - 1, keys.length);
     const int warp_end = warp_row < tile.sequence.length ? key_limit(p, warp_row + 16 * kBands - 1, keys.length) : 0;
     const int unmasked_end = key_limit(p, warp_row, keys.length);
 
-    const char* k = p.k.at(keys.index, keys.first, kv_head);
-    const char* v = p.v.at(keys.index, keys.first, kv_head);
+    const int stored = p.keys.stored_slot(keys, kQuantizedRows) * kQuantizedRows;
+    const char* k = p.k.at(keys.index, stored, kv_head);
+    const char* v = kFp8 ? p.v.at(keys.index, 0, kv_head) + stored : p.v.at(keys.index, keys.first, kv_head);
     const auto fetch = [&](int key) {
       const uint32_t stage = stages + key / kKeys % 2 * kStageBytes;
       KTile::fill(stage, k + key * p.k.row_stride, p.k.row_stride, keys.length - key);
@@ -166,8 +172,11 @@ struct MmaAttention {
     Query<kHeadDim> q[kBands];
     Softmax<kFp8> softmax[kBands];
     float output[kBands][kHeadDim / 2] = {};
+    const QueryWatch watch(p, rows(0));
 #pragma unroll
     for (int band = 0; band < kBands; ++band) q[band].load(p, rows(band));
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) watch.judge(p, rows(band), q[band]);
 
     for (int key = 0; key < block_end; key += kKeys) {
       const float k_scale = k_scales.take(key + kKeys >= block_end);

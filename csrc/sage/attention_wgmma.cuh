@@ -1,4 +1,4 @@
-// Quantized attention on Hopper, on a persistent grid of one block an SM.
+// Quantized attention on Hopper, on a persistent grid of one block an SM. Packed sequences need e4m3 V and the guard.
 //
 // Warps
 //   Warp 0 is the producer: it picks tiles, brings their Q into L2, and loads K and V by TMA, with K's scales.
@@ -56,6 +56,12 @@ struct WgmmaAttention {
   // No steps ends the kernel.
   struct alignas(16) Work {
     int sequence, head, row, end, steps;
+    int first_query, keys, first_step;  // where a packed sequence lies
+
+    __device__ Work agreed() const {
+      return {uniform(sequence), uniform(head),        uniform(row),  uniform(end),
+              uniform(steps),    uniform(first_query), uniform(keys), uniform(first_step)};
+    }
   };
 
   const AttentionParams& p;
@@ -72,8 +78,8 @@ struct WgmmaAttention {
   __device__ int kv_head(int head) const { return uint32_t(head) / (uint32_t(p.heads) / uint32_t(p.kv_heads)); }
 
   // For the rows from `row` up to `end`.
-  __device__ int steps(int row, int end) const {
-    return row < end ? ceil_div<uint32_t>(key_limit(p, end - 1, p.keys.length), kKeys) : 0;
+  __device__ int steps(int row, int end, int keys) const {
+    return row < end ? ceil_div<uint32_t>(key_limit(p, end - 1, keys), kKeys) : 0;
   }
 
   __device__ void initialize() const {
@@ -88,20 +94,62 @@ struct WgmmaAttention {
     __syncthreads();
   }
 
+  __device__ Work dense_work(int ticket) const {
+    const auto [tile, piece] = p.order.cut(ticket);
+    const auto [slice, row_tile] = p.order.locate(tile);
+    const int rows = piece < 0 ? kRows : p.order.pieces < kConsumers ? 128 : 64;
+    const int first = row_tile * kRows + max(piece, 0) * rows;
+    const int end = min(min(first + rows, (row_tile + 1) * kRows), int(p.queries.length));
+    const uint32_t heads = p.heads;
+    return {int(slice / heads), int(slice % heads), first, end, steps(first, end, p.keys.length), 0,
+            int(p.keys.length)};
+  }
+
+  // Each slot has a ticket for each head. A sequence's tickets follow the dense order, and a few are left over.
+  __device__ Work packed_work(int ticket) const {
+    const uint32_t heads = p.heads, kv_heads = p.kv_heads;
+    const Sequence queries = p.queries.locate(ticket / heads, kRows).sequence, keys = p.keys[queries.index];
+    const uint32_t row_tiles = ceil_div(queries.length, kRows),
+                   own = ticket - p.queries.first_slot(queries, kRows) * heads;
+    if (own >= row_tiles * heads) return {};
+    const uint32_t cached_heads = min(max(uint32_t(p.cached_keys) / max(keys.length, 1), 1u), kv_heads);
+    const TileOrder order{nullptr, row_tiles, row_tiles * heads, cached_heads * (heads / kv_heads)};
+    const auto [head, row_tile] = order.locate(own);
+    const int first = row_tile * kRows, end = min(first + kRows, queries.length);
+    return {queries.index,
+            head,
+            first,
+            end,
+            steps(first, end, keys.length),
+            queries.first,
+            keys.length,
+            p.keys.stored_slot(keys, kKeys)};
+  }
+
+  __device__ int draw(uint32_t done) const { return uniform(threadIdx.x == 0 ? p.order.next_ticket(done) : 0); }
+
+  // The first work from `ticket` on that is not left to the exact kernel. With a guard, tickets come from a counter.
+  __device__ Work find(int ticket, uint32_t done) const {
+#pragma unroll 1
+    for (; ticket < p.order.tickets(); ticket = draw(done)) {
+      Work work = !kFp8 || !p.queries.offsets ? dense_work(ticket) : packed_work(ticket).agreed();
+      if (!p.guard.verdicts.words) {
+        // No steps would end the kernel.
+        work.steps = max(work.steps, 1);
+        return work;
+      }
+      if (work.steps > 0 && !uniform(p.guard.verdicts.is_exact(verdict_of(p, work.sequence, work.head)))) return work;
+    }
+    return {};
+  }
+
   __device__ Work announce(int ticket, uint32_t done) const {
-    Work work{};
-    if (ticket < p.order.tickets()) {
-      const auto [tile, piece] = p.order.cut(ticket);
-      const auto [slice, row_tile] = p.order.locate(tile);
-      const int rows = piece < 0 ? kRows : p.order.pieces < kConsumers ? 128 : 64;
-      const int first = row_tile * kRows + max(piece, 0) * rows;
-      const int end = min(min(first + rows, (row_tile + 1) * kRows), int(p.queries.length));
-      const uint32_t heads = p.heads;
-      work = {int(slice / heads), int(slice % heads), first, end, max(steps(first, end), 1)};
+    const Work work = find(ticket, done);
+    if (work.steps > 0) {
       const int bytes = p.q_columns * (p.q_dtype == Dtype::kInt8 ? 1 : 2);
 #pragma unroll 1
       for (int row = work.row + threadIdx.x; row < work.end; row += 32) {
-        const char* q = p.q.at(work.sequence, row, work.head);
+        const char* q = p.q.at(work.sequence, work.first_query + row, work.head);
         asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(q), "l"(q + bytes - 1));
       }
       __syncwarp();
@@ -118,10 +166,12 @@ struct WgmmaAttention {
   __device__ void produce(const CUtensorMap& k_map, const CUtensorMap& v_map) const {
     uint32_t done = 0;
     Position use;
-    for (Work next = announce(blockIdx.x, 0); next.steps > 0;) {
-      const int sequence = next.sequence, head = kv_head(next.head), steps = next.steps;
+    for (Work next = announce(uniform(p.guard.verdicts.all_exact()) ? p.order.tickets() : blockIdx.x, 0);
+         next.steps > 0;) {
+      const int sequence = p.keys.offsets ? 0 : next.sequence, head = kv_head(next.head);
+      const int end = next.first_step + next.steps, turn = max(end - kLookahead, next.first_step);
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, use = use.following()) {
+      for (int step = next.first_step; step < end; ++step, use = use.following()) {
         ring().wait_freed(use);
         if (threadIdx.x < kScaleLanes) {
           const char* source = p.k_scale.at(sequence, p.per_thread ? kScaleLanes * step + threadIdx.x : step, head);
@@ -138,9 +188,9 @@ struct WgmmaAttention {
             load_box(v + panel * kPanelBytes, v_map, sequence, step * kKeys, head, 128 * panel, ring().filled(use));
           }
         }
-        if (step == max(steps - kLookahead, 0)) {
+        if (step == turn) {
           ++done;
-          next = announce(uniform(threadIdx.x == 0 ? p.order.next_ticket(done) : 0), done);
+          next = announce(draw(done), done);
         }
       }
     }
@@ -187,8 +237,10 @@ struct WgmmaAttention {
     if constexpr (kFlushesInRegisters) {
       return FlushedInRegisters<kHeadDim / 2>{};
     } else {
-      return FlushedInShared<kHeadDim / 2>{reinterpret_cast<float4*>(memory + kFlushedAt) + warp * (4 * kHeadDim) +
-                                           threadIdx.x % 32};
+      uint32_t own = base + kFlushedAt + 16 * (warp * 4 * kHeadDim + threadIdx.x % 32);
+      // Or it would be worked out again in each step.
+      asm volatile("" : "+r"(own));
+      return FlushedInShared<kHeadDim / 2>{static_cast<float4*>(__cvta_shared_to_generic(own))};
     }
   }
 
@@ -202,14 +254,16 @@ struct WgmmaAttention {
   }
 
   __device__ void attend(const Work& work, int warp, int own_steps, Position& position) const {
-    const Rows rows{{work.sequence, 0, int(p.queries.length)}, work.head, kv_head(work.head), work.row + 16 * warp};
-    const int keys = p.keys.length;
+    const Rows rows{{work.sequence, work.first_query, work.end}, work.head, kv_head(work.head), work.row + 16 * warp};
+    const int keys = work.keys;
     const int unmasked_steps = uint32_t(key_limit(p, rows.first, keys)) / kKeys;
     uint32_t own_scales = base + kScalesAt + 4 * Rows::quad_lane();
     // Or it would be worked out again in each step.
     asm volatile("" : "+r"(own_scales));
+    const QueryWatch watch(p, rows);
     Query<kHeadDim> q;
     q.load(p, rows);
+    watch.judge(p, rows, q);
     share(q, warp);
 
     Softmax<kFp8> softmax;
@@ -265,12 +319,10 @@ struct WgmmaAttention {
     Position position;
     for (WorkPosition place;; place = place.following()) {
       work_ring().wait_filled(place);
-      const Work read = slot(place);
-      const Work work{uniform(read.sequence), uniform(read.head), uniform(read.row), uniform(read.end),
-                      uniform(read.steps)};
+      const Work work = Work(slot(place)).agreed();
       work_ring().free(place);
       if (work.steps == 0) return;
-      const int row = work.row + warp / 4 * 64, own_steps = steps(row, min(row + 64, work.end));
+      const int row = work.row + warp / 4 * 64, own_steps = steps(row, min(row + 64, work.end), work.keys);
       own_steps > 0 ? attend(work, warp, own_steps, position) : skip(work.steps, position);
     }
   }
@@ -284,9 +336,10 @@ struct WgmmaParams {
 template <typename Kernel>
 __global__ __launch_bounds__(Kernel::kThreads, 1) void sage_attention_wgmma(const __grid_constant__ WgmmaParams p) {
   extern __shared__ __align__(1024) char aligned_memory[];
-  const Kernel kernel{p.attention, aligned_memory, uint32_t(uniform(shared_address(aligned_memory)))};
+  const uint32_t base = uniform(shared_address(aligned_memory));
+  const Kernel kernel{p.attention, static_cast<char*>(__cvta_shared_to_generic(base)), base};
   kernel.initialize();
-  wait_for_previous_kernel();
+  take_turn();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Kernel::kProducerRegisters));
@@ -301,7 +354,9 @@ template <typename Kernel>
 cudaError_t launch_wgmma(const AttentionParams& p, cudaStream_t stream) {
   constexpr int kHeadDim = Kernel::kHeadDim, kKeys = Kernel::kKeys;
   WgmmaParams params{.attention = p};
-  const int64_t sequences = p.keys.count, keys = p.keys.length;
+  static_assert(kKeys == kQuantizedRows);
+  const int64_t sequences = p.keys.offsets ? 1 : p.keys.count;
+  const int64_t keys = p.keys.offsets ? int64_t(p.keys.slots(kKeys)) * kKeys : p.keys.length;
   if (map_bytes(&params.k_map, p.k, sequences, keys, p.kv_heads, kHeadDim, kKeys, kHeadDim) ||
       (Kernel::kFp8
            ? map_bytes(&params.v_map, p.v, sequences, kHeadDim, p.kv_heads, ceil_div(keys, 16) * 16, kHeadDim, kKeys)

@@ -11,10 +11,25 @@ namespace {
 
 constexpr int kChunk = 512;
 
+// Of a channel. The rows' squared norms count as one more channel, after the last.
+struct Summary {
+  float mean, low, high;
+
+  __device__ static Summary empty() { return {0.0f, INFINITY, -INFINITY}; }
+
+  __device__ void add(const Summary& other) {
+    mean += other.mean;
+    low = fminf(low, other.low);
+    high = max_or_nan(high, other.high);
+  }
+};
+
 struct Job {
   Source input;
   float *mean, *scale;  // contiguous (sequences, heads, head size), or null. Without a mean, the scale is around zero.
-  float* parts;         // (chunk slots, heads, 3, head size)
+  float2* energy;       // contiguous (sequences, heads): the mean and the least of the rows' squared norms, or null
+  int64_t rounds_mean;  // to the input's precision
+  Summary* parts;       // (chunk slots, heads, head size + 1)
 };
 
 struct Params {
@@ -27,29 +42,29 @@ struct Params {
   float small_mean;  // beside a scale, a mean up to this share of the largest magnitude counts as zero
 };
 
-struct Summary {
-  float mean, low, high;
-
-  __device__ static Summary empty() { return {0.0f, INFINITY, -INFINITY}; }
-
-  __device__ void add(const Summary& other) {
-    mean += other.mean;
-    low = fminf(low, other.low);
-    high = max_or_nan(high, other.high);
+// Called by a whole block, whose threads each bring their channel's summary.
+__device__ void finish(const Summary& own, const Job& job, int64_t slice, const Params& p) {
+  __shared__ float warps[32], least_energy;
+  const int head_dim = p.extent.head_dim, channel = threadIdx.x;
+  const bool small = job.scale && fabsf(own.mean) <= p.small_mean * fmaxf(own.high, -own.low);
+  float centre = job.mean && !small && channel < head_dim ? own.mean : 0.0f;
+  if (job.rounds_mean) centre = unpack(pack(centre, 0.0f, job.input.dtype), job.input.dtype).x;
+  if (job.energy) {
+    if (channel == head_dim) job.energy[slice] = {own.mean, least_energy = own.low};
+    const float taken = across_block(centre * centre, 0.0f, warps, Sum());
+    // A row near zero, such as a sink's, would come back with the rounding error of the mean.
+    if (least_energy < 0.5f * taken) centre = 0.0f;
   }
-
-  __device__ void finish(const Job& job, int64_t channel, const Params& p) const {
-    const bool small = job.scale && fabsf(mean) <= p.small_mean * fmaxf(high, -low);
-    const float centre = job.mean && !small ? mean : 0.0f;
-    if (job.mean) job.mean[channel] = centre;
-    if (job.scale) job.scale[channel] = channel_scale(max_or_nan(high - centre, centre - low), p.limit);
-  }
-};
+  if (channel >= head_dim) return;
+  const int64_t index = slice * head_dim + channel;
+  if (job.mean) job.mean[index] = centre;
+  if (job.scale) job.scale[index] = channel_scale(max_or_nan(own.high - centre, centre - own.low), p.limit);
+}
 
 template <int kHeadDim>
 __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __grid_constant__ Params p) {
   using Block = RowBlock<kHeadDim>;
-  __shared__ Summary summaries[Block::kRowsAtOnce][8][Block::kLanes];
+  __shared__ Summary summaries[Block::kRowsAtOnce][kHeadDim + 1];
   take_turn();
   const Job& job = p.jobs[blockIdx.y];
   const Block block(p.extent, kChunk);
@@ -58,7 +73,7 @@ __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __
 
   // Each term is divided first, so that the sum cannot overflow.
   const float share = 1.0f / length;
-  Summary own[8];
+  Summary own[8], energy = Summary::empty();
 #pragma unroll
   for (Summary& summary : own) summary = Summary::empty();
 #pragma unroll 1
@@ -67,39 +82,46 @@ __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __
     block.load(job.input, first, raw);
 #pragma unroll
     for (int pass = 0; pass < Block::kPasses; ++pass) {
-      if (block.token(first, pass) >= length) break;
-      float values[8];
+      float values[8], squares = 0.0f;
       unpack(raw[pass], job.input.dtype, values);
+      if (job.energy) {
+#pragma unroll
+        for (float value : values) squares = fmaf(value, value, squares);
+        squares = across_lanes<1, Block::kLanes>(squares, Sum());
+      }
+      if (block.token(first, pass) >= length) continue;
 #pragma unroll
       for (int i = 0; i < 8; ++i) own[i].add({values[i] * share, values[i], values[i]});
+      energy.add({squares * share, squares, 0.0f});
     }
   }
 #pragma unroll
-  for (int i = 0; i < 8; ++i) summaries[block.row][i][block.column / 8] = own[i];
+  for (int i = 0; i < 8; ++i) summaries[block.row][i * Block::kLanes + block.column / 8] = own[i];
+  if (block.column == 0) summaries[block.row][kHeadDim] = energy;
   __syncthreads();
 
-  if (threadIdx.x >= kHeadDim) return;
+  const int channel = threadIdx.x, place = channel < kHeadDim ? channel % 8 * Block::kLanes + channel / 8 : kHeadDim;
   Summary all = Summary::empty();
-  for (int row = 0; row < Block::kRowsAtOnce; ++row) all.add(summaries[row][threadIdx.x % 8][threadIdx.x / 8]);
-  if (length <= kChunk) return all.finish(job, block.channels(p.extent) + threadIdx.x, p);
-  float* part = job.parts + int64_t(blockIdx.x) * 3 * kHeadDim + threadIdx.x;
-  part[0] = all.mean, part[kHeadDim] = all.low, part[2 * kHeadDim] = all.high;
+  if (channel <= kHeadDim) {
+    for (int row = 0; row < Block::kRowsAtOnce; ++row) all.add(summaries[row][place]);
+  }
+  if (length <= kChunk) return finish(all, job, block.sequence.index * p.extent.heads + block.head, p);
+  if (channel <= kHeadDim) job.parts[int64_t(blockIdx.x) * (kHeadDim + 1) + channel] = all;
 }
 
 __global__ void combine_chunks(const __grid_constant__ Params p) {
   take_turn();
   const Job& job = p.jobs[blockIdx.y];
-  const int heads = p.extent.heads, head_dim = p.extent.head_dim;
+  const int heads = p.extent.heads, channels = p.extent.head_dim + 1;
   const Sequence sequence = p.extent.tokens[blockIdx.x / heads];
   if (sequence.length <= kChunk) return;
   const int64_t first = int64_t(p.extent.tokens.first_slot(sequence, kChunk)) * heads + blockIdx.x % heads;
+  const int chunks = threadIdx.x < channels ? ceil_div(sequence.length, kChunk) : 0;
   Summary all = Summary::empty();
 #pragma unroll 8
-  for (int chunk = 0; chunk < ceil_div(sequence.length, kChunk); ++chunk) {
-    const float* part = job.parts + (first + int64_t(chunk) * heads) * 3 * head_dim + threadIdx.x;
-    all.add({part[0], part[head_dim], part[2 * head_dim]});
-  }
-  all.finish(job, int64_t(blockIdx.x) * head_dim + threadIdx.x, p);
+  for (int chunk = 0; chunk < chunks; ++chunk)
+    all.add(job.parts[(first + int64_t(chunk) * heads) * channels + threadIdx.x]);
+  finish(all, job, blockIdx.x, p);
 }
 
 cudaError_t launch(const Params& p, cudaStream_t stream) {
@@ -107,8 +129,8 @@ cudaError_t launch(const Params& p, cudaStream_t stream) {
   const cudaError_t status = start(extent.head_dim == 64 ? summarize_chunks<64> : summarize_chunks<128>,
                                    dim3(extent.blocks(kChunk), p.job_count), kQuantizeThreads, 0, early(stream), p);
   if (status != cudaSuccess || extent.tokens.length <= kChunk) return status;
-  return start(combine_chunks, dim3(extent.tokens.count * extent.heads, p.job_count), extent.head_dim, 0, early(stream),
-               p);
+  return start(combine_chunks, dim3(extent.tokens.count * extent.heads, p.job_count), extent.head_dim + 32, 0,
+               early(stream), p);
 }
 
 const NativeKernel<Params, launch> instance("sage_channel_statistics");

@@ -1,6 +1,7 @@
 // V into what P·V reads: float16 rows, or the transposed and permuted layout, in e4m3 or unchanged.
 #include "common/warp_matrix.cuh"
 #include "rows.cuh"
+#include "verdicts.cuh"
 
 namespace attention::sage {
 namespace {
@@ -10,10 +11,18 @@ struct Params {
   View output;
   const float *mean, *scale;  // contiguous (sequences, heads, head size), or null; stores (value - mean) / scale
   Extent extent;
-  int64_t padded_tokens;  // the length of a transposed row, a multiple of 64
+  int64_t padded_tokens;  // the length of a transposed row, a multiple of 64; packed sequences lie at their slots in it
+  Verdicts verdicts;
 
   static constexpr int kFloats = 0;
 };
+
+// The padding of a transposed row gets blocks too.
+__host__ __device__ Extent with_padding(const Params& p) {
+  Extent extent = p.extent;
+  if (!extent.tokens.offsets) extent.tokens.length = p.padded_tokens;
+  return extent;
+}
 
 template <int kHeadDim>
 __global__ __launch_bounds__(kQuantizeThreads, 4) void to_float16(const __grid_constant__ Params p) {
@@ -21,7 +30,7 @@ __global__ __launch_bounds__(kQuantizeThreads, 4) void to_float16(const __grid_c
   take_turn();
   const Block block(p.extent, kQuantizedRows);
   const int first = block.tile * kQuantizedRows;
-  if (first >= block.sequence.length) return;
+  if (first >= block.sequence.length || p.verdicts.all_exact()) return;
   uint4 raw[Block::kPasses];
   float mean[8], inverse[8];
   block.load(p.input, first, raw);
@@ -57,12 +66,12 @@ __global__ __launch_bounds__(kQuantizeThreads, 4) void transpose(const __grid_co
   };
 
   take_turn();
-  // The padding gets blocks too.
-  Extent padded = p.extent;
-  padded.tokens.length = p.padded_tokens;
-  Block block(padded, kQuantizedRows);
-  block.sequence.length = p.extent.tokens.length;
+  const bool packed = p.extent.tokens.offsets;
+  Block block(with_padding(p), kQuantizedRows);
+  if (!packed) block.sequence.length = p.extent.tokens.length;
   const int first = block.tile * kQuantizedRows, lane = threadIdx.x % 32;
+  if ((packed && first >= block.sequence.length) || p.verdicts.all_exact()) return;
+  const int stored = p.extent.tokens.stored_slot(block.sequence, kQuantizedRows) * kQuantizedRows;
 
   uint4 raw[Block::kPasses];
   block.load(p.input, first, raw);
@@ -76,7 +85,7 @@ __global__ __launch_bounds__(kQuantizeThreads, 4) void transpose(const __grid_co
     const int channel = 8 * chunk + lane / 4;
     const float mean = kFp8 && p.mean ? p.mean[block.channels(p.extent) + channel] : 0.0f;
     const float inverse = kFp8 ? channel_inverse(p.scale[block.channels(p.extent) + channel]) : 1.0f;
-    uint4* target = p.output.at<uint4>(block.sequence.index, channel, block.head);
+    uint4* target = p.output.at<uint4>(block.sequence.index, channel, block.head) + stored / kPerLane;
 #pragma unroll
     for (int begin = 0; begin < kQuantizedRows; begin += 4 * kPerLane) {
       if (first + begin >= p.padded_tokens) break;
@@ -104,7 +113,7 @@ cudaError_t launch_float16(const Params& p, cudaStream_t stream) {
 
 template <bool kFp8>
 cudaError_t launch_transpose(const Params& p, cudaStream_t stream) {
-  const int blocks = ceil_div(p.padded_tokens, kQuantizedRows) * p.extent.tokens.count * p.extent.heads;
+  const int blocks = with_padding(p).blocks(kQuantizedRows);
   return start(p.extent.head_dim == 64 ? transpose<64, kFp8> : transpose<128, kFp8>, blocks, kQuantizeThreads, 0,
                early(stream), p);
 }

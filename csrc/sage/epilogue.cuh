@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/store_rows.cuh"
-#include "softmax.cuh"
+#include "guard.cuh"
 
 namespace attention::sage {
 
@@ -34,6 +34,7 @@ template <bool kFp8, int kCount>
 __device__ void finish(const AttentionParams& p, const Rows& rows, const Softmax<kFp8>& softmax,
                        float (&output)[kCount]) {
   constexpr int kHeadDim = 2 * kCount;
+  const OutputWatch watch(p, rows);
   float total[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) total[half] = across_lanes<1, 4>(softmax.total[half], Sum());
@@ -53,6 +54,7 @@ __device__ void finish(const AttentionParams& p, const Rows& rows, const Softmax
   };
   per_channel(p.v_scale, [](float value, float scale) { return value * scale; });
   per_channel(p.v_mean, Sum());
+  watch.judge(p, rows, softmax, inverse, output);
 
   if (p.out_dtype == Dtype::kBfloat16) {
     store_rows<Dtype::kBfloat16>(p, rows, output);

@@ -1,5 +1,5 @@
-// Q or K to int8, with a scale for each group of rows. A block keeps its 128 rows in registers between finding the
-// scales and rounding, so the input is read once.
+// The low-level ops' Q or K to int8, with a scale for each group of rows. A block keeps its 128 rows in registers
+// between finding the scales and rounding, so the input is read once.
 #include "rows.cuh"
 
 namespace attention::sage {
@@ -12,8 +12,7 @@ struct Params {
   Extent extent;
   // Each `span` rows form `ways` groups, 1, 4 or 8; a row's group is its number % 8 * ways / 8.
   int64_t span, ways;
-  int64_t scale_count;  // of a head; for packed sequences, of all their slots
-  int32_t* counter;     // to be zeroed for the attention kernel, or null
+  int64_t scale_count;  // of a head
 
   static constexpr int kFloats = 1;
   float factor;
@@ -25,7 +24,6 @@ __global__ __launch_bounds__(kQuantizeThreads, 4) void quantize_int8(const __gri
   __shared__ uint32_t largest[kQuantizedRows / 2];
   __shared__ float inverses[kQuantizedRows / 2];
   take_turn();
-  if (p.counter && blockIdx.x == 0 && threadIdx.x == 0) *p.counter = 0;
   const Block block(p.extent, kQuantizedRows);
   const int first = block.tile * kQuantizedRows;
   if (first >= block.sequence.length) return;
@@ -63,9 +61,7 @@ __global__ __launch_bounds__(kQuantizeThreads, 4) void quantize_int8(const __gri
   if (threadIdx.x < groups) {
     const Scale step = int8_scale(__uint_as_float(largest[threadIdx.x]));
     inverses[threadIdx.x] = step.inverse;
-    const Sequences& tokens = p.extent.tokens;
-    const int slot = block.tile + (tokens.offsets ? tokens.first_slot(block.sequence, kQuantizedRows) : 0);
-    const int index = slot * groups + threadIdx.x;
+    const int index = block.tile * groups + threadIdx.x;
     if (index < p.scale_count) *p.scale.at<float>(block.sequence.index, index, block.head) = step.size;
   }
   __syncthreads();
@@ -79,8 +75,8 @@ __global__ __launch_bounds__(kQuantizeThreads, 4) void quantize_int8(const __gri
     read(pass, v);
 #pragma unroll
     for (float& value : v) value *= inverse;
-    p.output.at<uint2>(block.sequence.index, block.sequence.first + token, block.head)[block.column / 8] = {
-        pack_int8(v[0], v[1], v[2], v[3]), pack_int8(v[4], v[5], v[6], v[7])};
+    p.output.at<uint2>(block.sequence.index, token, block.head)[block.column / 8] = {pack_int8(v[0], v[1], v[2], v[3]),
+                                                                                     pack_int8(v[4], v[5], v[6], v[7])};
   }
 }
 

@@ -22,14 +22,6 @@ struct Params {
   float limit;
 };
 
-template <typename Combine>
-__device__ float across_block(float value, float neutral, float (&warps)[32], Combine combine) {
-  value = across_lanes<1, 32>(value, combine);
-  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
-  __syncthreads();
-  return across_lanes<1, 32>(threadIdx.x % 32 < blockDim.x / 32 ? warps[threadIdx.x % 32] : neutral, combine);
-}
-
 template <Dtype kDtype, bool kCentred>
 __global__ __launch_bounds__(kMaxThreads) void quantize_transposed(const __grid_constant__ Params p) {
   __shared__ float sums[32], magnitudes[32];

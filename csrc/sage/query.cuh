@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention_params.cuh"
-#include "scales.cuh"
+#include "rotation.cuh"
 
 namespace attention::sage {
 
@@ -13,13 +13,7 @@ struct Query {
   float scale[2];  // times the softmax's, in base 2
 
   __device__ void load(const AttentionParams& p, const Rows& rows) {
-    if (p.q_dtype == Dtype::kInt8) {
-      load_quantized(p, rows);
-    } else if (p.q_dtype == Dtype::kBfloat16) {
-      quantize<Dtype::kBfloat16>(p, rows);
-    } else {
-      quantize<Dtype::kFloat16>(p, rows);
-    }
+    p.q_dtype == Dtype::kInt8 ? load_quantized(p, rows) : quantize(p, rows);
     for (float& value : scale) value *= p.scale_log2;
   }
 
@@ -39,40 +33,34 @@ struct Query {
     }
   }
 
-  // A scale for each row if per_thread, else one for all 16.
-  template <Dtype kDtype>
+  // Rotates first. A scale for each row if per_thread, else one for all 16.
   __device__ void quantize(const AttentionParams& p, const Rows& rows) {
-    uint2 raw[2][kWords];
-    float largest[2] = {};
+    using Queries = Rotated<kHeadDim, Side::kQueries>;
+    typename Queries::Raw raw;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = rows.row(half);
-      const int columns = row < rows.sequence.length ? p.q_columns - 4 * Rows::quad_lane() : 0;
-      const uint2* source =
-          p.q.at<uint2>(rows.sequence.index, rows.sequence.first + row, rows.head) + Rows::quad_lane();
-#pragma unroll
-      for (int i = 0; i < kWords; ++i) raw[half][i] = 16 * i < columns ? __ldg(source + 4 * i) : uint2{};
+      const char* source = p.q.at(rows.sequence.index, rows.sequence.first + row, rows.head);
+      Queries::load(raw[half], source, row < rows.sequence.length ? p.q_columns : 0);
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      // Without their signs, floats order like integers, NaN last; and two are compared at a time.
-      uint32_t pair = 0;
-#pragma unroll
-      for (const uint2& four : raw[half]) pair = __vmaxu2(pair, __vmaxu2(four.x & 0x7fff7fff, four.y & 0x7fff7fff));
-      largest[half] = across_lanes<1, 4>(unpack(max(pair >> 16, pair & 0xffff), kDtype).x, Largest());
+    Queries queries;
+    if (p.q_dtype == Dtype::kBfloat16) {
+      queries.template add<Dtype::kBfloat16>(raw);
+    } else {
+      queries.template add<Dtype::kFloat16>(raw);
     }
-    if (!p.per_thread) largest[0] = largest[1] = across_lanes<4, 32>(max_or_nan(largest[0], largest[1]), Largest());
+    queries.mix_blocks();
 
+    float largest[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) largest[half] = across_lanes<1, 4>(queries.largest(half), Largest());
+    if (!p.per_thread) largest[0] = largest[1] = across_lanes<4, 32>(max_or_nan(largest[0], largest[1]), Largest());
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Scale step = int8_scale(largest[half]);
+      const Scale step = Queries::scale(largest[half]);
       scale[half] = step.size;
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        const float2 low = unpack(raw[half][i].x, kDtype), high = unpack(raw[half][i].y, kDtype);
-        words[2 * i + half] =
-            pack_int8(low.x * step.inverse, low.y * step.inverse, high.x * step.inverse, high.y * step.inverse);
-      }
+      for (int i = 0; i < kWords; ++i) words[2 * i + half] = queries.word(half, i, step.inverse);
     }
   }
 };

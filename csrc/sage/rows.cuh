@@ -67,4 +67,12 @@ struct RowBlock {
   }
 };
 
+template <typename Combine>
+__device__ float across_block(float value, float neutral, float (&warps)[32], Combine combine) {
+  value = across_lanes<1, 32>(value, combine);
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  return across_lanes<1, 32>(threadIdx.x % 32 < blockDim.x / 32 ? warps[threadIdx.x % 32] : neutral, combine);
+}
+
 }  // namespace attention::sage

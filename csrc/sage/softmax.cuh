@@ -4,6 +4,7 @@
 // bias then leaves through the multiply-add that scales the score.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 
 #include "attention_params.cuh"
@@ -17,11 +18,14 @@ template <bool kFp8>
 struct Softmax {
   // Rounding kScoreBias * factor moves a weight's exponent by up to the factor.
   static constexpr float kMaxFusedFactor = 0x1p-8f;
-  // Keeps every score * factor finite.
-  static constexpr float kMaxFactor = 1.5e32f;
+  // Up to this, every score * factor is finite.
+  static constexpr float kSafeFactor = 1.5e32f;
+  // How far below its highest a reference may sink, in powers of two. It keeps the sums finite.
+  static constexpr float kMaxDescent = 64.0f;
 
   float shift[2] = {INFINITY, INFINITY};  // a weight is exp2(score + shift)
-  float total[2] = {};                    // this lane's part of the row sum
+  float least_shift[2] = {INFINITY, INFINITY};
+  float total[2] = {};  // this lane's part of the row sum
 
   // What turns a tile's biased scores into its weights' exponents. It needs no score, so it is found under the product.
   struct Line {
@@ -38,8 +42,14 @@ struct Softmax {
     return line;
   }
 
-  // Changes the scores and the line so that hidden keys weigh nothing, and no weight passes the top. `limit` gives a
-  // row's key limit, counted from the tile's first key. Where a row gets a new reference, `output` shrinks to match.
+  // What a row's highest reference weighs now.
+  __device__ float top_weight(const AttentionParams& p, int half) const {
+    return fast_exp2(shift[half] - least_shift[half] + (p.log2_top - p.headroom));
+  }
+
+  // Changes the scores and the line so that hidden keys weigh nothing, and each row's largest weight lies between the
+  // bottom and the top. `limit` gives a row's key limit, counted from the tile's first key, and is at least 1. Where a
+  // row gets a new reference, `output` is scaled to match.
   template <int kCount, typename Limit, int kOutputs>
   __device__ void settle(const AttentionParams& p, float (&scores)[kCount], Line& line, bool masked, Limit limit,
                          float (&output)[kOutputs]) {
@@ -48,13 +58,16 @@ struct Softmax {
         max(__float_as_uint(line.factor[0]), __float_as_uint(line.factor[1])) <= __float_as_uint(kMaxFusedFactor);
     float largest[2];
     if (__builtin_expect(!masked, 1)) {
-      bool fits = small;
+      bool fits = small, counts[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         largest[half] = largest_of(scores, half);
-        fits &= fmaf(largest[half], line.factor[half], line.offset[half]) <= p.log2_top;
+        const float exponent = fmaf(largest[half], line.factor[half], line.offset[half]);
+        fits &= exponent <= p.log2_top;
+        counts[half] = exponent >= p.log2_bottom;
       }
-      if (__builtin_expect(__all_sync(kWholeWarp, fits), 1)) return;
+      if (__builtin_expect(__all_sync(kWholeWarp, fits & counts[0] & counts[1]), 1)) return;
+      if (__all_sync(kWholeWarp, fits) & in_each_row(counts[0]) & in_each_row(counts[1])) return;
     }
 
     float bias = kScoreBias;
@@ -73,9 +86,12 @@ struct Softmax {
       // Both are rounded so that no weight passes the top, even where scores dwarf it.
       const float own = __fmaf_rd(bias - largest[half], line.factor[half], p.log2_top - p.headroom);
       const float least = __fadd_ru(shift[half], -p.headroom);
-      const float wanted = across_lanes<1, 4>(own, fminf), next = wanted < least ? wanted : shift[half];
+      const float most = shift[half] + (p.log2_top - p.headroom - p.log2_bottom);
+      const float wanted = fminf(across_lanes<1, 4>(own, fminf), __fadd_rd(least_shift[half], kMaxDescent));
+      const float next = wanted < least || wanted > most ? wanted : shift[half];
       decay[half] = fast_exp2(next - shift[half]);
       shift[half] = next;
+      least_shift[half] = fminf(least_shift[half], next);
       total[half] *= decay[half];
       line.offset[half] = fmaf(-bias, line.factor[half], next);
     }
@@ -108,15 +124,31 @@ struct Softmax {
   }
 
  private:
+  // Whether one of each row's four lanes says so.
+  __device__ static bool in_each_row(bool own) {
+    uint32_t lanes = __ballot_sync(kWholeWarp, own);
+    lanes |= lanes >> 2;
+    return (~(lanes | lanes >> 1) & 0x11111111) == 0;
+  }
+
+  __device__ static float finite(float value) { return fmaxf(fminf(value, FLT_MAX), -FLT_MAX); }
+
   // Leaves a row's true scores, and -inf from `visible` columns past this lane's first on. Returns the largest.
   template <int kCount>
   __device__ static float scale_and_hide(float (&scores)[kCount], int half, float factor, int visible) {
-    if (fabsf(factor) > kMaxFactor) factor = copysignf(kMaxFactor, factor);
-    float largest = -INFINITY;
+    float bias = kScoreBias, largest = -INFINITY;
+    if (__builtin_expect(fabsf(factor) > kSafeFactor, 0)) {
+#pragma unroll
+      for (int j = 0; j < kCount / 2; ++j) {
+        float& score = scores[index(half, j)];
+        score = finite((score - bias) * finite(factor));
+      }
+      bias = 0.0f, factor = 1.0f;
+    }
 #pragma unroll
     for (int j = 0; j < kCount / 2; ++j) {
       float& score = scores[index(half, j)];
-      score = j / 2 * 8 + j % 2 < visible ? (score - kScoreBias) * factor : -INFINITY;
+      score = j / 2 * 8 + j % 2 < visible ? (score - bias) * factor : -INFINITY;
       largest = fmaxf(largest, score);
     }
     return largest;

@@ -169,11 +169,11 @@ def attention_ragged_mma(config: cutlass.Constexpr[Sm80Ragged], args: Ragged) ->
     follow_previous_kernel(config.arch)
     entry = args.works.entry(config, args.batch, ticket)
     if ticket < args.works.tickets(config, args.batch):
-        block = RaggedBlock.of(config, PackedTile.of(config, args, ticket, entry))
+        tile = PackedTile.of(config, args, ticket, entry)
         if cutlass.const_expr(config.warps == 1):
-            block.run_alone()
-        else:
-            block.run_together()
+            RaggedBlock.of(config, tile).run_alone()
+        elif args.works.wants(config, args.batch, entry, tile.tile):
+            RaggedBlock.of(config, tile).run_together()
 
 
 def start(config: Sm80Ragged, args: Ragged, stream: cuda.CUstream) -> None:

@@ -22,6 +22,7 @@ from ..sm90.forward_producer import fill
 from ..sm90.ring import Ring
 from . import boxes
 from .arguments import Ragged, View
+from .works import Tile
 
 # Tiles of K left to load when the next tile of rows is picked: late balances best, but finding it takes a while.
 LOOKAHEAD = 4
@@ -58,12 +59,16 @@ class Producers:
 
     @cute.jit
     def _find_tiles(self) -> None:
-        ticket, tickets = cute.arch.block_idx()[0], self.args.works.tickets(self.config, self.args.batch)
+        config, works, batch = self.config, self.args.works, self.args.batch
+        ticket, tickets = cute.arch.block_idx()[0], works.tickets(config, batch)
         done = Uint32(0)
         while ticket < tickets:
-            self._announce(self._locate(ticket), done)
-            done += 1
-            self.memory.turn_ring.wait_freed(done)
+            entry = works.entry(config, batch, ticket)
+            tile = works.tile(config, batch, ticket, entry)
+            if works.wants(config, batch, entry, tile):
+                self._announce(self._work(tile), done)
+                done += 1
+                self.memory.turn_ring.wait_freed(done)
             ticket = self._draw_ticket()
         self._announce(RaggedWork(*[Int32(0)] * len(RaggedWork._fields)), done)
 
@@ -81,10 +86,8 @@ class Producers:
             drawn = cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="gpu")
         return cute.arch.grid_dim()[0] + cute.arch.make_warp_uniform(drawn)
 
-    def _locate(self, ticket: Int32) -> RaggedWork:
-        config, works, batch = self.config, self.args.works, self.args.batch
-        tile = works.tile(config, batch, ticket, works.entry(config, batch, ticket))
-        span = tile.span
+    def _work(self, tile: Tile) -> RaggedWork:
+        config, batch, span = self.config, self.args.batch, tile.span
         dense = self.args.dense(batch.visibility(span.queries, span.keys, span.middle))
         key_tiles = KeyTiles.of(config, dense, span.sequence, tile.head, tile.row)
         return RaggedWork(

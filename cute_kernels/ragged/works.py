@@ -7,11 +7,11 @@ together and are all alike; its tickets follow the dense kernels' order.
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from ..common.access import Reading, load_if
 from ..common.divisor import divide, divide_up
-from ..common.fragments import select
+from ..common.fragments import WARP_ROWS, select
 from ..common.tile_order import TileOrder
 from ..instances import ForwardInstance
 from .batch import Batch, Span
@@ -44,10 +44,23 @@ class Works(NamedTuple):
     packing: Int64  # heads that share a tile
     group: Int64  # of `heads`, those that share their keys
     cached_keys: Int64  # that stay in L2, summed over the heads of K; 0 takes one such head at a time
+    # 0, or the quantized kernels' `Verdicts` (csrc/sage/verdicts.cuh): a summary, then a flag for each of a sequence's
+    # `heads`. Only flagged heads are computed. A summary of 0 means nothing at all, and a negative one everything.
+    verdicts: Int64
 
     def tickets(self, config: ForwardInstance, batch: Batch) -> Int32:
         alike = Int32(batch.sequences) * self._entries_each(config, batch)
-        return load_if(self.listed != 0, self.listed, alike, reading=Reading.FRESH)[0] * Int32(self.heads)
+        entries = load_if(self.listed != 0, self.listed, alike, reading=Reading.FRESH)[0]
+        if not self._heeds_verdicts(config):
+            return entries * Int32(self.heads)
+        return select(self._verdict(Int32(0)) == 0, Int32(0), entries * Int32(self.heads))
+
+    def wants(self, config: ForwardInstance, batch: Batch, entry: Entry, tile: Tile) -> Boolean:
+        """The rows outside every sequence are always wanted."""
+        if not self._heeds_verdicts(config):
+            return Boolean(True)
+        flag = self._verdict(1 + tile.span.sequence * Int32(self.heads) + tile.head)
+        return (flag != 0) | (self._verdict(Int32(0)) < 0) | (entry.sequence >= Int32(batch.sequences))
 
     def entry(self, config: ForwardInstance, batch: Batch, ticket: Int32) -> Entry:
         index, each = divide(ticket, Int32(self.heads)), self._entries_each(config, batch)
@@ -67,6 +80,13 @@ class Works(NamedTuple):
         _, head, row_tile = order.locate(own - split * order.tiles())
         span = span.share(split, entry.splits, config.tile_keys) if config.splits_keys else span
         return Tile(span, head, row_tile * config.tile_rows, split, entry.splits, entry.part + split)
+
+    def _heeds_verdicts(self, config: ForwardInstance) -> bool:
+        """Quantized calls never take the kernels for decoding or for float32."""
+        return config.tile_rows > WARP_ROWS and config.dtype != "float32"
+
+    def _verdict(self, index: Int32) -> Int32:
+        return load_if(self.verdicts != 0, self.verdicts + 4 * Int64(index), Int32(-1), reading=Reading.FRESH)[0]
 
     def _entries_each(self, config: ForwardInstance, batch: Batch) -> Int32:
         return divide_up(Int32(batch.queries * self.packing), config.tile_rows) * Int32(self.splits)

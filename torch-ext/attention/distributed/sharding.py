@@ -11,9 +11,9 @@ from .._operand import contiguous_strides
 
 BATCH, HEADS = range(2)
 # Each tensor's dimensions of sequences and of heads, counted from the end. One that it lacks or has once is broadcast.
-_ROWS, _LSE = (-4, -2), (-3, -2)
-_DIMS = {"q": _ROWS, "k": _ROWS, "v": _ROWS, "mask": (-4, -3), "alibi_slopes": (-2, -1)}
-_DIMS |= dict.fromkeys(("sinks", "s_aux"), (-2, -1))
+_ROWS, _SCORES, _LSE, _BY_HEAD = (-4, -2), (-4, -3), (-3, -2), (-2, -1)
+_DIMS = {"q": _ROWS, "k": _ROWS, "v": _ROWS, "mask": _SCORES, "attn_mask": _SCORES}
+_DIMS |= dict.fromkeys(("alibi_slopes", "sinks", "s_aux"), _BY_HEAD)
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -21,8 +21,8 @@ def is_sharded(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "placements")
 
 
-def run_sharded(run: Callable[[Any], tuple[Tensor, Tensor | None]], call: Any, problem: Any) -> tuple[Tensor, Any]:
-    """`call` is of either kind, and its Q is a DTensor. Plain tensors count as replicated."""
+def run_sharded(run: Callable[[Any], tuple[Any, ...]], call: Any, problem: Any) -> tuple[Any, ...]:
+    """`call` is of any kind, and its Q is a DTensor. Plain tensors count as replicated."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
     problem.check()
@@ -43,8 +43,12 @@ def run_sharded(run: Callable[[Any], tuple[Tensor, Tensor | None]], call: Any, p
         placements = _placements(shape, dims, cuts)
         return DTensor.from_local(local, mesh, placements, shape=tuple(shape), stride=contiguous_strides(shape))  # type: ignore[arg-type]
 
-    out, lse = run(type(call)(*fields))
-    return joined(out, problem.out_shape, _ROWS), joined(lse, problem.lse_shape, _LSE) if call.return_lse else None
+    out, lse, *quantized = run(type(call)(*fields))
+    return (
+        joined(out, problem.out_shape, _ROWS),
+        joined(lse, problem.lse_shape, _LSE) if call.return_lse else None,
+        *(joined(x, problem.lse_shape[:2], _BY_HEAD) if call.return_quantized else None for x in quantized),
+    )
 
 
 def _cuts(q: Any, k: Tensor) -> list[int | None]:

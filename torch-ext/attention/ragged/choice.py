@@ -53,7 +53,7 @@ def box_rows(problem: Problem, instance: ForwardInstance) -> int:
 def divide(problem: Problem, family: str, gpu: Gpu) -> Division:
     """With `num_splits`, a sequence's kernel depends on nothing but its own number of queries."""
     queries, chosen = longest(problem)[0], problem.num_splits == 0
-    kind = (ARCHS[gpu.capability.major], dtype_name(problem.q.dtype), problem.q.shape[-1], problem.v.shape[-1])
+    kind = _kind(problem, gpu)
     packed = _candidates("sm80", GENERAL, False, *kind)[0]
     if packed.dtype == "float32":
         return Division(None, packed, MAX_COUNT)
@@ -79,11 +79,20 @@ def divide(problem: Problem, family: str, gpu: Gpu) -> Division:
     return Division(whole, None, -1)
 
 
+def undivided(problem: Problem, family: str, gpu: Gpu) -> Division:
+    """For a call without options, whose sequences are all taken as long."""
+    return Division(_best_tiling(problem, _candidates(family, PLAIN, False, *_kind(problem, gpu)), gpu), None, -1)
+
+
 def beats_dense(problem: Problem, division: Division) -> bool:
     """For sequences that are all alike. The dense float32 kernels split the keys too, but pack no heads."""
     if problem.q.dtype == torch.float32:
         return problem.group > 1 and problem.queries * problem.group <= PACKED_ROWS
     return division.split is not None
+
+
+def _kind(problem: Problem, gpu: Gpu) -> tuple[str, str, int, int]:
+    return ARCHS[gpu.capability.major], dtype_name(problem.q.dtype), problem.q.shape[-1], problem.v.shape[-1]
 
 
 def _packing_pays(problem: Problem, packed: ForwardInstance, family: str, gpu: Gpu) -> bool:

@@ -47,14 +47,15 @@ class Kernels:
             self.passes[first] = Pass(problem._replace(q=q, k=k, v=own_v), own_out, division, gpu)
         self.recordings = {first: each.record() for first, each in self.passes.items()}
 
-    def run(self, call: Call, scale: float, out: Tensor, lse: Tensor | None) -> None:
-        """Only the tensors of `call` are read."""
+    def run(self, call: Call, scale: float, out: Tensor, lse: Tensor | None, verdicts: Tensor | None = None) -> None:
+        """Only the tensors of `call` are read. With `verdicts`, only the heads that they flag are written."""
         q, k, v, result = call.q, call.k, call.v, out
         if True in self.copied:
             q, k, v = (aligned_like(x).copy_(x) if copied else x for x, copied in zip((q, k, v), self.copied))
             result = aligned_like(out) if self.copied[3] else out
         options = [x if x is None else x.float().contiguous() for x in (call.alibi_slopes, call.s_aux)]
-        others, floats = (lse, *dense_indices(call), *options, call.seed), score_factors(scale, self.problem.softcap)
+        others = (lse, *dense_indices(call), *options, call.seed, verdicts)
+        floats = score_factors(scale, self.problem.softcap)
         for first, recording in self.recordings.items():
             columns = (v[..., first:], result[..., first:]) if first else (v, result)
             recording.replay(q, (k, *columns, *others), floats)
@@ -75,7 +76,7 @@ class Pass:
         problem = self.problem
         check_counts({"queries in a group of heads": problem.queries * problem.group, "keys": problem.capacity})
         operands = [*(self._tensors[name] for name in ("q", "k", "v", "out", "lse")), *self._indices]
-        operands += [self._tensors[name] for name in ("slopes", "sinks", "seed")]
+        operands += [self._tensors[name] for name in ("slopes", "sinks", "seed", "verdicts")]
         return Recording(list(self._launches()), operands, self.gpu)
 
     def tickets(self, instance: ForwardInstance, split: bool) -> int:
@@ -119,6 +120,7 @@ class Pass:
             *self._outputs,
             *self._batch(box if hopper and problem.block_table is not None else 1),
             *(listed, self.even_splits if split else 1, heads, packing, problem.group // packing, cached_keys),
+            tensors["verdicts"],
             *divisor(problem.group),
             *(tensors["sinks"], tensors["slopes"], problem.heads * (slopes is not None and len(slopes.shape) == 2)),
             *(tensors["seed"], *dropout_integers(problem.dropout_p)),
@@ -212,7 +214,7 @@ class Pass:
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
         """Those that a call lacks get the address 0."""
-        return {name: stand_in() for name in ("q", "k", "v", "out", "lse", "slopes", "sinks", "seed")}
+        return {name: stand_in() for name in ("q", "k", "v", "out", "lse", "slopes", "sinks", "seed", "verdicts")}
 
     @cached_property
     def _outputs(self) -> Arguments:

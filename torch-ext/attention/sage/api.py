@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Union
+from typing import Any, Union
 
 from torch import Tensor
 
 from .._arguments import optional_number, require_flag, require_integer, require_string, require_tensor
 from .._library import may_skip_dispatcher
 from .._no_gradients import refuse_tangents
+from .._operand import describe_fake
 from .._subclasses import plain_mask
-from .function_ops import Call, compute, sageattn_op, varlen_op
+from ..distributed.sharding import is_sharded, run_sharded
+from ..ragged.problem import UNKNOWN
+from .function_ops import Call, compute, sageattn_op
 from .plan import AUTOMATIC, FP8_FUNCTION, FP16_FUNCTION, SM90_FUNCTION, VARLEN_FUNCTION
 from .tensors import heads_first, inputs_of
+from .varlen_op import varlen_op
 
-Result = Union[Tensor, tuple[Tensor, Tensor]]
+Result = Union[Tensor, tuple[Tensor, ...]]
 
 
 def sageattn(
@@ -31,8 +35,9 @@ def sageattn(
     dropout_p: float = 0.0,
     enable_gqa: bool = True,
     smooth_k: bool = True,
+    return_quantized: bool = False,
 ) -> Result:
-    """Attention by the fastest kernel for the GPU and the shape: INT8/FP8, or exact where quantizing would not pay.
+    """INT8/FP8 attention, which is exact for shapes where that would not pay and for heads where it would err.
 
     Args:
         q: (B, Hq, Sq, D) in float16 or bfloat16, with any strides.
@@ -47,9 +52,10 @@ def sageattn(
         dropout_p: must be 0.
         enable_gqa: if False, Hkv must be Hq.
         smooth_k: subtract K's mean before quantizing it, which leaves the softmax as it is.
+        return_quantized: also return which heads were quantized, (B, Hq) in bool.
 
     Returns:
-        The output, contiguous in q's layout, or (output, lse).
+        The output, contiguous in q's layout, or a tuple of it and what else was asked for, in the order above.
     """
     if optional_number("dropout_p", dropout_p):
         raise NotImplementedError(f"dropout_p is {dropout_p}, but sageattn has no dropout; pass 0")
@@ -62,7 +68,9 @@ def sageattn(
         queries, keys, _ = (rows.shape[1] for rows in call.rows())
         mask, causal = plain_mask("attn_mask", attn_mask, call.is_causal, True, (queries, keys), call.q.device)
         refuse_tangents(AUTOMATIC, mask if mask is None else require_tensor("attn_mask", mask))
-        call = Call(*call[:7], causal, *call[8:-1], mask)
+        call = Call(*call[:7], causal, *call[8:12], mask)
+    if require_flag("return_quantized", return_quantized):
+        call = Call(*call[:-1], True)
     if not require_flag("enable_gqa", enable_gqa):
         heads, kv_heads, _ = (rows.shape[2] for rows in call.rows())
         if heads != kv_heads:
@@ -82,12 +90,16 @@ def sageattn_qk_int8_pv_fp16_cuda(
     smooth_k: bool = True,
     smooth_v: bool = False,
     return_lse: bool = False,
+    *,
+    attn_mask: None = None,
 ) -> Result:
-    """INT8 Q·Kᵀ and float16 P·V, for compute capability 8.0 and later. Head sizes are at most 128.
+    """INT8 Q·Kᵀ and float16 P·V, always and without a guard, for compute capability 8.0 and later.
 
     `qk_quant_gran` is "per_thread" or "per_warp", and `pv_accum_dtype` is "fp32", "fp16" or "fp16+fp32". `smooth_v`
-    subtracts V's mean, and adds it to the output. The other arguments are `sageattn`'s.
+    subtracts V's mean, and adds it to the output. The other arguments are `sageattn`'s, but head sizes are at most 128
+    and there is no mask.
     """
+    _refuse_mask(FP16_FUNCTION, attn_mask)
     call = _gather(FP16_FUNCTION, q, k, v, tensor_layout, is_causal, sm_scale, return_lse, smooth_k)
     return _run(_with_arithmetic(call, qk_quant_gran, pv_accum_dtype, smooth_v))
 
@@ -104,11 +116,14 @@ def sageattn_qk_int8_pv_fp8_cuda(
     smooth_k: bool = True,
     smooth_v: bool = False,
     return_lse: bool = False,
+    *,
+    attn_mask: None = None,
 ) -> Result:
     """INT8 Q·Kᵀ and FP8 P·V, for compute capability 8.9 and later.
 
     `pv_accum_dtype` is "fp32", "fp32+fp32" or "fp32+fp16". The rest is as in `sageattn_qk_int8_pv_fp16_cuda`.
     """
+    _refuse_mask(FP8_FUNCTION, attn_mask)
     call = _gather(FP8_FUNCTION, q, k, v, tensor_layout, is_causal, sm_scale, return_lse, smooth_k)
     return _run(_with_arithmetic(call, qk_quant_gran, pv_accum_dtype, smooth_v))
 
@@ -124,8 +139,11 @@ def sageattn_qk_int8_pv_fp8_cuda_sm90(
     pv_accum_dtype: str = "fp32+fp32",
     smooth_k: bool = True,
     return_lse: bool = False,
+    *,
+    attn_mask: None = None,
 ) -> Result:
     """`sageattn_qk_int8_pv_fp8_cuda` with the defaults for compute capability 9.0. It smooths V where that helps."""
+    _refuse_mask(SM90_FUNCTION, attn_mask)
     call = _gather(SM90_FUNCTION, q, k, v, tensor_layout, is_causal, sm_scale, return_lse, smooth_k)
     return _run(_with_arithmetic(call, qk_quant_gran, pv_accum_dtype, False))
 
@@ -141,21 +159,27 @@ def sageattn_varlen(
     is_causal: bool = False,
     sm_scale: float | None = None,
     smooth_k: bool = True,
-) -> Tensor:
-    """INT8 Q·Kᵀ and float16 P·V over sequences that lie end to end, as (total, H, D).
+    *,
+    attn_mask: None = None,
+    return_quantized: bool = False,
+) -> Result:
+    """`sageattn` over sequences that lie end to end, as (total, H, D).
 
-    Sequence b has rows `cu_seqlens[b]:cu_seqlens[b + 1]`, and its own means and scales. The offsets alone decide the
-    work, so the maximum lengths are not read. The other arguments are `sageattn`'s.
+    Sequence b has rows `cu_seqlens[b]:cu_seqlens[b + 1]`, and its own means, scales and verdicts. The maximum lengths
+    only guide the choice of kernel, and are not read if they are tensors. The other arguments are `sageattn`'s.
     """
+    _refuse_mask(VARLEN_FUNCTION, attn_mask)
     q, k, v = inputs_of(VARLEN_FUNCTION, q=q, k=k, v=v)
-    require_tensor("cu_seqlens_q", cu_seqlens_q)
-    require_tensor("cu_seqlens_k", cu_seqlens_k)
-    for name, length in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
-        if not isinstance(length, Tensor):
-            require_integer(name, length)
+    offsets = require_tensor("cu_seqlens_q", cu_seqlens_q), require_tensor("cu_seqlens_k", cu_seqlens_k)
+    hints = _hint("max_seqlen_q", max_seqlen_q), _hint("max_seqlen_k", max_seqlen_k)
     causal, scale = require_flag("is_causal", is_causal), optional_number("sm_scale", sm_scale)
-    out: Tensor = varlen_op(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, scale, require_flag("smooth_k", smooth_k))
-    return out
+    flags = require_flag("smooth_k", smooth_k), require_flag("return_quantized", return_quantized)
+    results: tuple[Tensor, Tensor] = varlen_op(q, k, v, *offsets, *hints, causal, scale, *flags)
+    return results if return_quantized else results[0]
+
+
+def _hint(name: str, length: int | Tensor) -> int:
+    return UNKNOWN if isinstance(length, Tensor) else require_integer(name, length)
 
 
 def _gather(
@@ -192,11 +216,24 @@ def _with_arithmetic(call: Call, granularity: str, accumulator: str, smooth_v: b
     return Call(*call[:8], granularity, accumulator, call.smooth_k, require_flag("smooth_v", smooth_v))
 
 
+def _refuse_mask(function: str, attn_mask: object) -> None:
+    if attn_mask is not None:
+        raise NotImplementedError(f"attn_mask is set, but {function} has no mask; pass None, or call sageattn")
+
+
 def _run(call: Call) -> Result:
+    out, lse, quantized = _dispatch(call)
+    asked: list[Tensor] = [out] + [lse] * call.return_lse + [quantized] * call.return_quantized
+    return asked[0] if len(asked) == 1 else tuple(asked)
+
+
+def _dispatch(call: Call) -> tuple[Any, ...]:
     masks = () if call.attn_mask is None else (call.attn_mask,)
-    direct = call.q.is_cuda and may_skip_dispatcher(call.q, call.k, call.v, *masks)
-    out, lse = compute(call) if direct else sageattn_op(*call)
-    if not call.return_lse:
-        return out
-    assert lse is not None
-    return out, lse
+    if call.q.is_cuda and may_skip_dispatcher(call.q, call.k, call.v, *masks):
+        return compute(call)
+    if not is_sharded(call.q):
+        return tuple(sageattn_op(*call))
+    rows = call.rows()
+    by_rows = call._replace(q=rows[0], k=rows[1], v=rows[2], heads_first=False)
+    out, *others = run_sharded(_dispatch, by_rows, call.problem(rows, describe_fake))
+    return out.transpose(1, 2).contiguous() if call.heads_first else out, *others

@@ -20,7 +20,7 @@ FP8_MAX = 448.0
 POWER_OF_TWO = 0.0
 # Transposed V is padded to a multiple of this many tokens.
 V_PADDING = 64
-# The rows of a quantization kernel's tile. A packed sequence's scales start on one.
+# The rows of a quantization kernel's tile. A packed sequence's quantized K and V start on one.
 QUANTIZED_ROWS = 128
 LOG2_E = math.log2(math.e)
 
@@ -77,6 +77,22 @@ class Packing(NamedTuple):
 
     queries: Tensor
     keys: Tensor
+    total_keys: int
+
+
+def slots(rows: Tensor, offsets: Tensor | None, tile: int) -> int:
+    """The tiles that all sequences may have. Packed sequence b starts at slot offsets[b] // tile + b."""
+    sequences, tokens = rows.shape[:2]
+    return sequences * ceil_div(tokens, tile) if offsets is None else tokens // tile + len(offsets) - 1
+
+
+class Guard(NamedTuple):
+    """The guard's tensors. All but the first are contiguous float32."""
+
+    verdicts: Tensor  # int32: a summary for the kernels, then a flag for each sequence and head, or group of heads
+    limits: Tensor  # (flags, 4)
+    key_sizes: Tensor  # (tiles of all sequences, Hkv, 2): the largest norm and the largest scale
+    value_energy: Tensor  # see `Statistics`
 
 
 class Operands(NamedTuple):
@@ -97,10 +113,19 @@ class Operands(NamedTuple):
     natural_lse: bool
     packing: Packing | None = None
     counter: Tensor | None = None  # a zeroed int32 for the tile order, which spares a launch
+    guard: Guard | None = None
 
     @property
     def per_thread(self) -> bool:
         return self.q_groups.ways > 1
+
+    @property
+    def k_groups(self) -> Groups:
+        return key_groups(self.arithmetic.key_block, self.per_thread)
+
+    @property
+    def key_offsets(self) -> Tensor | None:
+        return None if self.packing is None else self.packing.keys
 
     @property
     def headroom(self) -> float:
@@ -113,6 +138,12 @@ class Operands(NamedTuple):
     @property
     def reference_weight(self) -> float:
         return FP8_MAX / 2.0**self.headroom if self.arithmetic.fp8 else 1.0
+
+    @property
+    def lowest_weight(self) -> float:
+        """A step's largest score becomes the reference if it would weigh less, so that keys far below a sink count."""
+        # A sum in float16 has no room to grow.
+        return 1.0 if self.arithmetic.fp8 else 0.0 if self.arithmetic.summed == "fp16" else 2.0**-12
 
     @property
     def scale_log2(self) -> float:
@@ -129,3 +160,6 @@ class Statistics(NamedTuple):
     source: Tensor
     mean: Tensor | None  # without one, the scale is around zero
     scale: Tensor | None
+    # (B, H, 2): the mean and the least of the rows' squared norms. With it, means are left in if a row is near zero.
+    energy: Tensor | None = None
+    rounds_mean: bool = False  # to the source's precision

@@ -1,4 +1,4 @@
-"""What the quantized functions run: which arithmetic, or for `sageattn` perhaps the exact kernel."""
+"""What the quantized functions run: which arithmetic, or for the guarded ones perhaps the exact kernel."""
 
 from __future__ import annotations
 
@@ -8,21 +8,20 @@ from typing import NamedTuple
 from .._arguments import require_choice
 from .._checks import check_device, check_mask, check_shapes
 from .._gpu import HOPPER, OLDEST, Capability, Gpu
-from .._instances import PLAIN, SM90_FORWARD
 from .._operand import Operand, dtype_name
-from .._tiling import Workload
-from ..exact.choice import relative_time
+from ..exact.plan import kernel_family
 from ..exact.problem import MAX_HEAD_DIM
+from .costs import Packed, quantizing_pays
 from .formats import HALVES, HEAD_DIMS, Arithmetic
 from .pipeline import Recipe
 from .tensors import check_size
-from .tilings import OVERHEAD_KEYS, choose_tiling
 
 AUTOMATIC = "sageattn"
 FP16_FUNCTION = "sageattn_qk_int8_pv_fp16_cuda"
 FP8_FUNCTION = "sageattn_qk_int8_pv_fp8_cuda"
 SM90_FUNCTION = "sageattn_qk_int8_pv_fp8_cuda_sm90"
 VARLEN_FUNCTION = "sageattn_varlen"
+GUARDED = (AUTOMATIC, VARLEN_FUNCTION)
 
 _FP8_SUMS = {"fp32": "fp32", "fp32+fp32": "fp32_flushed", "fp32+fp16": "fp16_flushed"}
 # V's type, the capability needed, and how each `pv_accum_dtype` sums.
@@ -40,14 +39,6 @@ SMALL_MEAN = 1 / 64
 # Taking out more would cost accuracy where most weight is on a token whose V is near zero, as in language models.
 SMALL_MEAN_UNASKED = 1 / 4
 
-# An H100's speeds, for choosing between the exact and the quantized call.
-EXACT_SCORES_PER_US = {64: 15000.0, 96: 11900.0, 128: 11100.0}  # of one SM, with a tiling of speed 1
-BYTES_PER_US = 2.7e6
-QUANTIZING_US = 14.0  # whatever the size
-# The same for one SM of any other GPU. These are estimates from data sheets: 8-bit products run twice as fast.
-MMA_OPERATIONS_PER_US, MMA_BYTES_PER_US = 1.5e6, 1.0e4
-MMA_GAINS = {"fp16": 1.2, "fp8": 1.8}
-
 
 class Problem(NamedTuple):
     q: Operand
@@ -60,6 +51,15 @@ class Problem(NamedTuple):
     smooth_k: bool = True
     smooth_v: bool = False
     mask: Operand | None = None
+    packed: Packed | None = None
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (*self.q.shape[:3], self.v.shape[3])
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        return self.q.shape[0], self.q.shape[2], self.q.shape[1]
 
     def check(self) -> None:
         """Raise on bad input. Sizes may be symbolic."""
@@ -71,9 +71,9 @@ class Problem(NamedTuple):
                 raise TypeError(f"{name} is {dtype_name(other.dtype)}; it must be {dtype_name(q.dtype)}, like q")
             if other.device != q.device:
                 raise ValueError(f"{name} is on {other.device}; it must be on {q.device}, like q")
-        check_shapes(q, self.k, self.v, MAX_HEAD_DIM if self.function == AUTOMATIC else HEAD_DIMS[-1], "qkv")
+        check_shapes(q, self.k, self.v, MAX_HEAD_DIM if self.function in GUARDED else HEAD_DIMS[-1], "qkv")
         require_choice("qk_quant_gran", self.granularity, ("per_thread", "per_warp"))
-        require_choice("function", self.function, (AUTOMATIC, VARLEN_FUNCTION, *_FUNCTIONS))
+        require_choice("function", self.function, (*GUARDED, *_FUNCTIONS))
         if self.mask is not None:
             require_choice("function", self.function, (AUTOMATIC,))
             check_mask("attn_mask", self.mask, q, (q.shape[0], q.shape[2], q.shape[1], self.k.shape[1]))
@@ -94,21 +94,24 @@ def make_plan(problem: Problem, gpu: Gpu | None) -> Recipe | None:
         return None
     head_dim = min(size for size in HEAD_DIMS if size >= widest)
 
-    if function == AUTOMATIC:
+    exact_family = None
+    if function in GUARDED:
         arithmetic = _fastest_arithmetic(capability)
-        if gpu is not None and not _quantizing_pays(problem, gpu, head_dim, arithmetic):
+        sizes = (problem.q, problem.v, problem.causal, problem.packed)
+        if gpu is not None and not quantizing_pays(*sizes, gpu, head_dim, arithmetic):
             return None
-    elif function == VARLEN_FUNCTION:
-        arithmetic = Arithmetic("fp16", "fp32")
+        exact_family = kernel_family("auto", problem.q.device, gpu) or "sm90"
     else:
         values, _, sums = _FUNCTIONS[function]
         arithmetic = Arithmetic(values, sums[problem.accumulator])
-    if capability == HOPPER and arithmetic in _WGMMA and function != VARLEN_FUNCTION:
+    if capability == HOPPER and arithmetic in _WGMMA:
         arithmetic = arithmetic._replace(wgmma=True)
-    smooth_v = problem.smooth_v or (arithmetic.fp8 and function in (AUTOMATIC, SM90_FUNCTION))
+    smooth_v = problem.smooth_v or (arithmetic.fp8 and function in (*GUARDED, SM90_FUNCTION))
     small_mean = SMALL_MEAN if problem.smooth_v else SMALL_MEAN_UNASKED
     per_thread = problem.granularity == "per_thread"
-    return Recipe(arithmetic, head_dim, per_thread, problem.smooth_k, smooth_v, small_mean, problem.causal)
+    return Recipe(
+        arithmetic, head_dim, per_thread, problem.smooth_k, smooth_v, small_mean, problem.causal, exact_family
+    )
 
 
 def _fastest_arithmetic(capability: Capability) -> Arithmetic:
@@ -118,23 +121,3 @@ def _fastest_arithmetic(capability: Capability) -> Arithmetic:
     if capability == (8, 9) or capability.major == 12:
         return Arithmetic("fp8", "fp16_flushed")
     return Arithmetic("fp16", "fp32")
-
-
-def _quantizing_pays(problem: Problem, gpu: Gpu, head_dim: int, arithmetic: Arithmetic) -> bool:
-    if 0 in problem.q.shape or 0 in problem.k.shape:
-        return False
-    sequences, queries, heads, q_columns = problem.q.shape
-    _, keys, kv_heads, v_columns = problem.v.shape
-    work = Workload(sequences * heads, heads // kv_heads, queries, keys, problem.causal)
-    # K and V are read twice, and written once.
-    moved = sequences * keys * kv_heads * (4 * (q_columns + v_columns) + (2 if arithmetic.fp8 else 3) * head_dim)
-    if gpu.capability != HOPPER:
-        exact = work.busiest_scores(gpu, 128, 64) * 4 * max(q_columns, v_columns, 64) / MMA_OPERATIONS_PER_US
-        scores = work.busiest_scores(gpu, 128, 64, OVERHEAD_KEYS)
-        attending = scores * 4 * head_dim / MMA_OPERATIONS_PER_US / MMA_GAINS[arithmetic.values]
-        return QUANTIZING_US + moved / (MMA_BYTES_PER_US * gpu.multiprocessors) + attending < exact
-    exact_dim = min(size for size in EXACT_SCORES_PER_US if size >= max(q_columns, v_columns))
-    plain = (x for x in SM90_FORWARD if x.head_dim == exact_dim and x.scope == PLAIN)
-    exact_scores = min(relative_time(x, work, gpu) for x in plain)
-    attending = choose_tiling("fp8", head_dim, work, gpu)[0].microseconds(work, gpu)
-    return QUANTIZING_US + moved / BYTES_PER_US + attending < exact_scores / EXACT_SCORES_PER_US[exact_dim]

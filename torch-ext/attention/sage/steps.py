@@ -33,14 +33,19 @@ class Steps(Protocol):
         groups: Groups,
         mean: Tensor | None = None,
         factor: float = 1.0,
-        offsets: Tensor | None = None,
-        counter: Tensor | None = None,
     ) -> None:
-        """Quantize (source - mean) * factor, and write the scales. A GPU zeroes `counter` on the way."""
+        """Quantize (source - mean) * factor, and write the scales."""
 
-    def to_float16(
-        self, source: Tensor, out: Tensor, mean: Tensor | None, scale: Tensor | None, offsets: Tensor | None = None
-    ) -> None:
+    def quantize_keys(self, source: Tensor, operands: Operands) -> None:
+        """Make the operands' K, rotated, with its scales and sizes. A GPU zeroes the counter and the summary too."""
+
+    def screen(self, operands: Operands) -> None:
+        """Set the guard's limits and first verdicts. V's values are not read."""
+
+    def quantize_values(self, source: Tensor, operands: Operands) -> None:
+        """Make the operands' V, unless all heads are to be exact."""
+
+    def to_float16(self, source: Tensor, out: Tensor, mean: Tensor | None, scale: Tensor | None) -> None:
         """Store (source - mean) / scale."""
 
     def transpose(self, source: Tensor, out: Tensor, mean: Tensor | None = None, scale: Tensor | None = None) -> None:
@@ -52,7 +57,7 @@ class Steps(Protocol):
         """Quantize transposed V, and write its means and scales."""
 
     def attend(self, operands: Operands) -> None:
-        """There is at least one query and one key."""
+        """There is at least one query and one key. A 16-bit Q is rotated. Heads with a raised flag may be left out."""
 
 
 def steps_for(tensor: Tensor) -> Steps:

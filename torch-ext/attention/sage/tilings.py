@@ -54,3 +54,8 @@ def choose_tiling(values: str, head_dim: int, work: Workload, gpu: Gpu) -> tuple
     fitting = (tiling for tiling in TILINGS if (tiling.values, tiling.head_dim) == (values, head_dim))
     tiling = min(fitting, key=lambda tiling: tiling.microseconds(work, gpu))
     return tiling, *tiling.order(work, gpu)
+
+
+def packed_tiling(head_dim: int) -> Tiling:
+    """The fastest on long sequences, since the host does not know the lengths."""
+    return max((x for x in TILINGS if (x.values, x.head_dim) == ("fp8", head_dim)), key=lambda x: x.scores_per_us)

@@ -1,0 +1,113 @@
+// K for the quantized functions: less its mean, rotated, and in int8. A block takes 128 rows, and a warp 16 of them.
+#include "rotation.cuh"
+#include "rows.cuh"
+
+namespace attention::sage {
+namespace {
+
+constexpr int kWarps = kQuantizeThreads / 32;
+
+struct Params {
+  Source input;
+  View output, scale;  // a packed sequence's rows and scales start at its first slot
+  const float* mean;   // of the input's precision, or null
+  Extent extent;
+  int64_t span, ways;   // each `span` rows, 64 or 128, form `ways` groups, 1 or 4, as in `quantize_int8`
+  int64_t scale_count;  // of a head
+  float2* sizes;        // (slots, heads): the largest norm and the largest scale, or null
+  int32_t* zeroed[2];   // for later kernels, or null
+
+  static constexpr int kFloats = 0;
+};
+
+template <int kHeadDim, Dtype kDtype>
+__global__ __launch_bounds__(kQuantizeThreads,
+                             kHeadDim == 64 ? 4 : 3) void quantize_keys(const __grid_constant__ Params p) {
+  using Keys = Rotated<kHeadDim, Side::kKeys>;
+  __shared__ float largest[kWarps][4];
+  __shared__ float2 sizes[kWarps];
+  take_turn();
+  if (blockIdx.x == 0 && threadIdx.x < 2 && p.zeroed[threadIdx.x]) *p.zeroed[threadIdx.x] = 0;
+  const RowBlock<kHeadDim> block(p.extent, kQuantizedRows);
+  const Sequence& sequence = block.sequence;
+  if (block.tile * kQuantizedRows >= sequence.length) return;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, row = 16 * warp + lane / 4;
+  const auto token = [&](int half) { return block.tile * kQuantizedRows + row + 8 * half; };
+  const bool present[] = {token(0) < sequence.length, token(1) < sequence.length};
+
+  typename Keys::Raw raw;
+  Keys keys;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const char* source = p.input.view.at(sequence.index, sequence.first + token(half), block.head);
+    Keys::load(raw[half], source, present[half] ? p.input.columns : 0);
+  }
+  keys.template add<kDtype>(raw);
+  if (p.mean) {
+    const float4* mean = reinterpret_cast<const float4*>(p.mean + block.channels(p.extent)) + 2 * (lane % 4);
+#pragma unroll
+    for (int j = 0; j < Keys::kChunks; ++j) {
+      const float4 low = mean[8 * j], high = mean[8 * j + 1];
+      const uint4 negated{pack(-low.x, -low.y, kDtype), pack(-low.z, -low.w, kDtype), pack(-high.x, -high.y, kDtype),
+                          pack(-high.z, -high.w, kDtype)};
+      raw[0][j] = raw[1][j] = negated;
+    }
+    keys.template add<kDtype>(raw);
+  }
+  keys.mix_blocks();
+
+  // Both of a lane's rows are in group lane / 8.
+  float own = max_or_nan(present[0] ? keys.largest(0) : 0.0f, present[1] ? keys.largest(1) : 0.0f);
+  own = across_lanes<1, 8>(own, Largest());
+  if (p.ways == 1) own = across_lanes<8, 32>(own, Largest());
+  if (lane % 8 == 0) largest[warp][lane / 8] = own;
+  __syncthreads();
+  const int span_warps = p.span / 16, first_warp = warp & -span_warps;
+  const float other = largest[first_warp + (lane & (span_warps - 1))][lane / 8];
+  const Scale step = Keys::scale(across_lanes<1, 8>(other, Largest()));
+
+  const int slot = p.extent.tokens.stored_slot(sequence, kQuantizedRows) + block.tile;
+  const int index = (p.span == kQuantizedRows ? slot : 2 * slot + warp / 4) * int(p.ways) + lane / 8;
+  if (warp == first_warp && lane % 8 == 0 && lane / 8 < p.ways && index < p.scale_count) {
+    *p.scale.at<float>(sequence.index, index, block.head) = step.size;
+  }
+
+  float squares[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    uint4* target = p.output.at<uint4>(sequence.index, slot * kQuantizedRows + row + 8 * half, block.head) + lane % 4;
+    int sum = 0;
+#pragma unroll
+    for (int i = 0; i < Keys::kWords; i += 4) {
+      const auto word = [&](int j) { return keys.word(half, i + j, step.inverse); };
+      const uint4 words{word(0), word(1), word(2), word(3)};
+      if (present[half]) target[i] = words;
+      sum = add_squares(words.x, add_squares(words.y, add_squares(words.z, add_squares(words.w, sum))));
+    }
+    squares[half] = present[half] ? sum : 0;
+  }
+
+  if (!p.sizes) return;
+  const float longer = fmaxf(across_lanes<1, 4>(squares[0], Sum()), across_lanes<1, 4>(squares[1], Sum()));
+  const float2 found{across_lanes<4, 32>(sqrtf(longer) * step.size, Largest()),
+                     across_lanes<8, 32>(step.size, Largest())};
+  if (lane == 0) sizes[warp] = found;
+  __syncthreads();
+  if (warp > 0) return;
+  const float2 all{across_lanes<1, kWarps>(sizes[lane % kWarps].x, Largest()),
+                   across_lanes<1, kWarps>(sizes[lane % kWarps].y, Largest())};
+  if (lane == 0) p.sizes[blockIdx.x] = all;
+}
+
+cudaError_t launch(const Params& p, cudaStream_t stream) {
+  const bool narrow = p.extent.head_dim == 64;
+  const auto kernel = p.input.dtype == Dtype::kBfloat16
+                          ? (narrow ? quantize_keys<64, Dtype::kBfloat16> : quantize_keys<128, Dtype::kBfloat16>)
+                          : (narrow ? quantize_keys<64, Dtype::kFloat16> : quantize_keys<128, Dtype::kFloat16>);
+  return start(kernel, p.extent.blocks(kQuantizedRows), kQuantizeThreads, 0, early(stream), p);
+}
+
+const NativeKernel<Params, launch> instance("sage_quantize_keys");
+
+}  // namespace
+}  // namespace attention::sage
