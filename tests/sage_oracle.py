@@ -39,10 +39,10 @@ def rotated(x, stretch):
     """With a few signs flipped, through an orthonormal matrix, and with K's (1) or Q's (-1) columns stretched."""
     dim = x.shape[3]
     bits = torch.arange(dim, device=x.device)[:, None] >> torch.arange(7, device=x.device) & 1
-    flips = bits[:, 0] * bits[:, 1] + bits[:, 3] * bits[:, 4] + bits[:, 2] * bits[:, 5]
-    leans = torch.tensor([1, 1, 7 / 8, 1, 1, 15 / 16, 31 / 32], dtype=torch.float64, device=x.device)
+    flips = bits[:, 0] * bits[:, 2] + bits[:, 3] * bits[:, 4] + bits[:, 1] * bits[:, 5]
+    leans = torch.tensor([1, 7 / 8, 1, 1, 1, 15 / 16, 31 / 32], dtype=torch.float64, device=x.device)
     matrix = ((-1) ** (bits[:, None] & bits) * leans ** (bits[:, None] ^ bits)).prod(2)
-    exponents = (bits[:, 3] + 2 * bits[:, 4] + 4 * bits[:, 0] + 8 * bits[:, 1]).double() * stretch / (3 * dim)
+    exponents = (bits[:, 3] + 2 * bits[:, 4] + 4 * bits[:, 0] + 8 * bits[:, 2]).double() * stretch / (3 * dim)
     return (x.double() * (-1) ** flips) @ matrix / matrix[0].norm() * 2**exponents
 
 
@@ -76,7 +76,7 @@ def rounded_attention(q, k, v, scale, causal, fp8, step, headroom):
     """float64 attention whose weights are rounded, relative to their row's reference score.
 
     The largest of each `step` keys becomes the reference if it passes it by over `headroom` powers of two, or if it
-    would weigh under 1 in e4m3 or 2^-12 in float16.
+    would weigh under 1/4 in e4m3 or 2^-12 in float16.
     Returns the output and the natural lse.
     """
     k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
@@ -87,7 +87,7 @@ def rounded_attention(q, k, v, scale, causal, fp8, step, headroom):
     top, dtype = (448 / 2**headroom, FP8) if fp8 else (1, torch.float16)
     for before, largest in itertools.pairwise(references.unbind(3)):
         rise = (largest - before).nan_to_num(neginf=0) / math.log(2)
-        largest.copy_(torch.where((rise > headroom) | (rise < -math.log2(top if fp8 else 2**12)), largest, before))
+        largest.copy_(torch.where((rise > headroom) | (rise < -math.log2(4 * top if fp8 else 2**12)), largest, before))
     running = references.repeat_interleave(step, 3)[..., :keys]
     lse = scores.logsumexp(3)
     weights = ((scores - running).exp() * top).float().to(dtype).double() / top * (running - lse[..., None]).exp()

@@ -174,7 +174,9 @@ def test_quantized_wgmma_kernels(internal, tmp_path):
 def test_quantized_mma_kernels_sum_in_the_types_that_they_name(tmp_path, values, arch, products):
     kernels = kernels_of(f"sage/attention_mma_{values}.cu", arch, tmp_path).values()
     assert all("IMMA.16832.S8.S8" in code for code in kernels)
-    assert Counter(name for code in kernels for name in set(re.findall(r"[HQ]MMA[.\w]+", code))) == products
+    # Before the first score, products rotate Q.
+    loops = (code.partition("IMMA")[2] for code in kernels)
+    assert Counter(name for code in loops for name in set(re.findall(r"[HQ]MMA[.\w]+", code))) == products
 
 
 @pytest.mark.parametrize(

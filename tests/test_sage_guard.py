@@ -40,11 +40,12 @@ def attack(rng, q, k, v):
         v[rng.randrange(keys)] *= log_uniform(10, 1e6)
     if rng.random() < 0.6:
         channel, height = rng.randrange(dim), rng.uniform(3, 25)
-        sinks = rng.choice([[0], [keys - 1], rng.sample(range(keys), 3), range(0, keys, rng.choice([64, 200]))])
         q[:, channel], k[:, channel] = dim**0.5, 0
-        k[sinks] *= rng.choice([0, 1])
-        k[sinks, channel] = height
-        v[sinks] *= rng.choice([0, 0.01, 0.1, 1])
+        for own_height in rng.choice([[height], [height / 2, height]]):
+            sinks = rng.choice([[0], [keys - 1], rng.sample(range(keys), 3), range(0, keys, rng.choice([64, 200]))])
+            k[sinks] *= rng.choice([0, 1])
+            k[sinks, channel] = own_height
+            v[sinks] *= rng.choice([0, 0.01, 0.1, 1])
 
 
 @pytest.mark.seeds(12)

@@ -54,12 +54,13 @@ struct AttentionParams {
   int64_t cached_keys;  // for packed sequences: those that stay in L2, summed over the heads of K
   Guard guard;
 
-  static constexpr int kFloats = 8;
+  static constexpr int kFloats = 10;
   float scale_log2;
   float lse_unit;  // 1 for base 2, ln 2 for natural logarithms
   // A row's reference score weighs 2^(log2_top - headroom). A score that would weigh more than 2^log2_top replaces it.
   float log2_top, headroom;
-  float log2_bottom;  // so does a step's largest score, if it would weigh less than 2^log2_bottom
+  float log2_bottom;              // so does a step's largest score, if it would weigh less than 2^log2_bottom
+  float log2_middle, log2_reach;  // a range between the two, for a quicker test
   float noise_unit, weight_floor, value_floor;  // see `sage/guard.py`
 };
 

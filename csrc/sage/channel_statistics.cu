@@ -1,8 +1,9 @@
-// Each channel's mean and scale over a sequence's tokens, for up to two tensors (K and V) at once.
+// Each channel's mean and scale over a sequence's tokens, for up to two tensors (K and V) of one dtype.
 //
 // Blocks summarize chunks of tokens, and a second kernel combines them in a fixed order, so results repeat bit for bit.
 // A sequence of one chunk is finished by the first kernel.
 #include <cmath>
+#include <type_traits>
 
 #include "rows.cuh"
 
@@ -61,7 +62,35 @@ __device__ void finish(const Summary& own, const Job& job, int64_t slice, const 
   if (job.scale) job.scale[index] = channel_scale(max_or_nan(own.high - centre, centre - own.low), p.limit);
 }
 
-template <int kHeadDim>
+// The least and the largest of two channels, in their own 16 bits.
+template <Dtype kDtype>
+struct PairRange {
+  using Pair = std::conditional_t<kDtype == Dtype::kBfloat16, __nv_bfloat162, __half2>;
+  uint32_t low = pack(INFINITY, INFINITY, kDtype), high = pack(-INFINITY, -INFINITY, kDtype);
+
+  __device__ void add(uint32_t word) {
+    Pair &least = reinterpret_cast<Pair&>(low), &largest = reinterpret_cast<Pair&>(high);
+    least = __hmin2(least, reinterpret_cast<Pair&>(word)),
+    largest = __hmax2_nan(largest, reinterpret_cast<Pair&>(word));
+  }
+};
+
+// Sums each row over its lanes, and returns one of the sums. Each exchange halves the rows that a lane keeps.
+template <int kLanes, int kRows>
+__device__ float sum_rows(float (&parts)[kRows]) {
+#pragma unroll
+  for (int kept = kRows / 2; kept > 0; kept /= 2) {
+    const bool upper = threadIdx.x & kept;
+#pragma unroll
+    for (int i = 0; i < kept; ++i) {
+      const float given = upper ? parts[i] : parts[i + kept];
+      parts[i] = (upper ? parts[i + kept] : parts[i]) + __shfl_xor_sync(kWholeWarp, given, kept);
+    }
+  }
+  return across_lanes<kRows, kLanes>(parts[0], Sum());
+}
+
+template <int kHeadDim, Dtype kDtype>
 __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __grid_constant__ Params p) {
   using Block = RowBlock<kHeadDim>;
   __shared__ Summary summaries[Block::kRowsAtOnce][kHeadDim + 1];
@@ -73,30 +102,38 @@ __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __
 
   // Each term is divided first, so that the sum cannot overflow.
   const float share = 1.0f / length;
-  Summary own[8], energy = Summary::empty();
-#pragma unroll
-  for (Summary& summary : own) summary = Summary::empty();
+  float means[8] = {};
+  PairRange<kDtype> ranges[4];
+  Summary energy = Summary::empty();
 #pragma unroll 1
   for (int first = begin; first < min(begin + kChunk, length); first += kQuantizedRows) {
     uint4 raw[Block::kPasses];
+    float squares[Block::kPasses] = {};
     block.load(job.input, first, raw);
 #pragma unroll
     for (int pass = 0; pass < Block::kPasses; ++pass) {
-      float values[8], squares = 0.0f;
-      unpack(raw[pass], job.input.dtype, values);
-      if (job.energy) {
+      float values[8];
+      unpack(raw[pass], kDtype, values);
 #pragma unroll
-        for (float value : values) squares = fmaf(value, value, squares);
-        squares = across_lanes<1, Block::kLanes>(squares, Sum());
+      for (int i = 0; i < 8; ++i) {
+        means[i] = fmaf(values[i], share, means[i]);
+        squares[pass] = fmaf(values[i], values[i], squares[pass]);
       }
-      if (block.token(first, pass) >= length) continue;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) own[i].add({values[i] * share, values[i], values[i]});
-      energy.add({squares * share, squares, 0.0f});
+      if (block.token(first, pass) < length) {
+        ranges[0].add(raw[pass].x), ranges[1].add(raw[pass].y), ranges[2].add(raw[pass].z), ranges[3].add(raw[pass].w);
+      }
     }
+    const float own = sum_rows<Block::kLanes>(squares);
+    if (block.token(first, threadIdx.x % Block::kPasses) < length) energy.add({own * share, own, 0.0f});
   }
 #pragma unroll
-  for (int i = 0; i < 8; ++i) summaries[block.row][i * Block::kLanes + block.column / 8] = own[i];
+  for (int i = 0; i < 8; ++i) {
+    const float2 low = unpack(ranges[i / 2].low, kDtype), high = unpack(ranges[i / 2].high, kDtype);
+    summaries[block.row][i * Block::kLanes + block.column / 8] = {means[i], i % 2 ? low.y : low.x,
+                                                                  i % 2 ? high.y : high.x};
+  }
+  energy.mean = across_lanes<1, Block::kPasses>(energy.mean, Sum());
+  energy.low = across_lanes<1, Block::kPasses>(energy.low, fminf);
   if (block.column == 0) summaries[block.row][kHeadDim] = energy;
   __syncthreads();
 
@@ -126,8 +163,10 @@ __global__ void combine_chunks(const __grid_constant__ Params p) {
 
 cudaError_t launch(const Params& p, cudaStream_t stream) {
   const Extent& extent = p.extent;
-  const cudaError_t status = start(extent.head_dim == 64 ? summarize_chunks<64> : summarize_chunks<128>,
-                                   dim3(extent.blocks(kChunk), p.job_count), kQuantizeThreads, 0, early(stream), p);
+  const auto kernel = instance_for(p.jobs[0].input, extent,
+                                   []<int kHeadDim, Dtype kDtype>() { return summarize_chunks<kHeadDim, kDtype>; });
+  const cudaError_t status =
+      start(kernel, dim3(extent.blocks(kChunk), p.job_count), kQuantizeThreads, 0, early(stream), p);
   if (status != cudaSuccess || extent.tokens.length <= kChunk) return status;
   return start(combine_chunks, dim3(extent.tokens.count * extent.heads, p.job_count), extent.head_dim + 32, 0,
                early(stream), p);

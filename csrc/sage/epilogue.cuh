@@ -42,18 +42,20 @@ __device__ void finish(const AttentionParams& p, const Rows& rows, const Softmax
 #pragma unroll
   for (int i = 0; i < kCount; ++i) output[i] *= inverse[i / 2 % 2];
 
-  const auto per_channel = [&](const float* channels, auto combine) {
-    if (!channels) return;
-    const float2* pairs = reinterpret_cast<const float2*>(channels + rows.channels<kHeadDim>(p)) + Rows::quad_lane();
+  if (p.v_scale || p.v_mean) {
+    const int64_t first = rows.channels<kHeadDim>(p) + 2 * Rows::quad_lane();
+    const auto pair = [&](const float* channels, int i, float otherwise) {
+      return channels ? __ldg(reinterpret_cast<const float2*>(channels + first) + i) : float2{otherwise, otherwise};
+    };
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
-      const float2 pair = __ldg(pairs + i);
+      const float2 scale = pair(p.v_scale, i, 1.0f), mean = pair(p.v_mean, i, 0.0f);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) output[i + j] = combine(output[i + j], j % 2 ? pair.y : pair.x);
+      for (int j = i; j < i + 4; j += 2) {
+        output[j] = fmaf(output[j], scale.x, mean.x), output[j + 1] = fmaf(output[j + 1], scale.y, mean.y);
+      }
     }
-  };
-  per_channel(p.v_scale, [](float value, float scale) { return value * scale; });
-  per_channel(p.v_mean, Sum());
+  }
   watch.judge(p, rows, softmax, inverse, output);
 
   if (p.out_dtype == Dtype::kBfloat16) {

@@ -81,10 +81,8 @@ __global__ __launch_bounds__(kQuantizeThreads, 4) void quantize_int8(const __gri
 }
 
 cudaError_t launch(const Params& p, cudaStream_t stream) {
-  const bool narrow = p.extent.head_dim == 64;
-  const auto kernel = p.input.dtype == Dtype::kBfloat16
-                          ? (narrow ? quantize_int8<64, Dtype::kBfloat16> : quantize_int8<128, Dtype::kBfloat16>)
-                          : (narrow ? quantize_int8<64, Dtype::kFloat16> : quantize_int8<128, Dtype::kFloat16>);
+  const auto kernel =
+      instance_for(p.input, p.extent, []<int kHeadDim, Dtype kDtype>() { return quantize_int8<kHeadDim, kDtype>; });
   return start(kernel, p.extent.blocks(kQuantizedRows), kQuantizeThreads, 0, early(stream), p);
 }
 

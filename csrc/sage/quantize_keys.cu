@@ -24,11 +24,14 @@ template <int kHeadDim, Dtype kDtype>
 __global__ __launch_bounds__(kQuantizeThreads,
                              kHeadDim == 64 ? 4 : 3) void quantize_keys(const __grid_constant__ Params p) {
   using Keys = Rotated<kHeadDim, Side::kKeys>;
+  __shared__ uint4 negated_mean[kHeadDim / 8];
   __shared__ float largest[kWarps][4];
   __shared__ float2 sizes[kWarps];
   take_turn();
   if (blockIdx.x == 0 && threadIdx.x < 2 && p.zeroed[threadIdx.x]) *p.zeroed[threadIdx.x] = 0;
-  const RowBlock<kHeadDim> block(p.extent, kQuantizedRows);
+  // Backwards, since the rows that the statistics read last are still in L2.
+  const uint32_t number = gridDim.x - 1 - blockIdx.x;
+  const RowBlock<kHeadDim> block(p.extent, kQuantizedRows, number);
   const Sequence& sequence = block.sequence;
   if (block.tile * kQuantizedRows >= sequence.length) return;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, row = 16 * warp + lane / 4;
@@ -42,17 +45,20 @@ __global__ __launch_bounds__(kQuantizeThreads,
     const char* source = p.input.view.at(sequence.index, sequence.first + token(half), block.head);
     Keys::load(raw[half], source, present[half] ? p.input.columns : 0);
   }
-  keys.template add<kDtype>(raw);
   if (p.mean) {
-    const float4* mean = reinterpret_cast<const float4*>(p.mean + block.channels(p.extent)) + 2 * (lane % 4);
-#pragma unroll
-    for (int j = 0; j < Keys::kChunks; ++j) {
-      const float4 low = mean[8 * j], high = mean[8 * j + 1];
-      const uint4 negated{pack(-low.x, -low.y, kDtype), pack(-low.z, -low.w, kDtype), pack(-high.x, -high.y, kDtype),
-                          pack(-high.z, -high.w, kDtype)};
-      raw[0][j] = raw[1][j] = negated;
+    if (threadIdx.x < kHeadDim / 2) {
+      const float2 pair = reinterpret_cast<const float2*>(p.mean + block.channels(p.extent))[threadIdx.x];
+      reinterpret_cast<uint32_t*>(negated_mean)[threadIdx.x] = pack(-pair.x, -pair.y, kDtype);
     }
-    keys.template add<kDtype>(raw);
+    __syncthreads();
+  }
+#pragma unroll
+  for (int j = 0; j < Keys::kChunks; ++j) {
+    keys.template add<kDtype>(0, j, p.mean ? negated_mean[4 * j + lane % 4] : uint4{});
+#pragma unroll
+    for (int i = 0; i < 8; ++i) keys.values[1][j][i] = keys.values[0][j][i];
+    keys.template add<kDtype>(1, j, raw[1][j]);
+    keys.template add<kDtype>(0, j, raw[0][j]);
   }
   keys.mix_blocks();
 
@@ -96,14 +102,12 @@ __global__ __launch_bounds__(kQuantizeThreads,
   if (warp > 0) return;
   const float2 all{across_lanes<1, kWarps>(sizes[lane % kWarps].x, Largest()),
                    across_lanes<1, kWarps>(sizes[lane % kWarps].y, Largest())};
-  if (lane == 0) p.sizes[blockIdx.x] = all;
+  if (lane == 0) p.sizes[number] = all;
 }
 
 cudaError_t launch(const Params& p, cudaStream_t stream) {
-  const bool narrow = p.extent.head_dim == 64;
-  const auto kernel = p.input.dtype == Dtype::kBfloat16
-                          ? (narrow ? quantize_keys<64, Dtype::kBfloat16> : quantize_keys<128, Dtype::kBfloat16>)
-                          : (narrow ? quantize_keys<64, Dtype::kFloat16> : quantize_keys<128, Dtype::kFloat16>);
+  const auto kernel =
+      instance_for(p.input, p.extent, []<int kHeadDim, Dtype kDtype>() { return quantize_keys<kHeadDim, kDtype>; });
   return start(kernel, p.extent.blocks(kQuantizedRows), kQuantizeThreads, 0, early(stream), p);
 }
 

@@ -1,7 +1,7 @@
 // Q and K are rotated before they are rounded. `sage/rotation.py` says why, and has the matrices.
 //
-// They act on each bit of a channel's number separately. The tensor cores take bits 0, 1, 3 and 4, and butterflies in
-// registers take bits 2, 5 and 6, which number the blocks. The order of the results is free, as long as Q and K agree,
+// They act on each bit of a channel's number separately. The tensor cores take bits 0, 2, 3 and 4, and butterflies in
+// registers take bits 1, 5 and 6, which number the blocks. The order of the results is free, as long as Q and K agree,
 // and is chosen so that neither needs a shuffle.
 #pragma once
 
@@ -19,7 +19,7 @@ struct Rotated {
   // Chunk j has columns 32*j + 8*(l%4) and the next seven.
   using Raw = uint4[2][kChunks];
 
-  float values[kBlocks][8] = {};
+  float values[2][kChunks][8] = {};
   uint32_t lane = threadIdx.x % 32;
 
   // Or what follows from the lane would hold registers all through a persistent kernel.
@@ -33,33 +33,35 @@ struct Rotated {
     }
   }
 
-  // Adds rows, turned within their blocks.
+  // Adds a chunk, turned within its two blocks. To the instruction, those are two rows.
+  template <Dtype kDtype>
+  __device__ void add(int half, int chunk, const uint4& raw) {
+    const uint32_t blocks[] = {raw.x, raw.y, raw.z, raw.w};
+    const uint32_t matrix[] = {entries<kDtype, 0>(), entries<kDtype, 1>(), entries<kDtype, 2>(), entries<kDtype, 3>()};
+    mma_16bit<kDtype>(values[half][chunk], blocks, matrix);
+    mma_16bit<kDtype>(values[half][chunk] + 4, blocks, matrix + 2);
+  }
+
   template <Dtype kDtype>
   __device__ void add(const Raw& raw) {
-    uint32_t matrix[4];
-    fill<kDtype>(matrix);
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const uint4 &upper = raw[0][block / 2], &lower = raw[1][block / 2];
-      const uint32_t rows[] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
-      mma_16bit<kDtype>(values[block], rows + block % 2 * 4, matrix);
-      mma_16bit<kDtype>(values[block] + 4, rows + block % 2 * 4, matrix + 2);
-    }
+    for (int i = 0; i < 2 * kChunks; ++i) add<kDtype>(i / kChunks, i % kChunks, raw[i / kChunks][i % kChunks]);
   }
 
   __device__ void mix_blocks() {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
+      const auto value = [&](int block) -> float& { return values[i / 4][block / 2][place(block, i % 4)]; };
 #pragma unroll
-      for (int block = 3; block < kBlocks; block += 4) values[block][i] = -values[block][i];
+      for (int block = 3; block < kBlocks; block += 4) value(block) = -value(block);
 #pragma unroll
       for (int distance = 1; distance < kBlocks; distance *= 2) {
 #pragma unroll
         for (int block = 0; block < kBlocks; ++block) {
           if (block & distance) continue;
-          const float first = values[block][i], second = values[block + distance][i];
-          values[block][i] = fmaf(lean(distance), second, first);
-          values[block + distance][i] = fmaf(lean(distance), first, -second);
+          const float first = value(block), second = value(block + distance);
+          value(block) = fmaf(lean(distance), second, first);
+          value(block + distance) = fmaf(lean(distance), first, -second);
         }
       }
     }
@@ -92,7 +94,9 @@ struct Rotated {
   }
 
  private:
-  __device__ float at(int half, int block, int own) const { return values[block][own / 2 * 4 + 2 * half + own % 2]; }
+  // Of one of the four values that a lane owns in a row's block.
+  __device__ static constexpr int place(int block, int own) { return own / 2 * 4 + block % 2 * 2 + own % 2; }
+  __device__ float at(int half, int block, int own) const { return values[half][block / 2][place(block, own)]; }
 
   __host__ __device__ static constexpr float lean(int distance) { return 1 - 0.125f / distance; }
 
@@ -109,7 +113,7 @@ struct Rotated {
 
   __host__ __device__ static constexpr int parity(int two_bits) { return (two_bits ^ two_bits >> 1) & 1; }
 
-  // The lanes for which an element of the B operand is negative. `low` is bits 0 and 1 of its channel.
+  // The lanes for which an element of the B operand is negative. `low` is bits 0 and 2 of its channel.
   __host__ __device__ static constexpr uint32_t negative_lanes(int upper_columns, int low) {
     uint32_t lanes = 0;
     for (int lane = 0; lane < 32; ++lane) {
@@ -121,17 +125,12 @@ struct Rotated {
     return lanes;
   }
 
-  // Entries of 1/256 keep every sum finite.
-  template <Dtype kDtype>
-  __device__ void fill(uint32_t (&matrix)[4]) const {
-    constexpr uint32_t kSigns[] = {negative_lanes(0, 0), negative_lanes(0, 1), negative_lanes(0, 2),
-                                   negative_lanes(0, 3), negative_lanes(1, 0), negative_lanes(1, 1),
-                                   negative_lanes(1, 2), negative_lanes(1, 3)};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      matrix[i] = (kDtype == Dtype::kBfloat16 ? 0x3b803b80 : 0x1c001c00) | (kSigns[2 * i] >> lane & 1) << 15 |
-                  kSigns[2 * i + 1] >> lane << 31;
-    }
+  // A word of the B operands. Entries of 1/256 keep every sum finite.
+  template <Dtype kDtype, int kWord>
+  __device__ uint32_t entries() const {
+    constexpr uint32_t kLow = negative_lanes(kWord / 2, kWord % 2 * 2),
+                       kHigh = negative_lanes(kWord / 2, kWord % 2 * 2 + 1);
+    return (kDtype == Dtype::kBfloat16 ? 0x3b803b80 : 0x1c001c00) | (kLow >> lane & 1) << 15 | kHigh >> lane << 31;
   }
 };
 

@@ -24,6 +24,16 @@ struct Extent {
   __host__ int blocks(int tile) const { return tokens.slots(tile) * heads; }
 };
 
+// What `pick` gives for the head size and the dtype.
+template <typename Pick>
+auto instance_for(const Source& source, const Extent& extent, Pick pick) {
+  const auto sized = [&]<Dtype kDtype>() {
+    return extent.head_dim == 64 ? pick.template operator()<64, kDtype>() : pick.template operator()<128, kDtype>();
+  };
+  return source.dtype == Dtype::kBfloat16 ? sized.template operator()<Dtype::kBfloat16>()
+                                          : sized.template operator()<Dtype::kFloat16>();
+}
+
 // A block's tile of one head, and a thread's place in it.
 template <int kHeadDim>
 struct RowBlock {
@@ -34,8 +44,9 @@ struct RowBlock {
   int head, tile;
   int row = threadIdx.x / kLanes, column = threadIdx.x % kLanes * 8;
 
-  __device__ RowBlock(const Extent& extent, int tile_rows) : head(blockIdx.x % uint32_t(extent.heads)) {
-    const Tile found = extent.tokens.locate(blockIdx.x / uint32_t(extent.heads), tile_rows);
+  __device__ RowBlock(const Extent& extent, int tile_rows, uint32_t number = blockIdx.x)
+      : head(number % uint32_t(extent.heads)) {
+    const Tile found = extent.tokens.locate(number / uint32_t(extent.heads), tile_rows);
     sequence = found.sequence;
     tile = found.index;
   }

@@ -58,16 +58,17 @@ struct Softmax {
         max(__float_as_uint(line.factor[0]), __float_as_uint(line.factor[1])) <= __float_as_uint(kMaxFusedFactor);
     float largest[2];
     if (__builtin_expect(!masked, 1)) {
-      bool fits = small, counts[2];
+      float above_middle[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         largest[half] = largest_of(scores, half);
-        const float exponent = fmaf(largest[half], line.factor[half], line.offset[half]);
-        fits &= exponent <= p.log2_top;
-        counts[half] = exponent >= p.log2_bottom;
+        above_middle[half] = fmaf(largest[half], line.factor[half], line.offset[half] - p.log2_middle);
       }
-      if (__builtin_expect(__all_sync(kWholeWarp, fits & counts[0] & counts[1]), 1)) return;
-      if (__all_sync(kWholeWarp, fits) & in_each_row(counts[0]) & in_each_row(counts[1])) return;
+      const auto all_within = [&](float value) { return __all_sync(kWholeWarp, small & (value <= p.log2_reach)); };
+      if (__builtin_expect(all_within(fmaxf(fabsf(above_middle[0]), fabsf(above_middle[1]))), 1)) return;
+      // Only a row's largest must reach the bottom, and not each lane's.
+      const bool counts = in_each_row(above_middle[0] >= -p.log2_reach) & in_each_row(above_middle[1] >= -p.log2_reach);
+      if (all_within(fmaxf(above_middle[0], above_middle[1])) & counts) return;
     }
 
     float bias = kScoreBias;

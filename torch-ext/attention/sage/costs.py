@@ -15,7 +15,7 @@ from .tilings import OVERHEAD_KEYS, choose_tiling
 # An H100's speeds.
 EXACT_SCORES_PER_US = {64: 15000.0, 96: 11900.0, 128: 11100.0}  # of one SM, with a tiling of speed 1
 BYTES_PER_US = 2.7e6
-QUANTIZING_US = 20.0  # whatever the size, the guard's launches included
+QUANTIZING_US = 24.0  # whatever the size, the guard's launches included
 # The same for one SM of any other GPU. These are estimates from data sheets: 8-bit products run twice as fast.
 MMA_OPERATIONS_PER_US, MMA_BYTES_PER_US = 1.5e6, 1.0e4
 MMA_GAINS = {"fp16": 1.2, "fp8": 1.8}

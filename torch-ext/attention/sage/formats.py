@@ -143,7 +143,7 @@ class Operands(NamedTuple):
     def lowest_weight(self) -> float:
         """A step's largest score becomes the reference if it would weigh less, so that keys far below a sink count."""
         # A sum in float16 has no room to grow.
-        return 1.0 if self.arithmetic.fp8 else 0.0 if self.arithmetic.summed == "fp16" else 2.0**-12
+        return 0.25 if self.arithmetic.fp8 else 0.0 if self.arithmetic.summed == "fp16" else 2.0**-12
 
     @property
     def scale_log2(self) -> float:

@@ -20,6 +20,8 @@ STATISTICS_CHUNK = 512
 # Hopper's FP8 accumulator truncates, which shrinks long sums of one sign. Smoothed V has few such sums.
 FLUSH_KEYS = 128
 FLUSH_KEYS_CENTRED = 512
+# In powers of two, of the weights that pass the softmax's quick test where there is no lowest one.
+WIDEST_RANGE = 128
 NO_ORDER = (0,) * 8
 
 
@@ -121,7 +123,8 @@ class Kernels:
         log2_top = math.log2(operands.reference_weight) + operands.headroom
         log2_bottom = math.log2(operands.lowest_weight) if operands.lowest_weight else -math.inf
         floats = (operands.scale_log2, operands.lse_unit, log2_top, operands.headroom, log2_bottom)
-        self._launch(name, arguments, *floats, *thresholds(operands))
+        reach = min(log2_top - log2_bottom, WIDEST_RANGE) / 2
+        self._launch(name, arguments, *floats, log2_top - reach, reach, *thresholds(operands))
 
     def _convert(
         self,

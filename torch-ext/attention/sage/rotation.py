@@ -15,7 +15,7 @@ from torch import Tensor
 SMALLEST_RANGE = 2.0**-100
 QUERY_GAIN = 16
 # For each bit of a channel's number, the matrix has the Kronecker factor [[1, lean], [lean, -1]].
-LEANS = (1, 1, 7 / 8, 1, 1, 15 / 16, 31 / 32)
+LEANS = (1, 7 / 8, 1, 1, 1, 15 / 16, 31 / 32)
 
 
 def rotate(rows: Tensor, keys: bool) -> Tensor:
@@ -25,9 +25,9 @@ def rotate(rows: Tensor, keys: bool) -> Tensor:
         matrix = torch.kron(matrix.new_tensor([[1, lean], [lean, -1]]), matrix)
     channel = torch.arange(head_dim)
     # Without these signs, a row of equal values would end in one column.
-    flips = (channel & channel >> 1) ^ (channel >> 3 & channel >> 4) ^ (channel >> 2 & channel >> 5)
+    flips = (channel & channel >> 2) ^ (channel >> 3 & channel >> 4) ^ (channel >> 1 & channel >> 5)
     # The bits that do not lean stretch K's columns, and shrink Q's to match.
-    stretch = ((channel >> 3 & 3) + 4 * (channel & 3)).double() / (3 * head_dim)
+    stretch = ((channel >> 3 & 3) + 4 * (channel & 1) + 8 * (channel >> 2 & 1)).double() / (3 * head_dim)
     matrix = (1 - 2 * (flips & 1))[:, None] * matrix * (stretch if keys else -stretch).exp2() / 256
     return (rows.double().contiguous() @ matrix).float()
 
