@@ -22,8 +22,9 @@ from .formats import LOG2_E, Operands
 RUN = 16
 # The deviation of a score's noise, against the largest key. With FP8's own 0.037, the error stays under 0.08.
 MAX_NOISE = 0.06
-# What may vanish of the output.
-MAX_LOSS = 0.04
+# The 128 keys that share a step with a sink may each lose 2^-10 of e4m3 beside its 56, which is 4% of this. In any
+# format, a smaller output would rest wholly on the sink's one score.
+WEIGHT_FLOOR = 0.055
 # No output passes whose squares underflow.
 LEAST_FLOOR = 2.0**-100
 
@@ -35,10 +36,10 @@ class Thresholds(NamedTuple):
 
 
 def thresholds(operands: Operands) -> Thresholds:
-    """The keys that share a step with a sink may each lose half of the smallest weight."""
-    half_step = 2.0**-10 if operands.arithmetic.fp8 else 2.0**-25
-    lost = operands.arithmetic.key_block * half_step / operands.reference_weight
-    return Thresholds(1 / (MAX_NOISE * LOG2_E * math.sqrt(12)), lost / MAX_LOSS, 16 * half_step)
+    """A value of fewer than 8 of its format's smallest steps counts as coarsely rounded."""
+    return Thresholds(
+        1 / (MAX_NOISE * LOG2_E * math.sqrt(12)), WEIGHT_FLOOR, 2.0**-6 if operands.arithmetic.fp8 else 2.0**-21
+    )
 
 
 def screen(operands: Operands) -> None:
