@@ -177,3 +177,11 @@ def test_the_exact_kernels_write_only_what_is_flagged(lib, internal, emulated, f
     wanted[10:290] = ((verdicts[1:] != 0) | (summary < 0)).view(2, 2).repeat_interleave(140, 0)
     expected = lib.flash_attn_varlen_func(q, k, v, offsets, offsets, 140, 140)
     torch.testing.assert_close(out, torch.where(wanted[..., None], expected, 7), rtol=0.01, atol=0.004)
+
+
+def test_a_real_model_with_large_scores(lib):
+    from benchmarks.activations import COLUMNS, text_row
+
+    row = dict(zip(COLUMNS, text_row(lib, "EleutherAI/pythia-70m", 512), strict=True))
+    assert float(row["Worst head"]) <= LIMIT < float(row["Worst layer, unguarded"])
+    assert int(row["Heads quantized"].rstrip("%")) >= 50
