@@ -52,7 +52,7 @@ def checked_indices(monkeypatch):
         ({"q": lambda x: x[:, :, :3]}, ValueError, "2 heads; that must divide q's 3"),
         ({"dropout_p": -0.1}, ValueError, "dropout_p is -0.1"),
         ({"softmax_scale": math.inf}, ValueError, "softmax_scale is inf"),
-        ({"causal": None}, TypeError, "causal is None"),
+        ({"causal": "no"}, TypeError, "causal is 'no'"),
         ({"window_size": 5}, TypeError, "window_size is 5"),
         ({"window_size": (3, -2)}, ValueError, r"window_size is \(3, -2\)"),
         ({"softcap": -1.0}, ValueError, "softcap is -1.0"),

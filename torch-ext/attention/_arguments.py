@@ -24,9 +24,11 @@ def require_tensor(name: str, value: object) -> Tensor:
 
 
 def require_flag(name: str, value: Any) -> bool:
-    if value is True or value is False:
-        return value
-    if isinstance(value, torch.SymBool) or (isinstance(value, numbers.Integral) and value in (0, 1)):
+    if isinstance(value, (bool, torch.SymBool)):
+        # Only a branch makes the compiler settle a symbolic flag.
+        return True if value else False  # noqa: SIM210
+    value = _in_python(name, value)
+    if value is None or (isinstance(value, numbers.Integral) and value in (0, 1)):
         return bool(value)
     raise TypeError(f"{name} is {_shown(value)}; it must be True or False")
 
@@ -34,14 +36,16 @@ def require_flag(name: str, value: Any) -> bool:
 def optional_number(name: str, value: Any) -> float | None:
     if value is None or isinstance(value, (float, torch.SymFloat)):
         return value  # type: ignore[return-value]
+    value = _in_python(name, value)
     if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymInt)):
-        raise TypeError(f"{name} is {_shown(value)}; it must be a Python number or None")
+        raise TypeError(f"{name} is {_shown(value)}; it must be a number or None")
     if isinstance(value, int) and abs(value) > sys.float_info.max:
         raise ValueError(f"{name} is too large; it must fit a float")
     return float(value)
 
 
 def require_integer(name: str, value: Any) -> int:
+    value = _in_python(name, value)
     if not _is_integer(value):
         raise TypeError(f"{name} is {_shown(value)}; it must be an integer")
     if _overflows(value):
@@ -60,13 +64,26 @@ def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 
 
 def integer_pair(name: str, value: Any, meaning: str) -> tuple[int, int]:
+    value = _in_python(name, value)
     if isinstance(value, (tuple, list)) and len(value) == 2:
-        first, second = value
+        first, second = _in_python(name, value[0]), _in_python(name, value[1])
         if _is_integer(first) and _is_integer(second):
             if _overflows(first) or _overflows(second):
                 raise ValueError(f"{name} is {value!r}; both must fit 64 bits")
             return first, second
     raise TypeError(f"{name} is {_shown(value)}; it must be two integers, {meaning}")
+
+
+def _in_python(name: str, value: Any) -> Any:
+    """The numbers of a NumPy value or a CPU tensor that has at most two. Any other value is returned as it is."""
+    if isinstance(value, (int, float, tuple, list)) or not hasattr(value, "tolist"):
+        return value
+    if isinstance(value, Tensor):
+        if not value.is_cpu:
+            raise TypeError(f"{name} is a Tensor on {value.device}, and reading it would wait; pass it from the CPU")
+        if value.requires_grad:
+            raise TypeError(f"{name} is a Tensor that requires gradients, but it gets none; pass {name}.detach()")
+    return value.tolist() if getattr(value, "shape", None) in ((), (2,)) else value
 
 
 def _shown(value: object) -> str:

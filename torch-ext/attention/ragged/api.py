@@ -222,7 +222,7 @@ def _gather_new(
 def _lengths(cache_seqlens: Any, q: Tensor) -> Tensor | None:
     if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
         return cache_seqlens
-    require_integer("cache_seqlens", cache_seqlens)
+    cache_seqlens = require_integer("cache_seqlens", cache_seqlens)
     if torch.compiler.is_compiling():
         # It may come from `item()`, and then only the running graph can compare it.
         torch._check((cache_seqlens >= -1) & (cache_seqlens < 2**31))
