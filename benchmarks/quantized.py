@@ -33,22 +33,25 @@ def measure(lib: ModuleType, shape: Shape) -> dict[str, Any]:
 
 
 def guard_costs(lib: ModuleType, shape: Shape) -> dict[str, Any]:
-    """Microseconds with and without the guard, as a varlen call, and with logits so large that all heads are exact."""
+    """Microseconds with and without the guard, as a varlen call, and on two inputs that make all heads exact."""
     q, k, v = shape.inputs()
     loud, offsets = q * 60, torch.arange(shape.batch + 1, dtype=torch.int32, device="cuda") * shape.length
     packed = (*(x.flatten(0, 1) for x in (q, k, v)), offsets, offsets, shape.length, shape.length, shape.causal)
+    sunk = _with_sink(q, k, v)
     guarded = {
         "sageattn": partial(lib.sageattn, q, k, v, "NHD", shape.causal),
         "varlen": partial(lib.sageattn_varlen, *packed),
-        "all exact": partial(lib.sageattn, loud, k, v, "NHD", shape.causal),
+        "large scores": partial(lib.sageattn, loud, k, v, "NHD", shape.causal),
+        "sink": partial(lib.sageattn, *sunk, "NHD", shape.causal),
     }
     shares = [call(return_quantized=True)[1].float().mean().item() for call in guarded.values()]
-    if shares != [1, 1, 0]:
+    if shares != [1, 1, 0, 0]:
         raise RuntimeError(f"on {shape}, the quantized shares of {list(guarded)} are {shares}")
     calls: Calls = {
         "FP8": partial(_in_nhd, getattr(lib, FUNCTIONS["FP8"][0]), q, k, v, shape.causal),
         **guarded,
-        "attention": partial(lib.attention, loud, k, v, causal=shape.causal),
+        "exact, large scores": partial(lib.attention, loud, k, v, causal=shape.causal),
+        "exact, sink": partial(lib.attention, *sunk, causal=shape.causal),
     }
     return {**asdict(shape), "us": microseconds(calls, rounds=THROUGHPUT_ROUNDS)}
 
@@ -87,6 +90,14 @@ def scratch(lib: ModuleType) -> dict[str, float]:
         _in_nhd(getattr(lib, FUNCTIONS[label][0]), q, k, v, True)
         result[label] = (torch.cuda.max_memory_allocated() - before - q.nbytes) / k.numel()
     return result
+
+
+def _with_sink(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Key 0 scores 12 for every query, and its value is zero. Only the guard's test of the output fails on this."""
+    q, k, v = q.clone(), k.clone(), v.clone()
+    q[..., 0], k[..., 0], k[:, 0], v[:, 0] = q.shape[3] ** 0.5, 0, 0, 0
+    k[:, 0, :, 0] = 12
+    return q, k, v
 
 
 def _in_nhd(function: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:

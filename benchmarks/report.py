@@ -77,18 +77,19 @@ def _with_shares(
 
 
 def _guard_costs(rows: list[Row]) -> str:
-    pairs = [("sageattn", "FP8"), ("varlen", "sageattn"), ("all exact", "attention")]
+    pairs = [("sageattn", "FP8"), ("varlen", "sageattn")]
+    pairs += [(cause, f"exact, {cause}") for cause in ("large scores", "sink")]
     lines = [
         [
             *(str(row[size]) for size in ("batch", "length", "heads", "head_dim")),
             "yes" if row["causal"] else "no",
-            *(f"{row['us'][name]:.0f}" for name in ("FP8", "attention")),
+            *(f"{row['us'][name]:.0f}" for name in ("FP8", "exact, sink")),
             *(f"{row['us'][first] / row['us'][second]:.3f}" for first, second in pairs),
         ]
         for row in rows
     ]
-    ratios = (f"Time of {first} / {second}" for first, second in pairs)
-    return table(["B", "S", "Heads", "D", "Causal", "FP8, µs", "attention, µs", *ratios], lines)
+    ratios = (f"Time of {first} / {second.split(',')[0]}" for first, second in pairs)
+    return table(["B", "S", "Heads", "D", "Causal", "FP8, µs", "exact, µs", *ratios], lines)
 
 
 def _beside_peers(rows: list[Row], peak: Peak | None) -> str:

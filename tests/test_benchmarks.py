@@ -85,7 +85,8 @@ def test_redraws_a_run(monkeypatch, tmp_path):
     speeds = [{"FP8": fp8, "fp16": 1, "sageattn": 400, "exact": 400, "cuDNN": 200, "Sage2": 100} for fp8 in (200, 800)]
     rows = [{**asdict(shape), "tflops": x, "carried": ["Sage2"]} for shape, x in zip(GRID[:6:3], speeds)]
     quantized = {"grid": rows, "models": [{"model": "M", **rows[0]}], "bandwidths": {"op": 2.5}, "scratch": {"FP8": 2}}
-    times = {"FP8": 100, "sageattn": 102, "varlen": 153, "all exact": 144, "attention": 120}
+    times = {"FP8": 100, "sageattn": 102, "varlen": 153, "large scores": 144, "exact, large scores": 120}
+    times |= {"sink": 130, "exact, sink": 100}
     quantized["guard"] = [{**asdict(GRID[2]), "us": times}]
     run = tmp_path / "run.json"
     run.write_text(json.dumps(MACHINE | {"quantized": quantized}))
@@ -94,7 +95,7 @@ def test_redraws_a_run(monkeypatch, tmp_path):
     text = (tmp_path / "speed.md").read_text()
     assert r"FP8 / Sage2\*: 4.00, worst row 2.00" in text
     assert "sageattn / the faster of FP8 and exact: 0.71, worst row 0.50" in text
-    assert "| 2 | 16384 | 32 | 64 | no | 100 | 120 | 1.020 | 1.500 | 1.200 |" in text
+    assert "| 2 | 16384 | 32 | 64 | no | 100 | 100 | 1.020 | 1.500 | 1.200 | 1.300 |" in text
     assert (tmp_path / "quantized.png").stat().st_size > 0
 
 

@@ -85,6 +85,27 @@ def test_many_tiles_of_both_kinds_for_each_block(lib, guarded, causal):
     assert torch.equal(check(lib, q, k, v, causal=causal), ~(early | late))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_long_tiles_are_cut_short_beside_sound_ones(lib, guarded, dim, causal):
+    q, k, v = make_hnd("cuda", 2, 5000, 5000, 7, 7, dim)
+    sunk = torch.arange(14, device="cuda").view(2, 7) % 3 == 0
+    q[..., 0], k[..., 0] = dim**0.5, 0
+    k[:, :, 0][sunk], v[:, :, 0][sunk] = 0, 0
+    k[:, :, 0, 0][sunk] = 12
+    q[0, 1, 20] *= 200
+    sound = ~sunk
+    sound[0, 1] = False
+    assert torch.equal(check(lib, q, k, v, causal=causal), sound)
+
+    offsets = torch.tensor([0, 5000, 10000], device="cuda")
+    packed = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    out, quantized = lib.sageattn_varlen(*packed, offsets, offsets, 5000, 5000, causal, return_quantized=True)
+    errors = head_errors(out.unflatten(0, (2, -1)).transpose(1, 2), exact_attention(q, k, v, causal=causal)[0])
+    assert torch.equal(quantized, sound) and (errors <= torch.where(sound, LIMIT, ROUNDING)).all()
+
+
 @pytest.mark.parametrize("guarded", [(9, 0)], indirect=True)
 def test_quantized_heads_have_the_named_function_s_bits(lib, guarded, device):
     q, k, v = make_hnd(device, 2, 300, 650, 4, 2, 128)

@@ -28,6 +28,14 @@ struct TileOrder {
     return make_int2(end - 1 - place % width, place / width);
   }
 
+  // The same, in an order that starts with row tile 0 of every slice.
+  __device__ int2 locate_first_rows_first(int tile) const {
+    const int slices = uint32_t(tiles) / uint32_t(row_tiles);
+    if (tile < slices) return make_int2(tile, 0);
+    const auto [slice, row_tile] = TileOrder{nullptr, row_tiles - 1, tiles - slices, section}.locate(tile - slices);
+    return make_int2(slice, row_tile + 1);
+  }
+
   // For a block that has `done` tiles behind it. Its first ticket is its own number.
   __device__ int next_ticket(int done) const {
     if (counter) return gridDim.x + atomicAdd(counter, 1);

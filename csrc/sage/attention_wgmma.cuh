@@ -4,9 +4,12 @@
 //   Warp 0 is the producer: it picks tiles, brings their Q into L2, and loads K and V by TMA, with K's scales.
 //   Warpgroups 1 and up are consumers of 64 query rows each. A step is S = Q·Kᵀ, the softmax, and O += P·V, in turn,
 //   so that P can reuse S's registers. One consumer's softmax runs under the others' products.
+// Guard
+//   Every head's first tile comes before all others, so that a head which fails is flagged before most of its work is
+//   dealt. The producer passes over flagged heads, and cuts a tile short if its head is flagged on the way.
 // Shared memory
-//   the bias tile | work slots | barriers | stages of K's scales | stages of K then V | Q | the flushed output, if
-//   registers cannot hold it
+//   the bias tile | work slots | barriers | stages of K's scales | stages of the tile's step count | stages of K then V
+//   | Q | the flushed output, if registers cannot hold it
 // Barriers: a Ring for the work slots, freed once read, and one for the stages, freed after P·V or unread.
 #pragma once
 
@@ -34,6 +37,8 @@ struct WgmmaAttention {
   static constexpr bool kIssuesEarly = !kFp8 && kConsumers == 2;
   // Steps left when the next tile is picked: late balances best, but its Q needs time to reach L2.
   static constexpr int kLookahead = 2;
+  // Steps between two looks at the head's flag. Each holds the producer up for a trip to L2.
+  static constexpr int kPollSteps = 4;
 
   static constexpr int kTileBytes = kKeys * kHeadDim, kStageBytes = (kFp8 ? 2 : 3) * kTileBytes;
   static constexpr int kPanelBytes = kKeys * 128;  // 64 channels of float16 V
@@ -45,6 +50,7 @@ struct WgmmaAttention {
                        kRingAt = kWorkRingAt + Ring<2>::kBytes;
   // A stage has a scale for each of the four lanes that share a row.
   static constexpr int kScalesAt = 512, kScaleLanes = 4, kScalesBytes = 4 * kScaleLanes;
+  static constexpr int kStepCountsAt = kScalesAt + kStages * kScalesBytes;
   static constexpr int kStagesAt = 1024, kQueryAt = kStagesAt + kStages * kStageBytes,
                        kFlushedAt = kQueryAt + kQueryBytes;
   static constexpr int kSharedBytes = kFlushedAt + kFlushedBytes;
@@ -75,6 +81,10 @@ struct WgmmaAttention {
     return wgmma::locate(base) + kStagesAt / 16 + at.stage * (kStageBytes / 16);
   }
   __device__ Work& slot(WorkPosition at) const { return reinterpret_cast<Work*>(memory + kWorkAt)[at.stage]; }
+  __device__ volatile int& step_count(Position at) const {
+    return reinterpret_cast<int*>(memory + kStepCountsAt)[at.stage];
+  }
+  __device__ bool is_guarded() const { return kFp8 && p.guard.verdicts.words; }
   __device__ int kv_head(int head) const { return uint32_t(head) / (uint32_t(p.heads) / uint32_t(p.kv_heads)); }
 
   // For the rows from `row` up to `end`.
@@ -96,7 +106,7 @@ struct WgmmaAttention {
 
   __device__ Work dense_work(int ticket) const {
     const auto [tile, piece] = p.order.cut(ticket);
-    const auto [slice, row_tile] = p.order.locate(tile);
+    const auto [slice, row_tile] = is_guarded() ? p.order.locate_first_rows_first(tile) : p.order.locate(tile);
     const int rows = piece < 0 ? kRows : p.order.pieces < kConsumers ? 128 : 64;
     const int first = row_tile * kRows + max(piece, 0) * rows;
     const int end = min(min(first + rows, (row_tile + 1) * kRows), int(p.queries.length));
@@ -105,16 +115,19 @@ struct WgmmaAttention {
             int(p.keys.length)};
   }
 
-  // Each slot has a ticket for each head. A sequence's tickets follow the dense order, and a few are left over.
+  // Each sequence has a ticket for each head's first tile. Then each slot has one for each head: a sequence's other
+  // tiles take them in the dense order, and a few are left over.
   __device__ Work packed_work(int ticket) const {
     const uint32_t heads = p.heads, kv_heads = p.kv_heads;
-    const Sequence queries = p.queries.locate(ticket / heads, kRows).sequence, keys = p.keys[queries.index];
-    const uint32_t row_tiles = ceil_div(queries.length, kRows),
-                   own = ticket - p.queries.first_slot(queries, kRows) * heads;
+    const int slot = ticket / heads - int(p.queries.count);
+    const Sequence queries = slot < 0 ? p.queries[ticket / heads] : p.queries.locate(slot, kRows).sequence;
+    const Sequence keys = p.keys[queries.index];
+    const uint32_t row_tiles = ceil_div(queries.length, kRows);
+    const uint32_t own = ticket % heads + (slot < 0 ? 0 : 1 + slot - p.queries.first_slot(queries, kRows)) * heads;
     if (own >= row_tiles * heads) return {};
     const uint32_t cached_heads = min(max(uint32_t(p.cached_keys) / max(keys.length, 1), 1u), kv_heads);
     const TileOrder order{nullptr, row_tiles, row_tiles * heads, cached_heads * (heads / kv_heads)};
-    const auto [head, row_tile] = order.locate(own);
+    const auto [head, row_tile] = order.locate_first_rows_first(own);
     const int first = row_tile * kRows, end = min(first + kRows, queries.length);
     return {queries.index,
             head,
@@ -133,7 +146,7 @@ struct WgmmaAttention {
 #pragma unroll 1
     for (; ticket < p.order.tickets(); ticket = draw(done)) {
       Work work = !kFp8 || !p.queries.offsets ? dense_work(ticket) : packed_work(ticket).agreed();
-      if (!p.guard.verdicts.words) {
+      if (!is_guarded()) {
         // No steps would end the kernel.
         work.steps = max(work.steps, 1);
         return work;
@@ -169,9 +182,13 @@ struct WgmmaAttention {
     for (Work next = announce(uniform(p.guard.verdicts.all_exact()) ? p.order.tickets() : blockIdx.x, 0);
          next.steps > 0;) {
       const int sequence = p.keys.offsets ? 0 : next.sequence, head = kv_head(next.head);
-      const int end = next.first_step + next.steps, turn = max(end - kLookahead, next.first_step);
+      const int first = next.first_step, verdict = is_guarded() ? verdict_of(p, next.sequence, next.head) : 0;
+      int end = first + next.steps, turn = max(end - kLookahead, first);
 #pragma unroll 1
-      for (int step = next.first_step; step < end; ++step, use = use.following()) {
+      for (int step = first; step < end; ++step, use = use.following()) {
+        const bool flagged = is_guarded() && step < turn && step % kPollSteps == kPollSteps - 1 &&
+                             uniform(p.guard.verdicts.is_exact(verdict));
+        if (flagged) turn = step, end = step + 1;
         ring().wait_freed(use);
         if (threadIdx.x < kScaleLanes) {
           const char* source = p.k_scale.at(sequence, p.per_thread ? kScaleLanes * step + threadIdx.x : step, head);
@@ -179,6 +196,7 @@ struct WgmmaAttention {
           ring().publish_copies(use);
         }
         if (elected()) {
+          if (kFp8) step_count(use) = end - first;
           ring().expect(use, kStageBytes);
           load_box(stage(use), k_map, sequence, step * kKeys, head, 0, ring().filled(use));
           const uint32_t v = stage(use) + kTileBytes;
@@ -245,10 +263,11 @@ struct WgmmaAttention {
   }
 
   // Stages that only other consumers' rows see.
-  __device__ void skip(int steps, Position& position) const {
+  __device__ void skip(int step, int steps, Position& position) const {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, position = position.following()) {
+    for (; step < steps; ++step, position = position.following()) {
       ring().wait_filled(position);
+      if (kFp8) steps = uniform(step_count(position));
       ring().free(position);
     }
   }
@@ -271,6 +290,7 @@ struct WgmmaAttention {
     const int flush_keys = p.flush_keys;
     float output[kHeadDim / 2];
     Position used;
+    int steps = work.steps;
     const auto end_step = [&](bool exists) {
       wgmma::wait<0>();
       wgmma::pin(output);
@@ -300,6 +320,7 @@ struct WgmmaAttention {
       wgmma::pin(output);
 
       gather(output, weights, tiles(position), (kFp8 ? key & (flush_keys - 1) : key) != 0);
+      if (kFp8) steps = uniform(step_count(position)), own_steps = min(own_steps, steps);
       used = position;
       position = used.following();
       if (step + 1 < own_steps) ring().wait_filled(position);
@@ -310,7 +331,7 @@ struct WgmmaAttention {
       }
     }
     if (kIssuesEarly) end_step(true);
-    skip(work.steps - own_steps, position);
+    skip(own_steps, steps, position);
     if (kFp8 && own_steps * kKeys > flush_keys) flushed.add_to(output, softmax.shift);
     finish(p, rows, softmax, output);
   }
@@ -323,7 +344,7 @@ struct WgmmaAttention {
       work_ring().free(place);
       if (work.steps == 0) return;
       const int row = work.row + warp / 4 * 64, own_steps = steps(row, min(row + 64, work.end), work.keys);
-      own_steps > 0 ? attend(work, warp, own_steps, position) : skip(work.steps, position);
+      own_steps > 0 ? attend(work, warp, own_steps, position) : skip(0, work.steps, position);
     }
   }
 };

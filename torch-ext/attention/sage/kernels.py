@@ -87,7 +87,7 @@ class Kernels:
         sequences, queries, heads, _ = q.shape
         if operands.packing is not None:
             tiling = packed_tiling(head_dim)
-            tickets = slots(q, operands.packing.queries, tiling.rows) * heads
+            tickets = (len(operands.packing.queries) - 1 + slots(q, operands.packing.queries, tiling.rows)) * heads
             cached_keys = self.gpu.l2_bytes // L2_SHARES // (2 * head_dim) * operands.causal
             blocks = min(tickets, self.gpu.multiprocessors)
             self._launch_attention(
