@@ -71,7 +71,7 @@ def launch(
     lowest: Int64,
     splits: Int64,
     row_tiles: Int64,
-    section: Int64,
+    l2_group: Int64,
     blocks: Int64,
     whole_tiles: Int64,
     pieces: Int64,
@@ -82,7 +82,7 @@ def launch(
 ) -> None:
     """Addresses, then integers, then floats, as the launcher passes them. Only the mask's strides count bytes.
 
-    `scratch` is the tile order's counter for a persistent kernel, and holds the images of a float32 kernel with stages.
+    `scratch` is the tile order's counter for a persistent kernel, and holds a staged float32 kernel's split K and V.
     """
     out_rows = Rows(out, out_sequence_stride, out_row_stride, out_head_stride, Int32(out_dim))
     mask_strides = (mask_sequence_stride, mask_head_stride, mask_row_stride, mask_key_stride)
@@ -93,7 +93,7 @@ def launch(
         Rows(v, v_sequence_stride, v_row_stride, v_head_stride, Int32(value_dim)),
         Results(out_rows, lse, Int32(heads), Int32(queries)),
         Visibility(Int32(queries), Int32(keys), Int32(diagonal), Int32(lowest)),
-        TileOrder(Int32(sequences * heads), Int32(heads), Int32(row_tiles), Int32(section), drawn),
+        TileOrder(Int32(sequences * heads), Int32(heads), Int32(row_tiles), Int32(l2_group), drawn),
         Tail(Int32(whole_tiles), Int32(pieces)),
         Int32(heads // kv_heads),
         scale,

@@ -31,7 +31,7 @@ class _Scoped:
 
     @property
     def splits_keys(self) -> bool:
-        """Of a ragged kernel."""
+        """Only ragged kernels are asked this."""
         return self.general and not isinstance(self, Sm90Forward)
 
 
@@ -126,8 +126,8 @@ class Float32Forward(_Scoped):
         return self.wgmma and self.blocks_per_sm > 1
 
     @property
-    def image_bytes(self) -> int:
-        """Of a split tile of K or V, with its rows' sizes."""
+    def presplit_bytes(self) -> int:
+        """A split tile of K or V takes this many bytes, with its rows' sizes."""
         return 4 * self.tile_keys * (self.head_dim + 1)
 
     @property
@@ -204,7 +204,7 @@ class Sm80Backward(BackwardInstance):
 
 @dataclass(frozen=True)
 class FusedBackward(BackwardInstance):
-    """One kernel for all three gradients. It adds to Q's in any order."""
+    """One kernel computes all three gradients. It adds to Q's in any order."""
 
     module, family, tile_rows = "backward.fused", "sm90", 128
     wide: ClassVar[bool] = False

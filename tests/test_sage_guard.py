@@ -103,7 +103,8 @@ def test_long_tiles_are_cut_short_beside_sound_ones(lib, guarded, dim, causal):
     packed = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
     out, quantized = lib.sageattn_varlen(*packed, offsets, offsets, 5000, 5000, causal, return_quantized=True)
     errors = head_errors(out.unflatten(0, (2, -1)).transpose(1, 2), exact_attention(q, k, v, causal=causal)[0])
-    assert torch.equal(quantized, sound) and (errors <= torch.where(sound, LIMIT, ROUNDING)).all()
+    assert torch.equal(quantized, sound)
+    assert (errors <= torch.where(sound, LIMIT, ROUNDING)).all()
 
 
 @pytest.mark.parametrize("guarded", [(9, 0)], indirect=True)

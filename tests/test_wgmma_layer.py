@@ -1,4 +1,4 @@
-"""The options of `wgmma.product`, read from the PTX that they give."""
+"""The options of `wgmma.gemm`, read from the PTX that they give."""
 
 import os
 import re
@@ -38,7 +38,7 @@ def ptx(tmp_path_factory):
             }
             accumulator = make_accumulator(96)
             accumulator.fill(1.0)
-            wgmma.product(accumulator, *(operands[name] for name in order), **options)
+            wgmma.gemm(accumulator, *(operands[name] for name in order), **options)
 
         directory = tmp_path_factory.mktemp("ptx")
         cute.compile(probe, body, cutlass.Int32(0), options=f"--gpu-arch sm_90a --keep-ptx --dump-dir {directory}")

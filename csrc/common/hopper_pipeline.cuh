@@ -10,9 +10,9 @@
 
 namespace attention {
 
-// A `filled` and a `freed` barrier for each stage. Each side keeps its own position.
+// A `full` and a `empty` barrier for each stage. Each side keeps its own position.
 template <int kStages>
-struct Ring {
+struct Pipeline {
   static constexpr int kBytes = 16 * kStages;
   uint32_t address;
 
@@ -26,41 +26,41 @@ struct Ring {
 
   __device__ void initialize(int reading_warps, int filling_threads = 1) const {
     for (uint32_t stage = 0; stage < kStages; ++stage) {
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(filled({stage})), "r"(filling_threads));
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(freed({stage})), "r"(reading_warps));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(full({stage})), "r"(filling_threads));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(empty({stage})), "r"(reading_warps));
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
-  __device__ uint32_t filled(Position use) const { return address + use.stage * 8; }
-  __device__ uint32_t freed(Position use) const { return filled(use) + kStages * 8; }
+  __device__ uint32_t full(Position use) const { return address + use.stage * 8; }
+  __device__ uint32_t empty(Position use) const { return full(use) + kStages * 8; }
 
   // A new barrier counts as having passed a phase of parity 1, so the first round does not wait.
-  __device__ void wait_freed(Position use) const { wait(freed(use), use.parity ^ 1); }
-  __device__ void wait_filled(Position use) const { wait(filled(use), use.parity); }
+  __device__ void wait_empty(Position use) const { wait(empty(use), use.parity ^ 1); }
+  __device__ void wait_full(Position use) const { wait(full(use), use.parity); }
 
-  // The stage counts as filled once TMA has brought this many bytes.
+  // The stage counts as full once TMA has brought this many bytes.
   __device__ void expect(Position use, int bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled(use)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full(use)), "r"(bytes) : "memory");
   }
 
   // The stage was filled by this thread's own stores.
   __device__ void publish(Position use) const {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(filled(use)) : "memory");
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(full(use)) : "memory");
   }
 
   // The same once its cp.async copies so far have landed.
   __device__ void publish_copies(Position use) const {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(filled(use)) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full(use)) : "memory");
   }
 
   // These two are called by a whole warp, and count once.
   __device__ void publish_for_warp(Position use) const {
     __syncwarp();
-    arrive_once(filled(use));
+    arrive_once(full(use));
   }
 
-  __device__ void free(Position use) const { arrive_once(freed(use)); }
+  __device__ void release(Position use) const { arrive_once(empty(use)); }
 
  private:
   __device__ static void arrive_once(uint32_t barrier) {

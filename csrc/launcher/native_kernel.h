@@ -33,7 +33,7 @@ struct Queue {
   Queue(cudaStream_t stream, bool starts_early = false) : stream(stream), starts_early(starts_early) {}
 };
 
-// From compute capability 9.0 on, a kernel may start early, and set itself up under the one before it.
+// From compute capability 9.0 on, programmatic dependent launch lets a kernel set itself up under the one before it.
 inline Queue early(cudaStream_t stream) {
   int device = 0, major = 0;
   cudaGetDevice(&device);
@@ -41,23 +41,23 @@ inline Queue early(cudaStream_t stream) {
   return {stream, major >= 9};
 }
 
-__device__ inline void let_next_kernel_start() {
+__device__ inline void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 // Must come before a kernel that starts early touches global memory.
-__device__ inline void wait_for_previous_kernel() {
+__device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // For a kernel that has nothing to set up.
-__device__ inline void take_turn() {
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+__device__ inline void pdl_wait_and_trigger() {
+  pdl_wait();
+  pdl_trigger();
 }
 
 template <typename... Arguments>

@@ -35,7 +35,7 @@ __device__ void load_query(const Params& p, const Work& work, int band, int quar
 }
 
 template <Dtype kDtype>
-__device__ void score(const uint32_t (&q)[kDepth / 4], uint32_t stage, int quarter, float (&scores)[kKeys / 2]) {
+__device__ void gemm_qk(const uint32_t (&q)[kDepth / 4], uint32_t stage, int quarter, float (&scores)[kKeys / 2]) {
   const int lane = threadIdx.x % 32;
   const uint32_t own = stage + (lane / 16 * 8 + lane % 8) * kRowBytes + 2 * quarter * kDepth + lane / 8 % 2 * 16;
 #pragma unroll
@@ -70,8 +70,8 @@ __device__ void add_quarters(float4* partial, int band, int quarter, float (&sco
 }
 
 template <Dtype kDtype>
-__device__ void gather(const uint32_t (&weights)[kKeys / 4], uint32_t stage, int quarter,
-                       float (&output)[kColumns / 2]) {
+__device__ void gemm_pv(const uint32_t (&weights)[kKeys / 4], uint32_t stage, int quarter,
+                        float (&output)[kColumns / 2]) {
   const int lane = threadIdx.x % 32;
   const uint32_t own = stage + lane % 16 * kRowBytes + 2 * quarter * kColumns + lane / 16 * 16;
 #pragma unroll
@@ -120,12 +120,12 @@ __global__ __launch_bounds__(kThreads, 1) void mla_attention_mma(const __grid_co
     if (key + kKeys < work.key_end) fetch(key + kKeys);
     const bool active = 16 * band < work.rows;
     float scores[kKeys / 2] = {};
-    if (active) score<kDtype>(q, stage(key), quarter, scores);
+    if (active) gemm_qk<kDtype>(q, stage(key), quarter, scores);
     add_quarters(reinterpret_cast<float4*>(memory + kScoresAt), band, quarter, scores);
     if (!active) continue;
     uint32_t weights[kKeys / 4];
-    softmax.weigh<kDtype>(p, scores, key, weights, [&](float2 decay) { scale_rows(output, decay); });
-    gather<kDtype>(weights, stage(key), quarter, output);
+    softmax.softmax_step<kDtype>(p, scores, key, weights, [&](float2 decay) { scale_rows(output, decay); });
+    gemm_pv<kDtype>(weights, stage(key), quarter, output);
   }
 
   bad = __syncthreads_or(bad);

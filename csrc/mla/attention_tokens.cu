@@ -49,7 +49,7 @@ struct Block {
   const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), group_key = warp / kQuarters * kGroupKeys;
   const Scaling scaling{p};
   bool bad = false;
-  float maximum = -INFINITY, total = 0.0f;  // of this warp's row; the total is this lane's part
+  float maximum = -INFINITY, row_sum = 0.0f;  // of this warp's row; the total is this lane's part
   uint32_t query[kDepth / 4];
   float output[kColumns / 2] = {};
 
@@ -68,7 +68,7 @@ struct Block {
     asm volatile("cp.async.commit_group;");
   }
 
-  __device__ void score(int stage, bool first) {
+  __device__ void gemm_qk(int stage, bool first) {
     const int byte = warp % kQuarters * 2 * kDepth;
     if (first) {
 #pragma unroll
@@ -91,7 +91,7 @@ struct Block {
     }
   }
 
-  __device__ void weigh(int keys) {
+  __device__ void softmax_step(int keys) {
     float low = 0.0f, high = 0.0f;
 #pragma unroll
     for (const auto& quarter : shared.scores) low += quarter[warp][lane].x, high += quarter[warp][lane].y;
@@ -103,12 +103,12 @@ struct Block {
     };
     const float decay = weight(maximum);
     low = weight(low), high = weight(high);
-    maximum = next, total = total * decay + low + high;
+    maximum = next, row_sum = row_sum * decay + low + high;
     shared.weights[warp][lane] = pack(low, high, kDtype);
     if (lane == 0) shared.decays[warp] = decay;
   }
 
-  __device__ void gather(int stage, int keys) {
+  __device__ void gemm_pv(int stage, int keys) {
     scale_rows(output, {shared.decays[own_row(0, 0)], shared.decays[own_row(0, 1)]});
     const uint32_t left = shared_address(shared.weights[lane % 16]) + lane / 16 * 16;
 #pragma unroll
@@ -127,10 +127,10 @@ struct Block {
   }
 
   __device__ void store() {
-    total = across_lanes<1, 32>(total, Sum());
-    if (lane == 0) shared.inverses[warp] = inverse_of(total);
+    row_sum = across_lanes<1, 32>(row_sum, Sum());
+    if (lane == 0) shared.inverses[warp] = inverse_of(row_sum);
     bad = __syncthreads_or(bad);
-    if (lane == 0 && warp < work.rows) lse_of(p, work)[warp] = bad ? NAN : scaling.lse(p, work, maximum, total);
+    if (lane == 0 && warp < work.rows) lse_of(p, work)[warp] = bad ? NAN : scaling.lse(p, work, maximum, row_sum);
     scale_rows(output, bad ? float2{NAN, NAN} : float2{shared.inverses[own_row(0, 0)], shared.inverses[own_row(0, 1)]});
     if (work.part >= 0) return store_part(p, work, 0, warp * kColumns, output);
 #pragma unroll
@@ -154,11 +154,11 @@ struct Block {
       const int keys = work.key_end - key, page = own_page(key + 2 * kStepKeys);
       asm volatile("cp.async.wait_group 1;" ::: "memory");
       __syncthreads();
-      if (group_key < keys) score(stage, key == work.key_begin);
+      if (group_key < keys) gemm_qk(stage, key == work.key_begin);
       __syncthreads();
-      weigh(keys);
+      softmax_step(keys);
       __syncthreads();
-      gather(stage, keys);
+      gemm_pv(stage, keys);
       if (keys > 2 * kStepKeys) __syncthreads();
       fetch(key + 2 * kStepKeys, page, stage);
     }
@@ -171,7 +171,7 @@ template <Dtype kDtype, bool kSplits>
 __global__ __launch_bounds__(kTokenThreads, 1) void mla_attention_tokens(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (kSplits) let_next_kernel_start();
+  if (kSplits) pdl_trigger();
   prefetch_pages(p, (kSplits ? blockIdx.x * kTokenThreads : 0) + threadIdx.x);
   const Request request = Request::read(p, threadIdx.x);
   const Work work = kSplits ? shared.finder.split(p, request) : shared.finder.whole(p, request);

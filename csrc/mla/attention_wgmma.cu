@@ -1,14 +1,14 @@
 // MLA on Hopper, on a persistent grid of one block an SM. A work has up to 64 rows, and a step 64 keys.
 //
 // Warpgroups
-//   0 is the producer: it picks works, and gathers Q and the cache's rows by cp.async.
+//   0 is the producer: it picks work items, and gathers Q and the cache's rows by cp.async.
 //   1, the leader, takes S = Q·Kᵀ and the softmax, mails P, and sums the left 128 output columns. It has the right
 //     part of Q in registers, so shared memory is read less and has room for a third stage.
 //   2, the follower, sums the right 384, while the leader is at its next softmax.
 // Shared memory
 //   announcements and barriers | Q's left part | two left parts of the cache | three right parts | the mail
-// Barriers: a Ring for each of those, and one for the follower's turn. A part is freed by the warpgroup that sums it.
-//   Q's right part passes through the cache's ring, and is freed by the leader.
+// Barriers: a Pipeline for each of those, and one for the follower's turn. A part is released by the warpgroup that
+//   sums it. Q's right part passes through the cache's pipeline, and is released by the leader.
 #include <algorithm>
 
 #include "common/wgmma.cuh"
@@ -41,16 +41,16 @@ struct Consumer {
   }
 
   __device__ Announcement receive() {
-    shared.work_ring().wait_filled(announced_at);
+    shared.work_pipeline().wait_full(announced_at);
     const Announcement received = shared.control.announcements[announced_at.stage];
     __syncwarp();
-    shared.work_ring().free(announced_at);
+    shared.work_pipeline().release(announced_at);
     announced_at = announced_at.following();
     return received;
   }
 
   __device__ void free_right() {
-    shared.right_ring().free(right_at);
+    shared.right_pipeline().release(right_at);
     right_at = right_at.following();
   }
 
@@ -65,7 +65,7 @@ struct Consumer {
   }
 
   // Issues P·V.
-  __device__ void gather(uint32_t (&weights)[kStepKeys / 4], const char* part, bool first) {
+  __device__ void gemm_pv(uint32_t (&weights)[kStepKeys / 4], const char* part, bool first) {
     wgmma::pin(weights), pin_output();
     wgmma::fence();
 #pragma unroll
@@ -79,7 +79,7 @@ struct Consumer {
     wgmma::commit();
   }
 
-  // Whole lines are stored by way of `part`, which this warpgroup has summed and not yet freed.
+  // Whole lines are stored by way of `part`, which this warpgroup has summed and not yet released.
   __device__ void store(const Work& work, int column, float2 inverse, bool bad, char* part) {
     asm volatile("bar.sync %0, 128;" ::"n"(1 + kBlocks) : "memory");
     if (16 * band >= work.rows) return;
@@ -118,7 +118,7 @@ struct Leader : Consumer<kDtype, kLeftPanels / 2> {
   uint32_t query[16 * kRightPanels];
 
   __device__ void load_query() {
-    shared.right_ring().wait_filled(right_at);
+    shared.right_pipeline().wait_full(right_at);
 #pragma unroll
     for (int i = 0; i < 4 * kRightPanels; ++i)
       load_matrices<false>(query + 4 * i, this->matrices_at(shared.right[right_at.stage], i));
@@ -127,16 +127,16 @@ struct Leader : Consumer<kDtype, kLeftPanels / 2> {
   }
 
   // Issues Q·Kᵀ. Copies that a barrier has counted need no proxy fence, and Q's left part lands before the cache's.
-  __device__ void score(float (&scores)[kStepKeys / 2]) {
+  __device__ void gemm_qk(float (&scores)[kStepKeys / 2]) {
     const auto depth = [](const char* part, int i) {
       return wgmma::describe(locate(part), i / 4 * kPanelBytes + i % 4 * 32, 128);
     };
-    shared.right_ring().wait_filled(right_at);
+    shared.right_pipeline().wait_full(right_at);
     wgmma::fence();
 #pragma unroll
     for (int i = 0; i < 4 * kRightPanels; ++i)
       wgmma::from_registers<kDtype>(scores, query + 4 * i, depth(shared.right[right_at.stage], i), i > 0);
-    shared.left_ring().wait_filled(left_at);
+    shared.left_pipeline().wait_full(left_at);
     wgmma::fence();
 #pragma unroll
     for (int i = 0; i < 4 * (kLeftPanels + 1); ++i)
@@ -146,23 +146,23 @@ struct Leader : Consumer<kDtype, kLeftPanels / 2> {
   }
 
   __device__ void mail(const uint32_t (&weights)[kStepKeys / 4], float2 decay, float2 inverse) {
-    shared.mail_ring().wait_freed(mail_at);
+    shared.mail_pipeline().wait_empty(mail_at);
 #pragma unroll
     for (int i = 0; i < kStepKeys / 4; i += 4) {
       shared.mail.weights[i / 4][thread] = {weights[i], weights[i + 1], weights[i + 2], weights[i + 3]};
     }
     shared.mail.factors[thread] = {decay.x, decay.y, inverse.x, inverse.y};
-    shared.mail_ring().publish_for_warp(mail_at);
+    shared.mail_pipeline().publish_for_warp(mail_at);
     mail_at = mail_at.following();
   }
 
   __device__ void free_left() {
-    shared.left_ring().free(left_at);
+    shared.left_pipeline().release(left_at);
     left_at = left_at.following();
   }
 
   // The follower waits for the next scores, so that the tensor cores have its sums to do under their softmax.
-  __device__ void give_turn() { shared.turn_ring().publish_for_warp({}); }
+  __device__ void give_turn() { shared.turn_pipeline().publish_for_warp({}); }
 
   __device__ void run() {
     for (Work work = this->receive().work; work.rows > 0;) {
@@ -176,14 +176,14 @@ struct Leader : Consumer<kDtype, kLeftPanels / 2> {
         const bool last = step + 1 == steps;
         float scores[kStepKeys / 2];
         uint32_t weights[kStepKeys / 4];
-        score(scores);
+        gemm_qk(scores);
         if (step > 0) give_turn();
         wgmma::wait<0>();
         wgmma::pin(scores);
-        if (last) shared.query_ring().free({});
-        const float2 decay = softmax.weigh<kDtype>(p, scores, work.key_begin + step * kStepKeys, weights,
-                                                   [&](float2 by) { this->shrink(by); });
-        this->gather(weights, shared.left[left_at.stage], step == 0);
+        if (last) shared.query_pipeline().release({});
+        const float2 decay = softmax.softmax_step<kDtype>(p, scores, work.key_begin + step * kStepKeys, weights,
+                                                          [&](float2 by) { this->shrink(by); });
+        this->gemm_pv(weights, shared.left[left_at.stage], step == 0);
         if (last) inverse = softmax.close();
         mail(weights, decay, inverse);
         if (last) give_turn();
@@ -207,7 +207,7 @@ struct Follower : Consumer<kDtype, kRightPanels / 2> {
 
   // Mail also says that the right part has landed.
   __device__ float4 step(bool first) {
-    shared.mail_ring().wait_filled(mail_at);
+    shared.mail_pipeline().wait_full(mail_at);
     const float4 factors = shared.mail.factors[thread];
     if (!first && __any_sync(kWholeWarp, factors.x != 1.0f || factors.y != 1.0f)) this->shrink({factors.x, factors.y});
     uint32_t weights[kStepKeys / 4];
@@ -216,11 +216,11 @@ struct Follower : Consumer<kDtype, kRightPanels / 2> {
       const uint4 four = shared.mail.weights[i / 4][thread];
       weights[i] = four.x, weights[i + 1] = four.y, weights[i + 2] = four.z, weights[i + 3] = four.w;
     }
-    shared.turn_ring().wait_filled(mail_at);
+    shared.turn_pipeline().wait_full(mail_at);
     __syncwarp();
-    shared.mail_ring().free(mail_at);
+    shared.mail_pipeline().release(mail_at);
     mail_at = mail_at.following();
-    this->gather(weights, shared.right[right_at.stage], first);
+    this->gemm_pv(weights, shared.right[right_at.stage], first);
     wgmma::wait<0>();
     this->pin_output();
     return factors;

@@ -9,7 +9,7 @@ constexpr int kQuarters = 4, kThreads = 128, kBlocksForEachSm = 4, kPartsAtOnce 
 
 __global__ __launch_bounds__(kThreads, kBlocksForEachSm) void combine_parts(const __grid_constant__ Params p) {
   // A schedule is complete before this kernel can start, but the few-token kernel lists its splits itself.
-  if (p.tile_rows == kTokenRows) wait_for_previous_kernel();
+  if (p.tile_rows == kTokenRows) pdl_wait();
   const int part_rows = p.part_rows, rows = __ldcg(&p.counts->splits) * part_rows;
   for (int item = threadIdx.x / 32 * gridDim.x + blockIdx.x; item < rows * kQuarters;
        item += kThreads / 32 * gridDim.x) {
@@ -18,10 +18,10 @@ __global__ __launch_bounds__(kThreads, kBlocksForEachSm) void combine_parts(cons
     const Split split{fields.x, fields.y, fields.z, fields.w};
     const int row = index % part_rows, first = split.first_part * part_rows + row;
     if (row >= split.rows) continue;
-    wait_for_previous_kernel();
+    pdl_wait();
 
     float4 sum = {};
-    float total = 0.0f, largest = -INFINITY, origin = 0.0f;
+    float row_sum = 0.0f, largest = -INFINITY, origin = 0.0f;
 #pragma unroll 1
     for (int begin = 0; begin < split.parts; begin += kPartsAtOnce) {
       const int own = begin + threadIdx.x % kPartsAtOnce;
@@ -38,22 +38,22 @@ __global__ __launch_bounds__(kThreads, kBlocksForEachSm) void combine_parts(cons
       origin = largest == -INFINITY ? 0.0f : largest;
       const float decay = fast_exp2((previous - origin) * kLog2E), own_weight = fast_exp2((lse - origin) * kLog2E);
       sum = {sum.x * decay, sum.y * decay, sum.z * decay, sum.w * decay};
-      total *= decay;
+      row_sum *= decay;
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
         const float weight = __shfl_sync(kWholeWarp, own_weight, i);
         const float4& four = fours[i];
         sum = {sum.x + weight * four.x, sum.y + weight * four.y, sum.z + weight * four.z, sum.w + weight * four.w};
-        total += weight;
+        row_sum += weight;
       }
     }
-    const float inverse = inverse_of(total);
+    const float inverse = inverse_of(row_sum);
     reinterpret_cast<uint2*>(p.by_token(p.out, split.first_row + row))[column / 4] = {
         pack(sum.x * inverse, sum.y * inverse, p.dtype), pack(sum.z * inverse, sum.w * inverse, p.dtype)};
-    if (column == 0) p.lse[split.first_row + row] = origin * kLog2E + __log2f(total);
+    if (column == 0) p.lse[split.first_row + row] = origin * kLog2E + __log2f(row_sum);
   }
   // What follows in the stream waits for this kernel alone.
-  wait_for_previous_kernel();
+  pdl_wait();
 }
 
 }  // namespace

@@ -13,9 +13,9 @@ constexpr int kRows = 64;
 constexpr int kPanelBytes = 64 * 128, kLeftPanels = 2, kRightPanels = kLatent / 64 - kLeftPanels;
 constexpr int kLeftBytes = (kLeftPanels + 1) * kPanelBytes, kRightBytes = kRightPanels * kPanelBytes;
 
-using Single = Ring<1>;
-using Double = Ring<2>;
-using Triple = Ring<3>;
+using Single = Pipeline<1>;
+using Double = Pipeline<2>;
+using Triple = Pipeline<3>;
 
 struct Announcement {
   Work work;         // no rows: the kernel ends
@@ -31,26 +31,26 @@ struct Mail {
 struct Shared {
   struct alignas(1024) {
     Announcement announcements[2];
-    int tickets[2];
+    int tile_count[2];
     uint64_t work[4], query[2], left[4], right[6], mail[2], turn[2];
   } control;
   char query[kLeftBytes], left[2][kLeftBytes], right[3][kRightBytes];
   Mail mail;
 
-  __device__ Double work_ring() { return {shared_address(control.work)}; }
-  __device__ Single query_ring() { return {shared_address(control.query)}; }
-  __device__ Double left_ring() { return {shared_address(control.left)}; }
-  __device__ Triple right_ring() { return {shared_address(control.right)}; }
-  __device__ Single mail_ring() { return {shared_address(control.mail)}; }
-  __device__ Single turn_ring() { return {shared_address(control.turn)}; }
+  __device__ Double work_pipeline() { return {shared_address(control.work)}; }
+  __device__ Single query_pipeline() { return {shared_address(control.query)}; }
+  __device__ Double left_pipeline() { return {shared_address(control.left)}; }
+  __device__ Triple right_pipeline() { return {shared_address(control.right)}; }
+  __device__ Single mail_pipeline() { return {shared_address(control.mail)}; }
+  __device__ Single turn_pipeline() { return {shared_address(control.turn)}; }
 
   __device__ void initialize() {
-    work_ring().initialize(8);
-    query_ring().initialize(4, 128);
-    left_ring().initialize(4, 128);
-    right_ring().initialize(4, 128);
-    mail_ring().initialize(4, 4);
-    turn_ring().initialize(4, 4);
+    work_pipeline().initialize(8);
+    query_pipeline().initialize(4, 128);
+    left_pipeline().initialize(4, 128);
+    right_pipeline().initialize(4, 128);
+    mail_pipeline().initialize(4, 4);
+    turn_pipeline().initialize(4, 4);
   }
 };
 static_assert(sizeof(Shared) <= 227 * 1024);

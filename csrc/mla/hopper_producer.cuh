@@ -1,4 +1,4 @@
-// The Hopper kernel's first warpgroup: it picks works, and gathers their rows. Eight lanes copy a row of a panel.
+// The Hopper kernel's first warpgroup: it picks work items, and gathers their rows. Eight lanes copy a row of a panel.
 #pragma once
 
 #include <utility>
@@ -46,8 +46,8 @@ struct WarpRows {
   }
 };
 
-// Memory would be idle while the works are found, so each block brings some rows of Q and of the cache into L2. The
-// keys of all blocks fill a third of it.
+// Memory would be idle while the work items are found, so each block brings some rows of Q and of the cache into L2.
+// The keys of all blocks fill a third of it.
 __device__ inline void prefetch_inputs(const Params& p, int thread) {
   constexpr int kKeys = 112, kQueries = 16;
   const int index = (thread < kKeys ? thread : thread - kKeys) * gridDim.x + blockIdx.x;
@@ -76,38 +76,38 @@ struct Producer {
 
   // In both, rows past the first `count` may keep anything.
   __device__ void fill_right(const WarpRows& rows, int count) {
-    shared.right_ring().wait_freed(right_at);
+    shared.right_pipeline().wait_empty(right_at);
     rows.copy<kLeftPanels, kRightPanels>(shared.right[right_at.stage], false, count);
-    shared.right_ring().publish_copies(right_at);
+    shared.right_pipeline().publish_copies(right_at);
     right_at = right_at.following();
   }
 
   template <int kStages>
-  __device__ static void fill_left(Ring<kStages> ring, typename Ring<kStages>::Position& at,
+  __device__ static void fill_left(Pipeline<kStages> pipeline, typename Pipeline<kStages>::Position& at,
                                    const char (*parts)[kLeftBytes], const WarpRows& rows, int count) {
-    ring.wait_freed(at);
+    pipeline.wait_empty(at);
     rows.copy<0, kLeftPanels>(parts[at.stage], false, count);
     rows.copy<0, 1>(parts[at.stage] + kLeftPanels * kPanelBytes, true, count);
-    ring.publish_copies(at);
+    pipeline.publish_copies(at);
     at = at.following();
   }
 
   __device__ void load_query(const WarpRows& rows, int count) {
     fill_right(rows, count);
-    fill_left(shared.query_ring(), query_at, &shared.query, rows, count);
+    fill_left(shared.query_pipeline(), query_at, &shared.query, rows, count);
   }
 
   __device__ void load_keys(const WarpRows& rows) {
     fill_right(rows, kRows);
-    fill_left(shared.left_ring(), left_at, shared.left, rows, kRows);
+    fill_left(shared.left_pipeline(), left_at, shared.left, rows, kRows);
   }
 
   __device__ void announce(const Announcement& announcement) {
     if (uniform(threadIdx.x / 32) == 0) {
-      shared.work_ring().wait_freed(announced_at);
+      shared.work_pipeline().wait_empty(announced_at);
       if (elected()) {
         shared.control.announcements[announced_at.stage] = announcement;
-        shared.work_ring().publish(announced_at);
+        shared.work_pipeline().publish(announced_at);
       }
     }
     announced_at = announced_at.following();
@@ -129,16 +129,16 @@ struct Producer {
   }
 
   __device__ void run() {
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_trigger();
     const int count = work_count(p);
     bool previous_bad = false;
-    // The first ticket is always a work or an empty slot, so its load need not wait for the count's.
-    int ticket = blockIdx.x;
+    // The first tile index is always a work or an empty slot, so its load need not wait for the count's.
+    int tile_index = blockIdx.x;
     do {
-      const Work work = in_uniform_registers(work_at(p, ticket));
+      const Work work = in_uniform_registers(work_at(p, tile_index));
       // Without a schedule they are dealt out back and forth, so that a short one follows a long one.
-      ticket = 2 * (ticket / gridDim.x + 1) * gridDim.x - 1 - ticket;
+      tile_index = 2 * (tile_index / gridDim.x + 1) * gridDim.x - 1 - tile_index;
       if (work.rows == 0) continue;
       int key = work.key_begin + WarpRows::own_row(), page = page_of(p, work, key);
       announce({work, previous_bad});
@@ -153,11 +153,11 @@ struct Producer {
         load_keys(rows);
       }
 
-      int& drawn = shared.control.tickets[announced_at.stage];
+      int& drawn = shared.control.tile_count[announced_at.stage];
       if (threadIdx.x == 0) drawn = gridDim.x + taken;
       previous_bad = any_in_warpgroup(finds_later_fault<kThreads>(p, work, threadIdx.x) || bad);
-      if (p.counts) ticket = uniform(drawn);
-    } while (ticket < uniform(count));
+      if (p.counts) tile_index = uniform(drawn);
+    } while (tile_index < uniform(count));
     announce({{}, previous_bad});
     wait_for_copies();
   }

@@ -30,8 +30,8 @@ struct alignas(16) Split {
 };
 
 struct Counts {
-  int works, splits;
-  int taken;  // works drawn after each block's first
+  int work_items, splits;
+  int taken;  // work items drawn after each block's first
 };
 
 // Divides numbers below 2^31 by a multiplication.
@@ -57,7 +57,7 @@ struct Params {
   int64_t blocks;  // that run at once
   // The schedule, or all null if tiles are taken straight from their slots, unsplit.
   Counts* counts;
-  Work* works;  // slots + max_parts
+  Work* work_items;  // slots + max_parts
   Split* splits;
   float *part_out, *part_lse;  // (max_parts, part_rows, kLatent) and (max_parts, part_rows)
   int64_t max_parts, part_rows;

@@ -58,11 +58,11 @@ __device__ inline Work tile_in(const Params& p, int slot) {
   return work;
 }
 
-__device__ inline int work_count(const Params& p) { return p.counts ? p.counts->works : p.slots; }
+__device__ inline int work_count(const Params& p) { return p.counts ? p.counts->work_items : p.slots; }
 
 // Unscheduled, a request's last tile comes first: it is the longest.
-__device__ inline Work work_at(const Params& p, int ticket) {
-  return p.counts ? p.works[ticket] : tile_in(p, p.slots - 1 - ticket);
+__device__ inline Work work_at(const Params& p, int tile_index) {
+  return p.counts ? p.work_items[tile_index] : tile_in(p, p.slots - 1 - tile_index);
 }
 
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
@@ -76,7 +76,7 @@ __device__ inline void prefetch_offsets(const Params& p) {
   }
 }
 
-// The start of the page table, 64 bytes for each of some threads, while the works are not yet known.
+// The start of the page table, 64 bytes for each of some threads, while the work items are not yet known.
 __device__ inline void prefetch_pages(const Params& p, int thread) {
   if (16 * thread < p.index_count) prefetch(p.kv_indices + 16 * thread);
 }

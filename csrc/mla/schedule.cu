@@ -1,4 +1,4 @@
-// One block divides the work: it splits the tiles that would outlast the rest, and lists all works, longest first.
+// One block divides the work: it splits the tiles that would outlast the rest, and lists all work items, longest first.
 // Results depend on the splits, which integer sums decide, and not on the order, which atomics do.
 #include <algorithm>
 #include <climits>
@@ -12,13 +12,13 @@ namespace {
 constexpr int kMaxThreads = 1024;
 // In steps: starting and storing a work, and the shortest split that repays it.
 constexpr int kOverhead = 2, kMinSteps = 2;
-// Works may last 1, 1/2 or 1/3 of a block's fair share, and an eighth more.
+// Work items may last 1, 1/2 or 1/3 of a block's fair share, and an eighth more.
 constexpr int kChoices = 3;
 // Of length, four to an octave: coarse enough that neighbours, which share keys, stay together.
 constexpr int kClasses = 128;
 
 struct Estimate {
-  uint32_t steps, longest, long_works, parts;
+  uint32_t steps, longest, long_items, parts;
 };
 
 struct Division {
@@ -89,14 +89,14 @@ __device__ uint32_t choose_limit(const Params& p, const Tiles& tiles) {
       const uint32_t cost = division.steps + kOverhead + (split ? tile.rows / 32 : 0);
       own[choice].steps += division.parts * cost;
       own[choice].longest = max(own[choice].longest, cost);
-      own[choice].long_works += 2 * division.steps > limit(choice) ? division.parts : 0;
+      own[choice].long_items += 2 * division.steps > limit(choice) ? division.parts : 0;
       own[choice].parts = min(own[choice].parts + (split ? division.parts : 0), max_parts + 1);
     }
   });
 #pragma unroll
   for (int choice = 0; choice < kChoices; ++choice) {
     add_across_block(estimates[choice].steps, own[choice].steps);
-    add_across_block(estimates[choice].long_works, own[choice].long_works);
+    add_across_block(estimates[choice].long_items, own[choice].long_items);
     add_across_block(estimates[choice].parts, own[choice].parts);
     max_across_block(estimates[choice].longest, own[choice].longest);
   }
@@ -107,7 +107,7 @@ __device__ uint32_t choose_limit(const Params& p, const Tiles& tiles) {
   for (int choice = 0; choice < kChoices; ++choice) {
     const Estimate& estimate = estimates[choice];
     const uint32_t time =
-        max(estimate.steps / blocks, max(ceil_div(estimate.long_works, blocks), 1) * estimate.longest);
+        max(estimate.steps / blocks, max(ceil_div(estimate.long_items, blocks), 1) * estimate.longest);
     if (estimate.parts <= max_parts && time < best_time) best = limit(choice), best_time = time;
   }
   return best;
@@ -115,7 +115,7 @@ __device__ uint32_t choose_limit(const Params& p, const Tiles& tiles) {
 
 __global__ __launch_bounds__(kMaxThreads, 1) void schedule_works(const __grid_constant__ Params p) {
   __shared__ int sizes[kClasses], starts[kClasses], parts_taken, splits_taken;
-  let_next_kernel_start();
+  pdl_trigger();
   prefetch_offsets(p);
   const Tiles tiles{p};
   if (threadIdx.x < kClasses) sizes[threadIdx.x] = 0;
@@ -139,9 +139,9 @@ __global__ __launch_bounds__(kMaxThreads, 1) void schedule_works(const __grid_co
 
   tiles.each([&](const Work& tile) {
     const Division division(tile, limit);
-    Work* works = p.works + atomicAdd(starts + division.length_class(), division.parts);
+    Work* work_items = p.work_items + atomicAdd(starts + division.length_class(), division.parts);
     if (division.parts == 1) {
-      *works = tile;
+      *work_items = tile;
       return;
     }
     const int first_part = atomicAdd(&parts_taken, division.parts), keys = division.steps * kStepKeys;
@@ -152,7 +152,7 @@ __global__ __launch_bounds__(kMaxThreads, 1) void schedule_works(const __grid_co
       work.part = first_part + part;
       work.key_begin = part * keys;
       if (part + 1 < division.parts) work.checked_end = work.key_end = work.key_begin + keys;
-      works[part] = work;
+      work_items[part] = work;
     }
   });
   __syncthreads();
@@ -160,8 +160,9 @@ __global__ __launch_bounds__(kMaxThreads, 1) void schedule_works(const __grid_co
   if (threadIdx.x == 0) *p.counts = {count, splits_taken, 0};
   // Each block's first work is read before the count.
 #pragma unroll 1
-  for (int ticket = count + threadIdx.x; ticket < min(p.blocks, p.slots + p.max_parts); ticket += blockDim.x)
-    p.works[ticket] = {};
+  for (int tile_index = count + threadIdx.x; tile_index < min(p.blocks, p.slots + p.max_parts);
+       tile_index += blockDim.x)
+    p.work_items[tile_index] = {};
 }
 
 }  // namespace

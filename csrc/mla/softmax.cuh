@@ -23,9 +23,9 @@ struct Scaling {
       : comes_first(!(p.scale > 0x1p-100f && p.scale < 0x1p100f)), to_log2(comes_first ? kLog2E : p.scale * kLog2E) {}
 
   // A part's is a natural logarithm, which cannot overflow.
-  __device__ float lse(const Params& p, const Work& work, float maximum, float total) const {
-    const float top = maximum * (comes_first ? 1.0f : p.scale);
-    return work.part < 0 ? top * kLog2E + __log2f(total) : top + __logf(total);
+  __device__ float lse(const Params& p, const Work& work, float maximum, float row_sum) const {
+    const float row_max = maximum * (comes_first ? 1.0f : p.scale);
+    return work.part < 0 ? row_max * kLog2E + __log2f(row_sum) : row_max + __logf(row_sum);
   }
 };
 
@@ -33,7 +33,7 @@ __device__ inline float* lse_of(const Params& p, const Work& work) {
   return work.part < 0 ? p.lse + work.first_row : p.part_lse + work.part * p.part_rows;
 }
 
-__device__ inline float inverse_of(float total) { return total == 0 ? 0.0f : __fdividef(1.0f, total); }
+__device__ inline float inverse_of(float row_sum) { return row_sum == 0 ? 0.0f : __fdividef(1.0f, row_sum); }
 
 // The maximum is exact, not lazy: the largest weight is then 1, which bfloat16 does not round.
 struct Softmax {
@@ -43,8 +43,8 @@ struct Softmax {
   int limit[2];  // a row's first unseen key, less this lane's first column
   Scaling scaling;
   float maximum[2] = {-INFINITY, -INFINITY};
-  float total[2] = {};  // this lane's part
-  float shift[2] = {};  // a weight is exp2(score * to_log2 + shift)
+  float row_sum[2] = {};  // this lane's part
+  float shift[2] = {};    // a weight is exp2(score * to_log2 + shift)
   bool subtracts_first = false;
 
   __device__ Softmax(const Params& p, const Work& work, int band) : scaling(p) {
@@ -58,8 +58,8 @@ struct Softmax {
   // Turns the scores of the keys from `key` on into the A operand of P·V. Returns what the output so far shrinks by,
   // which `shrink` is told if any row's maximum has moved.
   template <Dtype kDtype, int kCount, typename Shrink>
-  __device__ float2 weigh(const Params& p, float (&scores)[kCount], int key, uint32_t (&weights)[kCount / 2],
-                          Shrink shrink) {
+  __device__ float2 softmax_step(const Params& p, float (&scores)[kCount], int key, uint32_t (&weights)[kCount / 2],
+                                 Shrink shrink) {
     const auto [scales_first, to_log2] = scaling;
     if (__any_sync(kWholeWarp, scales_first || min(limit[0], limit[1]) - key <= 2 * kCount - 7)) {
       const float factor = scales_first ? p.scale : 1.0f;
@@ -82,7 +82,7 @@ struct Softmax {
         origin[half] = next == -INFINITY ? 0.0f : next;
         decay[half] = fast_exp2((maximum[half] - origin[half]) * to_log2);
         maximum[half] = next;
-        total[half] *= decay[half];
+        row_sum[half] *= decay[half];
         shift[half] = -origin[half] * to_log2;
       }
       subtracts_first = __any_sync(kWholeWarp, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kMaxFusedShift);
@@ -97,7 +97,7 @@ struct Softmax {
     for (int word = 0; word < kCount / 2; ++word) {
       const float low = fast_exp2(fmaf(scores[2 * word], to_log2, shift[word % 2]));
       const float high = fast_exp2(fmaf(scores[2 * word + 1], to_log2, shift[word % 2]));
-      total[word % 2] += low + high;
+      row_sum[word % 2] += low + high;
       weights[word] = pack(low, high, kDtype);
     }
     return {decay[0], decay[1]};
@@ -106,15 +106,15 @@ struct Softmax {
   // Completes the totals, and returns what normalizes the output.
   __device__ float2 close() {
 #pragma unroll
-    for (float& sum : total) sum = across_lanes<1, 4>(sum, Sum());
-    return {inverse_of(total[0]), inverse_of(total[1])};
+    for (float& sum : row_sum) sum = across_lanes<1, 4>(sum, Sum());
+    return {inverse_of(row_sum[0]), inverse_of(row_sum[1])};
   }
 
   __device__ void store_lse(const Params& p, const Work& work, int band, bool bad) const {
     float* target = lse_of(p, work);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float lse = scaling.lse(p, work, maximum[half], total[half]);
+      const float lse = scaling.lse(p, work, maximum[half], row_sum[half]);
       if (threadIdx.x % 4 == 0 && own_row(band, half) < work.rows) target[own_row(band, half)] = bad ? NAN : lse;
     }
   }

@@ -37,7 +37,7 @@ struct Request {
 };
 
 struct TokenFinder {
-  Work works[kTokenThreads];
+  Work work_items[kTokenThreads];
   uint32_t sums[2][kTokenWarps];
   int finder;  // Bad offsets may make several threads find a work, and theirs must not mix.
 
@@ -98,8 +98,8 @@ struct TokenFinder {
   // Null if no thread has found it.
   template <typename Make>
   __device__ const Work* elect(bool found, Make make) {
-    if (found) works[threadIdx.x] = make(), finder = threadIdx.x;
-    return __syncthreads_or(found) ? works + finder : nullptr;
+    if (found) work_items[threadIdx.x] = make(), finder = threadIdx.x;
+    return __syncthreads_or(found) ? work_items + finder : nullptr;
   }
 };
 

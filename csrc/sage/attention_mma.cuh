@@ -67,7 +67,8 @@ struct MmaAttention {
   using VTile = SharedTile<kFp8 ? kHeadDim : kKeys, kFp8 ? kKeys : 2 * kHeadDim>;
   static constexpr int kStageBytes = KTile::kBytes + VTile::kBytes;
 
-  __device__ static void score(const Query<kHeadDim> (&q)[kBands], uint32_t tile, float (&scores)[kBands][kKeys / 2]) {
+  __device__ static void gemm_qk(const Query<kHeadDim> (&q)[kBands], uint32_t tile,
+                                 float (&scores)[kBands][kKeys / 2]) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int block = 0; block < kKeys / 8; ++block) {
@@ -115,8 +116,8 @@ struct MmaAttention {
     }
   }
 
-  __device__ static void gather(const uint32_t (&weights)[kBands][kWeightWords], uint32_t tile,
-                                float (&output)[kBands][kHeadDim / 2]) {
+  __device__ static void gemm_pv(const uint32_t (&weights)[kBands][kWeightWords], uint32_t tile,
+                                 float (&output)[kBands][kHeadDim / 2]) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int block = 0; block < kHeadDim / 8; ++block) {
@@ -188,15 +189,15 @@ struct MmaAttention {
       const uint32_t stage = stages + key / kKeys % 2 * kStageBytes;
       float scores[kBands][kKeys / 2];
       uint32_t weights[kBands][kWeightWords];
-      score(q, stage, scores);
+      gemm_qk(q, stage, scores);
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         const auto limit = [&](int half) { return key_limit(p, rows(band).row(half), keys.length) - key; };
         auto line = softmax[band].line(q[band].scale, k_scale);
         softmax[band].settle(p, scores[band], line, key + kKeys > unmasked_end, limit, output[band]);
-        softmax[band].weigh(scores[band], line, weights[band]);
+        softmax[band].softmax_step(scores[band], line, weights[band]);
       }
-      gather(weights, stage + KTile::kBytes, output);
+      gemm_pv(weights, stage + KTile::kBytes, output);
     }
 #pragma unroll
     for (int band = 0; band < kBands; ++band) finish(p, rows(band), softmax[band], output[band]);

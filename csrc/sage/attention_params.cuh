@@ -50,7 +50,7 @@ struct AttentionParams {
   int64_t q_span;      // rows that share a scale, or 8 of them if per_thread
   // For the wgmma kernel:
   int64_t flush_keys;   // a power of two, at least one step's
-  TileOrder order;      // of packed sequences, only the number of tickets
+  TileOrder order;      // of packed sequences, only the number of tile indices
   int64_t cached_keys;  // for packed sequences: those that stay in L2, summed over the heads of K
   Guard guard;
 

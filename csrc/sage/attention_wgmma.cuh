@@ -8,9 +8,9 @@
 //   Every head's first tile comes before all others, so that a head which fails is flagged before most of its work is
 //   dealt. The producer passes over flagged heads, and cuts a tile short if its head is flagged on the way.
 // Shared memory
-//   the bias tile | work slots | barriers | stages of K's scales | stages of the tile's step count | stages of K then V
-//   | Q | the flushed output, if registers cannot hold it
-// Barriers: a Ring for the work slots, freed once read, and one for the stages, freed after P·V or unread.
+//   the bias tile | work slots | barriers | stages of K's scales | stages of the tile's step count |
+//   stages of K then V | Q | the flushed output, if registers cannot hold it
+// Barriers: a Pipeline for the work slots, released once read, and one for the stages, released after P·V or unread.
 #pragma once
 
 #include <algorithm>
@@ -46,8 +46,8 @@ struct WgmmaAttention {
   static constexpr int kFlushedBytes = kFp8 && !kFlushesInRegisters ? kRows * kHeadDim * 4 : 0;
   static constexpr int kStages = std::min((226 * 1024 - kQueryBytes - kFlushedBytes) / kStageBytes, 8);
   // The bias tile is first because compute-sanitizer ignores its strides of zero, and expects memory after it.
-  static constexpr int kBiasAt = 0, kWorkAt = 128, kWorkRingAt = kWorkAt + 2 * 32,
-                       kRingAt = kWorkRingAt + Ring<2>::kBytes;
+  static constexpr int kBiasAt = 0, kWorkAt = 128, kWorkPipelineAt = kWorkAt + 2 * 32,
+                       kPipelineAt = kWorkPipelineAt + Pipeline<2>::kBytes;
   // A stage has a scale for each of the four lanes that share a row.
   static constexpr int kScalesAt = 512, kScaleLanes = 4, kScalesBytes = 4 * kScaleLanes;
   static constexpr int kStepCountsAt = kScalesAt + kStages * kScalesBytes;
@@ -56,8 +56,8 @@ struct WgmmaAttention {
   static constexpr int kSharedBytes = kFlushedAt + kFlushedBytes;
   static_assert(kSharedBytes <= 227 * 1024);
 
-  using Position = typename Ring<kStages>::Position;
-  using WorkPosition = Ring<2>::Position;
+  using Position = typename Pipeline<kStages>::Position;
+  using WorkPosition = Pipeline<2>::Position;
 
   // No steps ends the kernel.
   struct alignas(16) Work {
@@ -74,8 +74,8 @@ struct WgmmaAttention {
   char* memory;
   uint32_t base;
 
-  __device__ Ring<2> work_ring() const { return {base + kWorkRingAt}; }
-  __device__ Ring<kStages> ring() const { return {base + kRingAt}; }
+  __device__ Pipeline<2> work_pipeline() const { return {base + kWorkPipelineAt}; }
+  __device__ Pipeline<kStages> pipeline() const { return {base + kPipelineAt}; }
   __device__ uint32_t stage(Position at) const { return base + kStagesAt + at.stage * kStageBytes; }
   __device__ uint32_t tiles(Position at) const {
     return wgmma::locate(base) + kStagesAt / 16 + at.stage * (kStageBytes / 16);
@@ -94,8 +94,8 @@ struct WgmmaAttention {
 
   __device__ void initialize() const {
     if (threadIdx.x == 0) {
-      work_ring().initialize(4 * kConsumers);
-      ring().initialize(4 * kConsumers, 1 + kScaleLanes);
+      work_pipeline().initialize(4 * kConsumers);
+      pipeline().initialize(4 * kConsumers, 1 + kScaleLanes);
     }
     // 640 in e5m2. The tensor cores square this tile to start each accumulator at kScoreBias, which spares the other
     // units an instruction for each score.
@@ -104,26 +104,26 @@ struct WgmmaAttention {
     __syncthreads();
   }
 
-  __device__ Work dense_work(int ticket) const {
-    const auto [tile, piece] = p.order.cut(ticket);
-    const auto [slice, row_tile] = is_guarded() ? p.order.locate_first_rows_first(tile) : p.order.locate(tile);
+  __device__ Work dense_work(int tile_index) const {
+    const auto [tile, piece] = p.order.cut(tile_index);
+    const auto [batch_head, row_tile] = is_guarded() ? p.order.locate_first_rows_first(tile) : p.order.locate(tile);
     const int rows = piece < 0 ? kRows : p.order.pieces < kConsumers ? 128 : 64;
     const int first = row_tile * kRows + max(piece, 0) * rows;
     const int end = min(min(first + rows, (row_tile + 1) * kRows), int(p.queries.length));
     const uint32_t heads = p.heads;
-    return {int(slice / heads), int(slice % heads), first, end, steps(first, end, p.keys.length), 0,
+    return {int(batch_head / heads), int(batch_head % heads), first, end, steps(first, end, p.keys.length), 0,
             int(p.keys.length)};
   }
 
-  // Each sequence has a ticket for each head's first tile. Then each slot has one for each head: a sequence's other
+  // Each sequence has a tile index for each head's first tile. Then each slot has one for each head: a sequence's other
   // tiles take them in the dense order, and a few are left over.
-  __device__ Work packed_work(int ticket) const {
+  __device__ Work packed_work(int tile_index) const {
     const uint32_t heads = p.heads, kv_heads = p.kv_heads;
-    const int slot = ticket / heads - int(p.queries.count);
-    const Sequence queries = slot < 0 ? p.queries[ticket / heads] : p.queries.locate(slot, kRows).sequence;
+    const int slot = tile_index / heads - int(p.queries.count);
+    const Sequence queries = slot < 0 ? p.queries[tile_index / heads] : p.queries.locate(slot, kRows).sequence;
     const Sequence keys = p.keys[queries.index];
     const uint32_t row_tiles = ceil_div(queries.length, kRows);
-    const uint32_t own = ticket % heads + (slot < 0 ? 0 : 1 + slot - p.queries.first_slot(queries, kRows)) * heads;
+    const uint32_t own = tile_index % heads + (slot < 0 ? 0 : 1 + slot - p.queries.first_slot(queries, kRows)) * heads;
     if (own >= row_tiles * heads) return {};
     const uint32_t cached_heads = min(max(uint32_t(p.cached_keys) / max(keys.length, 1), 1u), kv_heads);
     const TileOrder order{nullptr, row_tiles, row_tiles * heads, cached_heads * (heads / kv_heads)};
@@ -139,13 +139,13 @@ struct WgmmaAttention {
             p.keys.stored_slot(keys, kKeys)};
   }
 
-  __device__ int draw(uint32_t done) const { return uniform(threadIdx.x == 0 ? p.order.next_ticket(done) : 0); }
+  __device__ int draw(uint32_t done) const { return uniform(threadIdx.x == 0 ? p.order.next_tile_index(done) : 0); }
 
-  // The first work from `ticket` on that is not left to the exact kernel. With a guard, tickets come from a counter.
-  __device__ Work find(int ticket, uint32_t done) const {
+  // The first work from `tile_index` on that is not left to the exact kernel. With a guard, tiles come from a counter.
+  __device__ Work find(int tile_index, uint32_t done) const {
 #pragma unroll 1
-    for (; ticket < p.order.tickets(); ticket = draw(done)) {
-      Work work = !kFp8 || !p.queries.offsets ? dense_work(ticket) : packed_work(ticket).agreed();
+    for (; tile_index < p.order.tile_count(); tile_index = draw(done)) {
+      Work work = !kFp8 || !p.queries.offsets ? dense_work(tile_index) : packed_work(tile_index).agreed();
       if (!is_guarded()) {
         // No steps would end the kernel.
         work.steps = max(work.steps, 1);
@@ -156,8 +156,8 @@ struct WgmmaAttention {
     return {};
   }
 
-  __device__ Work announce(int ticket, uint32_t done) const {
-    const Work work = find(ticket, done);
+  __device__ Work announce(int tile_index, uint32_t done) const {
+    const Work work = find(tile_index, done);
     if (work.steps > 0) {
       const int bytes = p.q_columns * (p.q_dtype == Dtype::kInt8 ? 1 : 2);
 #pragma unroll 1
@@ -168,10 +168,10 @@ struct WgmmaAttention {
       __syncwarp();
     }
     const WorkPosition place{done % 2, done / 2 % 2};
-    work_ring().wait_freed(place);
+    work_pipeline().wait_empty(place);
     if (elected()) {
       slot(place) = work;
-      work_ring().publish(place);
+      work_pipeline().publish(place);
     }
     return work;
   }
@@ -179,34 +179,34 @@ struct WgmmaAttention {
   __device__ void produce(const CUtensorMap& k_map, const CUtensorMap& v_map) const {
     uint32_t done = 0;
     Position use;
-    for (Work next = announce(uniform(p.guard.verdicts.all_exact()) ? p.order.tickets() : blockIdx.x, 0);
+    for (Work next = announce(uniform(p.guard.verdicts.all_exact()) ? p.order.tile_count() : blockIdx.x, 0);
          next.steps > 0;) {
       const int sequence = p.keys.offsets ? 0 : next.sequence, head = kv_head(next.head);
       const int first = next.first_step, verdict = is_guarded() ? verdict_of(p, next.sequence, next.head) : 0;
-      int end = first + next.steps, turn = max(end - kLookahead, first);
+      int end = first + next.steps, announce_at = max(end - kLookahead, first);
 #pragma unroll 1
       for (int step = first; step < end; ++step, use = use.following()) {
-        const bool flagged = is_guarded() && step < turn && step % kPollSteps == kPollSteps - 1 &&
+        const bool flagged = is_guarded() && step < announce_at && step % kPollSteps == kPollSteps - 1 &&
                              uniform(p.guard.verdicts.is_exact(verdict));
-        if (flagged) turn = step, end = step + 1;
-        ring().wait_freed(use);
+        if (flagged) announce_at = step, end = step + 1;
+        pipeline().wait_empty(use);
         if (threadIdx.x < kScaleLanes) {
           const char* source = p.k_scale.at(sequence, p.per_thread ? kScaleLanes * step + threadIdx.x : step, head);
           copy_word_async(base + kScalesAt + use.stage * kScalesBytes + 4 * threadIdx.x, source);
-          ring().publish_copies(use);
+          pipeline().publish_copies(use);
         }
         if (elected()) {
           if (kFp8) step_count(use) = end - first;
-          ring().expect(use, kStageBytes);
-          load_box(stage(use), k_map, sequence, step * kKeys, head, 0, ring().filled(use));
+          pipeline().expect(use, kStageBytes);
+          load_box(stage(use), k_map, sequence, step * kKeys, head, 0, pipeline().full(use));
           const uint32_t v = stage(use) + kTileBytes;
-          if (kFp8) load_box(v, v_map, sequence, 0, head, step * kKeys, ring().filled(use));
+          if (kFp8) load_box(v, v_map, sequence, 0, head, step * kKeys, pipeline().full(use));
 #pragma unroll
           for (int panel = 0; !kFp8 && panel < kHeadDim / 64; ++panel) {
-            load_box(v + panel * kPanelBytes, v_map, sequence, step * kKeys, head, 128 * panel, ring().filled(use));
+            load_box(v + panel * kPanelBytes, v_map, sequence, step * kKeys, head, 128 * panel, pipeline().full(use));
           }
         }
-        if (step == turn) {
+        if (step == announce_at) {
           ++done;
           next = announce(draw(done), done);
         }
@@ -225,7 +225,7 @@ struct WgmmaAttention {
     asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory");
   }
 
-  __device__ void score(uint32_t (&scores)[kKeys / 2], int warp, uint32_t tiles) const {
+  __device__ void gemm_qk(uint32_t (&scores)[kKeys / 2], int warp, uint32_t tiles) const {
     const uint32_t q = wgmma::locate(base) + warp / 4 * (64 * kHeadDim / 16);
     wgmma::fence();
     wgmma::square_e5m2(scores, wgmma::describe_repeated(base + kBiasAt));
@@ -237,7 +237,7 @@ struct WgmmaAttention {
     wgmma::commit();
   }
 
-  __device__ void gather(float (&output)[kHeadDim / 2], const uint32_t* weights, uint32_t tiles, bool add) const {
+  __device__ void gemm_pv(float (&output)[kHeadDim / 2], const uint32_t* weights, uint32_t tiles, bool add) const {
     wgmma::fence();
 #pragma unroll
     for (int i = 0; i < kKeys / (kFp8 ? 32 : 16); ++i) {
@@ -266,9 +266,9 @@ struct WgmmaAttention {
   __device__ void skip(int step, int steps, Position& position) const {
 #pragma unroll 1
     for (; step < steps; ++step, position = position.following()) {
-      ring().wait_filled(position);
+      pipeline().wait_full(position);
       if (kFp8) steps = uniform(step_count(position));
-      ring().free(position);
+      pipeline().release(position);
     }
   }
 
@@ -294,16 +294,16 @@ struct WgmmaAttention {
     const auto end_step = [&](bool exists) {
       wgmma::wait<0>();
       wgmma::pin(output);
-      if (exists) ring().free(used);
+      if (exists) pipeline().release(used);
     };
-    ring().wait_filled(position);
+    pipeline().wait_full(position);
     __builtin_assume(own_steps > 0);
 #pragma unroll 1
     for (int step = 0; step < own_steps; ++step) {
       const int key = step * kKeys;
       uint32_t bits[kKeys / 2];
       const float k_scale = load_shared(own_scales + position.stage * kScalesBytes);
-      score(bits, warp, tiles(position));
+      gemm_qk(bits, warp, tiles(position));
       auto line = softmax.line(q.scale, k_scale);
       kIssuesEarly ? end_step(step > 0) : wgmma::wait<0>();
       wgmma::pin(bits);
@@ -314,16 +314,16 @@ struct WgmmaAttention {
       for (int i = 0; i < kKeys / 2; ++i) scores[i] = __uint_as_float(bits[i]);
       const auto limit = [&](int half) { return key_limit(p, rows.row(half), keys) - key; };
       softmax.settle(p, scores, line, step >= unmasked_steps, limit, output);
-      softmax.weigh(scores, line, weights);
+      softmax.softmax_step(scores, line, weights);
       wgmma::pin(weights);
-      wgmma::pin(softmax.total);
+      wgmma::pin(softmax.row_sum);
       wgmma::pin(output);
 
-      gather(output, weights, tiles(position), (kFp8 ? key & (flush_keys - 1) : key) != 0);
+      gemm_pv(output, weights, tiles(position), (kFp8 ? key & (flush_keys - 1) : key) != 0);
       if (kFp8) steps = uniform(step_count(position)), own_steps = min(own_steps, steps);
       used = position;
       position = used.following();
-      if (step + 1 < own_steps) ring().wait_filled(position);
+      if (step + 1 < own_steps) pipeline().wait_full(position);
       if (!kIssuesEarly) end_step(true);
       // Here the scores' registers are free, and no branch parts the row sums from the exponentials that hide them.
       if (kFp8 && ((key + kKeys) & (flush_keys - 1)) == 0 && step + 1 < own_steps) {
@@ -339,9 +339,9 @@ struct WgmmaAttention {
   __device__ void consume(int warp) const {
     Position position;
     for (WorkPosition place;; place = place.following()) {
-      work_ring().wait_filled(place);
+      work_pipeline().wait_full(place);
       const Work work = Work(slot(place)).agreed();
-      work_ring().free(place);
+      work_pipeline().release(place);
       if (work.steps == 0) return;
       const int row = work.row + warp / 4 * 64, own_steps = steps(row, min(row + 64, work.end), work.keys);
       own_steps > 0 ? attend(work, warp, own_steps, position) : skip(0, work.steps, position);
@@ -360,7 +360,7 @@ __global__ __launch_bounds__(Kernel::kThreads, 1) void sage_attention_wgmma(cons
   const uint32_t base = uniform(shared_address(aligned_memory));
   const Kernel kernel{p.attention, static_cast<char*>(__cvta_shared_to_generic(base)), base};
   kernel.initialize();
-  take_turn();
+  pdl_wait_and_trigger();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Kernel::kProducerRegisters));

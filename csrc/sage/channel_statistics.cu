@@ -44,20 +44,20 @@ struct Params {
 };
 
 // Called by a whole block, whose threads each bring their channel's summary.
-__device__ void finish(const Summary& own, const Job& job, int64_t slice, const Params& p) {
+__device__ void finish(const Summary& own, const Job& job, int64_t batch_head, const Params& p) {
   __shared__ float warps[32], least_energy;
   const int head_dim = p.extent.head_dim, channel = threadIdx.x;
   const bool small = job.scale && fabsf(own.mean) <= p.small_mean * fmaxf(own.high, -own.low);
   float centre = job.mean && !small && channel < head_dim ? own.mean : 0.0f;
   if (job.rounds_mean) centre = unpack(pack(centre, 0.0f, job.input.dtype), job.input.dtype).x;
   if (job.energy) {
-    if (channel == head_dim) job.energy[slice] = {own.mean, least_energy = own.low};
+    if (channel == head_dim) job.energy[batch_head] = {own.mean, least_energy = own.low};
     const float taken = across_block(centre * centre, 0.0f, warps, Sum());
     // A row near zero, such as a sink's, would come back with the rounding error of the mean.
     if (least_energy < 0.5f * taken) centre = 0.0f;
   }
   if (channel >= head_dim) return;
-  const int64_t index = slice * head_dim + channel;
+  const int64_t index = batch_head * head_dim + channel;
   if (job.mean) job.mean[index] = centre;
   if (job.scale) job.scale[index] = channel_scale(max_or_nan(own.high - centre, centre - own.low), p.limit);
 }
@@ -94,7 +94,7 @@ template <int kHeadDim, Dtype kDtype>
 __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __grid_constant__ Params p) {
   using Block = RowBlock<kHeadDim>;
   __shared__ Summary summaries[Block::kRowsAtOnce][kHeadDim + 1];
-  take_turn();
+  pdl_wait_and_trigger();
   const Job& job = p.jobs[blockIdx.y];
   const Block block(p.extent, kChunk);
   const int length = block.sequence.length, begin = block.tile * kChunk;
@@ -147,7 +147,7 @@ __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __
 }
 
 __global__ void combine_chunks(const __grid_constant__ Params p) {
-  take_turn();
+  pdl_wait_and_trigger();
   const Job& job = p.jobs[blockIdx.y];
   const int heads = p.extent.heads, channels = p.extent.head_dim + 1;
   const Sequence sequence = p.extent.tokens[blockIdx.x / heads];

@@ -27,7 +27,7 @@ __host__ __device__ Extent with_padding(const Params& p) {
 template <int kHeadDim>
 __global__ __launch_bounds__(kQuantizeThreads, 4) void to_float16(const __grid_constant__ Params p) {
   using Block = RowBlock<kHeadDim>;
-  take_turn();
+  pdl_wait_and_trigger();
   const Block block(p.extent, kQuantizedRows);
   const int first = block.tile * kQuantizedRows;
   if (first >= block.sequence.length || p.verdicts.all_exact()) return;
@@ -65,7 +65,7 @@ __global__ __launch_bounds__(kQuantizeThreads, 4) void transpose(const __grid_co
     return &tile[position][chunk ^ (position / kPerLane % 4 * 2 + position % 2)];
   };
 
-  take_turn();
+  pdl_wait_and_trigger();
   const bool packed = p.extent.tokens.offsets;
   Block block(with_padding(p), kQuantizedRows);
   if (!packed) block.sequence.length = p.extent.tokens.length;

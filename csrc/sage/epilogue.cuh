@@ -35,10 +35,10 @@ __device__ void finish(const AttentionParams& p, const Rows& rows, const Softmax
                        float (&output)[kCount]) {
   constexpr int kHeadDim = 2 * kCount;
   const OutputWatch watch(p, rows);
-  float total[2];
+  float row_sum[2];
 #pragma unroll
-  for (int half = 0; half < 2; ++half) total[half] = across_lanes<1, 4>(softmax.total[half], Sum());
-  const float inverse[] = {__fdividef(1.0f, total[0]), __fdividef(1.0f, total[1])};
+  for (int half = 0; half < 2; ++half) row_sum[half] = across_lanes<1, 4>(softmax.row_sum[half], Sum());
+  const float inverse[] = {__fdividef(1.0f, row_sum[0]), __fdividef(1.0f, row_sum[1])};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) output[i] *= inverse[i / 2 % 2];
 
@@ -68,7 +68,7 @@ __device__ void finish(const AttentionParams& p, const Rows& rows, const Softmax
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = rows.row(half);
-    float lse = (__log2f(total[half]) - softmax.shift[half]) * p.lse_unit;
+    float lse = (__log2f(row_sum[half]) - softmax.shift[half]) * p.lse_unit;
     if (p.k_mean) lse += smoothed_away<kHeadDim>(p, rows, row) * (p.scale_log2 * p.lse_unit);
     if (Rows::quad_lane() == 0 && row < rows.sequence.length) {
       p.lse[(rows.sequence.index * p.heads + rows.head) * p.queries.length + row] = lse;

@@ -23,7 +23,7 @@ __global__ __launch_bounds__(kQuantizeThreads, 4) void quantize_int8(const __gri
   using Block = RowBlock<kHeadDim>;
   __shared__ uint32_t largest[kQuantizedRows / 2];
   __shared__ float inverses[kQuantizedRows / 2];
-  take_turn();
+  pdl_wait_and_trigger();
   const Block block(p.extent, kQuantizedRows);
   const int first = block.tile * kQuantizedRows;
   if (first >= block.sequence.length) return;

@@ -27,7 +27,7 @@ __global__ __launch_bounds__(kQuantizeThreads,
   __shared__ uint4 negated_mean[kHeadDim / 8];
   __shared__ float largest[kWarps][4];
   __shared__ float2 sizes[kWarps];
-  take_turn();
+  pdl_wait_and_trigger();
   if (blockIdx.x == 0 && threadIdx.x < 2 && p.zeroed[threadIdx.x]) *p.zeroed[threadIdx.x] = 0;
   // Backwards, since the rows that the statistics read last are still in L2.
   const uint32_t number = gridDim.x - 1 - blockIdx.x;

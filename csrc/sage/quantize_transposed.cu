@@ -25,9 +25,9 @@ struct Params {
 template <Dtype kDtype, bool kCentred>
 __global__ __launch_bounds__(kMaxThreads) void quantize_transposed(const __grid_constant__ Params p) {
   __shared__ float sums[32], magnitudes[32];
-  const uint32_t head_dim = p.extent.head_dim, heads = p.extent.heads, slice = blockIdx.x / head_dim;
-  const uint4* source = p.input.view.at<uint4>(slice / heads, blockIdx.x % head_dim, slice % heads);
-  uint4* target = p.output.at<uint4>(slice / heads, blockIdx.x % head_dim, slice % heads);
+  const uint32_t head_dim = p.extent.head_dim, heads = p.extent.heads, batch_head = blockIdx.x / head_dim;
+  const uint4* source = p.input.view.at<uint4>(batch_head / heads, blockIdx.x % head_dim, batch_head % heads);
+  uint4* target = p.output.at<uint4>(batch_head / heads, blockIdx.x % head_dim, batch_head % heads);
   const int tokens = p.extent.tokens.length, groups = p.padded_tokens / 16;
 
   const auto load = [&](int group, uint32_t (&pairs)[8]) {

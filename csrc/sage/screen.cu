@@ -38,11 +38,11 @@ __device__ OutputFloors output_floors(const AttentionParams& p, const Rows& rows
 
 template <int kHeadDim>
 __global__ __launch_bounds__(32 * kWarps) void screen(const __grid_constant__ AttentionParams p) {
-  take_turn();
+  pdl_wait_and_trigger();
   const uint32_t heads = p.heads, shared_heads = p.guard.shared_heads, warp = threadIdx.x / 32;
-  const uint32_t slice = blockIdx.x * shared_heads + warp % shared_heads;
-  const Sequence queries = p.queries[slice / heads], keys = p.keys[queries.index];
-  const int head = slice % heads, kv_head = head / (heads / uint32_t(p.kv_heads));
+  const uint32_t batch_head = blockIdx.x * shared_heads + warp % shared_heads;
+  const Sequence queries = p.queries[batch_head / heads], keys = p.keys[queries.index];
+  const int head = batch_head % heads, kv_head = head / (heads / uint32_t(p.kv_heads));
   const Rows rows{queries, head, kv_head, int(queries.length / kWarps * warp) & -16};
 
   Query<kHeadDim> q;

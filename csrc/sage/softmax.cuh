@@ -25,7 +25,7 @@ struct Softmax {
 
   float shift[2] = {INFINITY, INFINITY};  // a weight is exp2(score + shift)
   float least_shift[2] = {INFINITY, INFINITY};
-  float total[2] = {};  // this lane's part of the row sum
+  float row_sum[2] = {};  // this lane's part of the row sum
 
   // What turns a tile's biased scores into its weights' exponents. It needs no score, so it is found under the product.
   struct Line {
@@ -93,7 +93,7 @@ struct Softmax {
       decay[half] = fast_exp2(next - shift[half]);
       shift[half] = next;
       least_shift[half] = fminf(least_shift[half], next);
-      total[half] *= decay[half];
+      row_sum[half] *= decay[half];
       line.offset[half] = fmaf(-bias, line.factor[half], next);
     }
 #pragma unroll
@@ -102,7 +102,8 @@ struct Softmax {
 
   // Turns settled scores into the A operand of P·V. For e4m3, V's permuted layout matches the order of the accumulator.
   template <int kCount>
-  __device__ void weigh(const float (&scores)[kCount], const Line& line, uint32_t (&operand)[kCount / (kFp8 ? 4 : 2)]) {
+  __device__ void softmax_step(const float (&scores)[kCount], const Line& line,
+                               uint32_t (&operand)[kCount / (kFp8 ? 4 : 2)]) {
 #pragma unroll
     for (int first = 0; first < kCount; first += 8) {
       float weights[8];
@@ -113,7 +114,7 @@ struct Softmax {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float* row = weights + 2 * half;
-        total[half] += (row[0] + row[1]) + (row[4] + row[5]);
+        row_sum[half] += (row[0] + row[1]) + (row[4] + row[5]);
         if constexpr (kFp8) {
           operand[first / 4 + half] = pack_e4m3(row[0], row[1], row[4], row[5]);
         } else {

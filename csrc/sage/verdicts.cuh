@@ -1,4 +1,4 @@
-// Which heads are left to the exact kernel, which reads this too: see `Works` in cute_kernels/ragged/works.py.
+// Which heads are left to the exact kernel, which reads this too: see `TileList` in cute_kernels/ragged/tile_list.py.
 #pragma once
 
 #include <cstdint>

@@ -14,10 +14,10 @@ from ..common.visibility import Visibility
 from ..ragged.arguments import View
 
 BOOL_MASK = -1
-RECORD_BYTES = 16
+ROW_STATS_BYTES = 16
 
 
-class Record(NamedTuple):
+class RowStats(NamedTuple):
     """What the kernel for Q finds out about a query, and leaves for the kernel for K and V."""
 
     origin: Float32  # the lse, or infinity if the query sees nothing
@@ -34,7 +34,7 @@ class Run(NamedTuple):
 
 
 class Side(NamedTuple):
-    """All queries, or all keys. A slot holds one tile of them, or nothing."""
+    """Describes all the queries, or all the keys. A slot holds one tile of them, or nothing."""
 
     offsets: Int64  # their address, or 0 if all sequences are alike
     rows: Int64  # of each sequence; with offsets, of all
@@ -91,8 +91,8 @@ class Backward(NamedTuple):
     grad_v: View
     lse: View
     grad_lse: Int64  # laid out like the lse, or 0
-    records: Int64  # likewise
-    alarm: Int64  # the address of a word that says whether scores are too large for the fused kernel, or 0
+    row_stats: Int64  # likewise
+    large_lse: Int64  # the address of a word that says whether scores are too large for the fused kernel, or 0
     queries: Side
     keys: Side
     sequences: Int64
@@ -113,15 +113,15 @@ class Backward(NamedTuple):
     scale: Float32
     softcap: Float32
 
-    def alarmed(self) -> Boolean:
-        return load_if(self.alarm != 0, self.alarm, Int32(0))[0] != 0
+    def has_large_lse(self) -> Boolean:
+        return load_if(self.large_lse != 0, self.large_lse, Int32(0))[0] != 0
 
     def middle(self, queries: Run, keys: Run) -> Int32:
         """The key that the first query is aligned with."""
         return select(self.top_left != 0, Int32(0), keys.length - queries.length)
 
     def visibility(self, queries: Run, keys: Run, by_keys: bool) -> Visibility:
-        """With `by_keys`, its rows are the keys and its columns the queries."""
+        """With `by_keys`, the result's rows are the keys and its columns are the queries."""
         middle = self.middle(queries, keys)
         diagonal = cutlass.min(middle + Int32(self.right), keys.length)
         lowest = cutlass.max(middle - Int32(self.left), -queries.length)
@@ -130,5 +130,5 @@ class Backward(NamedTuple):
         return Visibility(queries.length, keys.length, diagonal, lowest)
 
     def row_index(self, sequence: Int32, head: Int32, query: Int32) -> Int64:
-        """In the lse."""
+        """Return the query's index in the lse."""
         return self.lse.rows().at(sequence, query, head, 1) - self.lse.address

@@ -32,8 +32,8 @@ from ..common.output import PackedStore, normalize
 from ..common.visibility import Visibility
 from ..instances import BackwardInstance
 from ..ragged.arguments import View
-from .arguments import RECORD_BYTES, Backward, Record, Run
-from .records import Query, read_record, weight
+from .arguments import ROW_STATS_BYTES, Backward, RowStats, Run
+from .row_stats import Query, read_row_stats, weight
 from .scores import ScoreTile
 
 
@@ -71,13 +71,13 @@ class Block:
     keys: Run
 
     @staticmethod
-    def locate(config: BackwardInstance, args: Backward, gradients: str, ticket: Int32) -> "Block":
+    def locate(config: BackwardInstance, args: Backward, gradients: str, tile_index: Int32) -> "Block":
         """Under a causal mask the last queries and the first keys take longest, so they go first."""
         side = args.keys
         if gradients == "q":
-            side, ticket = args.queries, Block.count(args, gradients) - 1 - ticket
-        head = divide(ticket, Int32(side.slots))
-        return Block.in_slot(config, args, gradients, head, ticket - head * Int32(side.slots))
+            side, tile_index = args.queries, Block.count(args, gradients) - 1 - tile_index
+        head = divide(tile_index, Int32(side.slots))
+        return Block.in_slot(config, args, gradients, head, tile_index - head * Int32(side.slots))
 
     @staticmethod
     def in_slot(config: BackwardInstance, args: Backward, gradients: str, head: Int32, slot: Int32) -> "Block":
@@ -132,10 +132,10 @@ class Block:
         count = (end - first) * group if self.by_keys else end - first
         return Steps(count, Step(head, first * self.step_rows), end * self.step_rows)
 
-    def record_of(self, step: Step, index: Int32) -> tuple[Int64, Boolean]:
-        """The address of a streamed query's record, and whether it has one."""
+    def stats_of(self, step: Step, index: Int32) -> tuple[Int64, Boolean]:
+        """Return the address of a streamed query's `RowStats`, and whether it has any."""
         row = self.args.row_index(self.sequence, step.head, self.queries.first + step.row + index)
-        return self.args.records + RECORD_BYTES * row, step.row + index < self.queries.length
+        return self.args.row_stats + ROW_STATS_BYTES * row, step.row + index < self.queries.length
 
     def _tensors(self, of_keys: bool) -> Tensors:
         args = self.args
@@ -149,44 +149,44 @@ class Band:
     block: Block
     row: Int32
     sums: list[cute.Tensor]  # one for each of the block's gradients
-    records: list[Record]  # of its rows, if those are queries
-    totals: cute.Tensor  # likewise: this thread's part of their weights
+    row_stats: list[RowStats]  # of its rows, if those are queries
+    row_sums: cute.Tensor  # likewise: this thread's part of their weights
 
     @staticmethod
     def open(block: Block, row: Int32) -> "Band":
-        config, totals = block.config, cute.make_rmem_tensor(ROWS, Float32)
+        config, row_sums = block.config, cute.make_rmem_tensor(ROWS, Float32)
         queries = [] if block.by_keys else _queries(block, row)
-        records = [query.open(element_type(config.dtype), config.head_dim) for query in queries]
+        row_stats = [query.open(element_type(config.dtype), config.head_dim) for query in queries]
         sums = [make_accumulator(config.head_dim) for _ in block.gradients]
-        for each in (*sums, totals):
+        for each in (*sums, row_sums):
             each.fill(0.0)
-        return Band(block, row, sums, records, totals)
+        return Band(block, row, sums, row_stats, row_sums)
 
     @cute.jit
-    def differentiate(self, step: Step, scores: cute.Tensor, grads: cute.Tensor, records: Int32) -> None:
-        """S and dP become P and dS. Streamed queries have their records at `records`, and zeros past the end."""
+    def differentiate(self, step: Step, scores: cute.Tensor, grads: cute.Tensor, row_stats: Int32) -> None:
+        """S and dP become P and dS. Streamed queries have their statistics at `row_stats`, and zeros past the end."""
         if cutlass.const_expr(not self.block.config.general):
-            self._differentiate(step, by_rows(scores), by_rows(grads), records, False)
+            self._differentiate(step, by_rows(scores), by_rows(grads), row_stats, False)
         elif ScoreTile.has_options(self.block.args):
-            self._differentiate(step, by_rows(scores), by_rows(grads), records, True)
+            self._differentiate(step, by_rows(scores), by_rows(grads), row_stats, True)
         else:
-            self._differentiate(step, by_rows(scores), by_rows(grads), records, False)
+            self._differentiate(step, by_rows(scores), by_rows(grads), row_stats, False)
 
     def factors(self, scores: cute.Tensor, grads: cute.Tensor) -> list[tuple[cute.Tensor, cute.Tensor, int]]:
-        """For each sum: itself, its left factor, and which of the streamed tensors is its right one."""
+        """List each accumulator, its left operand, and the index of the streamed tensor that is its right one."""
         return [
-            (total, as_factor(self.block.config, scores if name == "v" else grads), int(name == "v"))
-            for name, total in zip(self.block.gradients, self.sums, strict=True)
+            (acc, as_factor(self.block.config, scores if name == "v" else grads), int(name == "v"))
+            for name, acc in zip(self.block.gradients, self.sums, strict=True)
         ]
 
     def store(self, policy: Policy = None) -> None:
         block, args, factors = self.block, self.block.args, [Float32(1.0)] * ROWS
         if not block.by_keys:
             queries = _queries(block, self.row)
-            factors = [query.close(self.records[row], self.totals[row]).factor for row, query in enumerate(queries)]
-        for name, total in zip(block.gradients, self.sums, strict=True):
-            scaled = [factor * (args.dropout.boost if name == "v" else args.scale) for factor in factors]
-            packed = normalize(by_rows(total), scaled, element_type(block.config.dtype))
+            factors = [query.close(self.row_stats[row], self.row_sums[row]).factor for row, query in enumerate(queries)]
+        for name, acc in zip(block.gradients, self.sums, strict=True):
+            scaled = [factor * (args.dropout.keep_scale if name == "v" else args.scale) for factor in factors]
+            packed = normalize(by_rows(acc), scaled, element_type(block.config.dtype))
             self._store_rows(packed, getattr(args, f"grad_{name}"), policy)
 
     def _store_rows(self, packed: cute.Tensor, view: View, policy: Policy) -> None:
@@ -198,20 +198,20 @@ class Band:
             lane.store_row(packed, row, address + Int64(lane.column * ELEMENT_BYTES), limit, policy)
 
     def _differentiate(
-        self, step: Step, scores: cute.Tensor, grads: cute.Tensor, records: Int32, options: bool
+        self, step: Step, scores: cute.Tensor, grads: cute.Tensor, row_stats: Int32, options: bool
     ) -> None:
         block = self.block
         head, middle = step.head if block.by_keys else block.head, block.args.middle(block.queries, block.keys)
         tile = ScoreTile(block.args, block.by_keys, block.visibility, block.sequence, head, middle, self.row, step.row)
         if not options:
             tile.finish(scores, None)
-            self._weigh(scores, grads, records)
+            self._recompute_softmax(scores, grads, row_stats)
             return
         derivatives = by_rows(make_accumulator(block.step_rows))
         derivatives.fill(1.0)
         tile.finish(scores, derivatives)
         kept = tile.drop(grads)
-        self._weigh(scores, grads, records)
+        self._recompute_softmax(scores, grads, row_stats)
         if "v" in block.gradients:
             tile.drop_again(scores, kept)
         if "k" in block.gradients:
@@ -219,17 +219,19 @@ class Band:
         for index in range(cute.size(grads)):
             grads[index] *= derivatives[index]
 
-    def _weigh(self, scores: cute.Tensor, grads: cute.Tensor, records: Int32) -> None:
-        by_keys, own = self.block.by_keys, records + first_column() * RECORD_BYTES
+    def _recompute_softmax(self, scores: cute.Tensor, grads: cute.Tensor, row_stats: Int32) -> None:
+        by_keys, own = self.block.by_keys, row_stats + first_column() * ROW_STATS_BYTES
         for column in range(cute.size(scores, [1])):
-            by_row = [read_record(own + column_offset(column) * RECORD_BYTES)] * ROWS if by_keys else self.records
-            for row, record in enumerate(by_row):
-                share = weight(scores[row, column], record.origin)
+            by_row = (
+                [read_row_stats(own + column_offset(column) * ROW_STATS_BYTES)] * ROWS if by_keys else self.row_stats
+            )
+            for row, stats in enumerate(by_row):
+                share = weight(scores[row, column], stats.origin)
                 if by_keys:
-                    share *= record.factor
+                    share *= stats.factor
                 else:
-                    self.totals[row] += share
-                scores[row, column], grads[row, column] = share, share * (grads[row, column] - record.delta)
+                    self.row_sums[row] += share
+                scores[row, column], grads[row, column] = share, share * (grads[row, column] - stats.delta)
 
 
 def as_factor(config: BackwardInstance, values: cute.Tensor) -> cute.Tensor:

@@ -63,7 +63,7 @@ class ScoreTile:
     @cute.jit
     def drop_again(self, weights: cute.Tensor, kept: Int32) -> None:
         if self.args.dropout.seed != 0:
-            self._drop(weights, kept, boost=False)
+            self._drop(weights, kept, keep_scale=False)
 
     @cute.jit
     def add_to_mask_gradient(self, gradients: cute.Tensor) -> None:
@@ -82,9 +82,9 @@ class ScoreTile:
                 kept |= Int32(dropout.keeps(state, number + lengths if self.by_keys else number - lengths)) << bit
         return kept
 
-    def _drop(self, values: cute.Tensor, kept: Int32, boost: bool = True) -> None:
+    def _drop(self, values: cute.Tensor, kept: Int32, keep_scale: bool = True) -> None:
         for bit in range(cute.size(values)):
-            value = values[bit] * self.args.dropout.boost if boost else values[bit]
+            value = values[bit] * self.args.dropout.keep_scale if keep_scale else values[bit]
             values[bit] = select((kept >> bit) & 1 != 0, value, Float32(0.0))
 
     def _scale(self, scores: cute.Tensor) -> None:

@@ -4,7 +4,7 @@ Warps
     Each of four computes 16 of the block's rows, and all of them copy.
 
 Shared memory, at most 99 KB
-    the two owned tiles | two stages of each streamed tile | two stages of the streamed queries' records
+    the two owned tiles | two stages of each streamed tile | two stages of the streamed queries' `RowStats`
 
 Barriers: one of the whole block in each step. This step's stage has landed, and the other is free.
 """
@@ -23,7 +23,7 @@ from ..common.tiles import Shared, TileLayout, shared_base, shared_total
 from ..instances import Sm80Backward
 from ..sm80 import mma
 from ..sm80.forward import Copier
-from .arguments import RECORD_BYTES, Backward
+from .arguments import ROW_STATS_BYTES, Backward
 from .block import Band, Block, Step, Tensors
 
 STAGES = 2
@@ -38,21 +38,21 @@ def _layouts(config: Sm80Backward, gradients: str) -> list[TileLayout]:
 
 
 def _regions(config: Sm80Backward, gradients: str) -> list[int]:
-    return [*(x.bytes for x in _layouts(config, gradients)), STAGES * config.step_rows(gradients) * RECORD_BYTES]
+    return [*(x.bytes for x in _layouts(config, gradients)), STAGES * config.step_rows(gradients) * ROW_STATS_BYTES]
 
 
 @dataclass(frozen=True)
 class Loop:
     block: Block
     tiles: tuple[Shared, ...]  # the owned, and then the streamed
-    records: Int32
+    row_stats: Int32
     warp_row: Int32  # in the block
 
     @staticmethod
     def of(block: Block, config: Sm80Backward) -> "Loop":
-        *addresses, records = accumulate(_regions(config, block.gradients)[:-1], initial=shared_base())
+        *addresses, row_stats = accumulate(_regions(config, block.gradients)[:-1], initial=shared_base())
         tiles = tuple(Shared(*pair) for pair in zip(_layouts(config, block.gradients), addresses, strict=True))
-        return Loop(block, tiles, records, cute.arch.make_warp_uniform(cute.arch.warp_idx()) * WARP_ROWS)
+        return Loop(block, tiles, row_stats, cute.arch.make_warp_uniform(cute.arch.warp_idx()) * WARP_ROWS)
 
     @cute.jit
     def run(self) -> None:
@@ -80,28 +80,28 @@ class Loop:
     def _staged(self, stage: Int32) -> tuple[Shared, ...]:
         return tuple(replace(x, address=x.address + stage * x.layout.stage_bytes) for x in self.tiles[2:])
 
-    def _records(self, stage: Int32) -> Int32:
-        return self.records + stage * (self.block.step_rows * RECORD_BYTES)
+    def _row_stats(self, stage: Int32) -> Int32:
+        return self.row_stats + stage * (self.block.step_rows * ROW_STATS_BYTES)
 
     def _stream(self, step: Step, stage: Int32) -> None:
         block, thread = self.block, cute.arch.thread_idx()[0]
         self._copy(self._staged(stage), block.streamed, *step)
         if block.by_keys:
-            address, present = block.record_of(step, thread)
-            size = select(present, Int32(RECORD_BYTES), Int32(0))
-            copy_async(self._records(stage) + thread * RECORD_BYTES, address, size, thread < block.step_rows)
+            address, present = block.stats_of(step, thread)
+            size = select(present, Int32(ROW_STATS_BYTES), Int32(0))
+            copy_async(self._row_stats(stage) + thread * ROW_STATS_BYTES, address, size, thread < block.step_rows)
 
     def _compute(self, band: Band, step: Step, stage: Int32) -> None:
         scores, grads = (make_accumulator(self.block.step_rows) for _ in range(2))
         streamed = self._staged(stage)
-        mma.product([scores], [self.tiles[0].from_row(self.warp_row)], streamed[0])
+        mma.gemm([scores], [self.tiles[0].from_row(self.warp_row)], streamed[0])
         if self.block.gradients == "v":
             grads.fill(0.0)
         else:
-            mma.product([grads], [self.tiles[1].from_row(self.warp_row)], streamed[1])
-        band.differentiate(step, scores, grads, self._records(stage))
-        for total, left, right in band.factors(scores, grads):
-            mma.product([total], [left], replace(streamed[right], transposed=True), accumulate=True)
+            mma.gemm([grads], [self.tiles[1].from_row(self.warp_row)], streamed[1])
+        band.differentiate(step, scores, grads, self._row_stats(stage))
+        for acc, left, right in band.factors(scores, grads):
+            mma.gemm([acc], [left], replace(streamed[right], transposed=True), accumulate=True)
 
 
 @cute.kernel
@@ -109,9 +109,9 @@ def attention_backward_mma(
     config: cutlass.Constexpr[Sm80Backward], gradients: cutlass.Constexpr[str], args: Backward
 ) -> None:
     follow_previous_kernel(config.arch)
-    count = select((args.alarm == 0) | args.alarmed(), Block.count(args, gradients), Int32(0))
-    for ticket in cutlass.range(cute.arch.block_idx()[0], count, cute.arch.grid_dim()[0], unroll=1):
-        block = Block.locate(config, args, gradients, ticket)
+    count = select((args.large_lse == 0) | args.has_large_lse(), Block.count(args, gradients), Int32(0))
+    for tile_index in cutlass.range(cute.arch.block_idx()[0], count, cute.arch.grid_dim()[0], unroll=1):
+        block = Block.locate(config, args, gradients, tile_index)
         if block.has_rows:
             Loop.of(block, config).run()
         cute.arch.sync_threads()
@@ -123,7 +123,7 @@ def launch(config: cutlass.Constexpr[Sm80Backward], args: Backward, stream: cuda
         gradients = config.kernels[index]
         count = Block.count(args, gradients)
         attention_backward_mma(config, gradients, args).launch(
-            grid=(select(args.alarm != 0, cutlass.min(count, STANDBY_BLOCKS), count), 1, 1),
+            grid=(select(args.large_lse != 0, cutlass.min(count, STANDBY_BLOCKS), count), 1, 1),
             block=(THREADS, 1, 1),
             smem=shared_total(config, _regions(config, gradients)),
             min_blocks_per_mp=2,

@@ -1,13 +1,13 @@
 """The backward pass on wgmma. `block.py` has the arithmetic.
 
 Warps
-    Warpgroup 0 gives up its registers. Its first warp loads the tiles by TMA, and its second the records.
+    Warpgroup 0 gives up its registers. Its first warp loads the tiles by TMA, and its second the `RowStats`.
     Warpgroups 1 and 2 compute 64 rows each. They run freely, so one's weights are made under the other's products.
 
 Shared memory
-    each warpgroup's two owned tiles | stages of each streamed tile | stages of the streamed queries' records | barriers
+    each warpgroup's two owned tiles | stages of each streamed tile | stages of the queries' `RowStats` | barriers
 
-Barriers: a `Ring` for the owned tiles, which is filled once, and one for the stages.
+Barriers: a `Pipeline` for the owned tiles, which is filled once, and one for the stages.
 """
 
 from dataclasses import dataclass, replace
@@ -26,8 +26,8 @@ from ..instances import WARPGROUP_ROWS, Sm90Backward
 from ..sm90 import wgmma
 from ..sm90.forward import REGISTERS
 from ..sm90.forward_memory import WARPS_PER_GROUP
-from ..sm90.ring import Ring
-from .arguments import RECORD_BYTES, Backward
+from ..sm90.pipeline import Pipeline
+from .arguments import ROW_STATS_BYTES, Backward
 from .block import Band, Block, Step
 from .copies import Maps, describe_all, load_tiles
 
@@ -50,59 +50,61 @@ def _layouts(config: Sm90Backward, gradients: str) -> list[TileLayout]:
 
 def _regions(config: Sm90Backward, gradients: str) -> list[int]:
     layouts = _layouts(config, gradients)
-    records = layouts[2].stages * layouts[2].rows * RECORD_BYTES * (gradients != "q")
-    return [*(x.bytes for x in layouts), records, Ring.bytes(1), Ring.bytes(layouts[2].stages)]
+    row_stats = layouts[2].stages * layouts[2].rows * ROW_STATS_BYTES * (gradients != "q")
+    return [*(x.bytes for x in layouts), row_stats, Pipeline.bytes(1), Pipeline.bytes(layouts[2].stages)]
 
 
 @dataclass(frozen=True)
 class Loop:
     block: Block
     tiles: tuple[Shared, ...]  # the owned, and then the streamed
-    records: Int32
-    owned_ring: Ring
-    ring: Ring
+    row_stats: Int32
+    owned_pipeline: Pipeline
+    pipeline: Pipeline
 
     @staticmethod
     def of(block: Block, config: Sm90Backward) -> "Loop":
         layouts = _layouts(config, block.gradients)
-        *addresses, records, owned, ring = accumulate(_regions(config, block.gradients)[:-1], initial=shared_base())
+        *addresses, row_stats, owned, pipeline = accumulate(
+            _regions(config, block.gradients)[:-1], initial=shared_base()
+        )
         tiles = tuple(Shared(*pair) for pair in zip(layouts, addresses, strict=True))
-        return Loop(block, tiles, records, Ring(owned, 1), Ring(ring, layouts[2].stages))
+        return Loop(block, tiles, row_stats, Pipeline(owned, 1), Pipeline(pipeline, layouts[2].stages))
 
     def initialize(self) -> None:
-        self.owned_ring.initialize(1)
-        self.ring.initialize(WARPGROUPS * WARPS_PER_GROUP, 1 + self.block.by_keys)
+        self.owned_pipeline.initialize(1)
+        self.pipeline.initialize(WARPGROUPS * WARPS_PER_GROUP, 1 + self.block.by_keys)
 
     @cute.jit
     def produce(self, maps: Maps) -> None:
         block = self.block
         steps = block.steps()
         step, count = steps.first, _owned_count(block.gradients)
-        self.owned_ring.expect(Uint32(0), count * self.tiles[0].layout.bytes)
+        self.owned_pipeline.expect(Uint32(0), count * self.tiles[0].layout.bytes)
         for index in cutlass.range_constexpr(WARPGROUPS):
             place = Step(block.owned_head, block.row + index * WARPGROUP_ROWS)
-            load_tiles(block, maps[:count], self.tiles[:count], block.owned, place, index, self.owned_ring.filled(0))
+            load_tiles(block, maps[:count], self.tiles[:count], block.owned, place, index, self.owned_pipeline.full(0))
         for done in cutlass.range(steps.count, unroll=1):
             use = Uint32(done)
-            self.ring.wait_freed(use)
-            self.ring.expect(use, 2 * self.tiles[2].layout.stage_bytes)
+            self.pipeline.wait_empty(use)
+            self.pipeline.expect(use, 2 * self.tiles[2].layout.stage_bytes)
             load_tiles(
-                block, maps[2:], self.tiles[2:], block.streamed, step, self.ring.stage(use), self.ring.filled(use)
+                block, maps[2:], self.tiles[2:], block.streamed, step, self.pipeline.stage(use), self.pipeline.full(use)
             )
             step = steps.after(step, block.step_rows)
 
     @cute.jit
-    def load_records(self) -> None:
+    def load_row_stats(self) -> None:
         steps = self.block.steps()
         step = steps.first
         for done in cutlass.range(steps.count, unroll=1):
             use = Uint32(done)
-            self.ring.wait_freed(use)
+            self.pipeline.wait_empty(use)
             for first in cutlass.range(0, self.block.step_rows, 64, unroll=1):
-                self._copy_records(step, first, use)
+                self._copy_row_stats(step, first, use)
             cute.arch.sync_warp()
             with cute.arch.elect_one():
-                self.ring.publish(use)
+                self.pipeline.publish(use)
             step = steps.after(step, self.block.step_rows)
 
     @cute.jit
@@ -111,40 +113,40 @@ class Loop:
         steps = block.steps()
         step = steps.first
         band = Band.open(block, block.row + warp * WARP_ROWS)
-        self.owned_ring.wait_filled(Uint32(0))
+        self.owned_pipeline.wait_full(Uint32(0))
         for done in cutlass.range(steps.count, unroll=1):
             self._compute(band, step, warp >> 2, Uint32(done))
             step = steps.after(step, block.step_rows)
         band.store()
 
-    def _records(self, use: Uint32) -> Int32:
-        return self.records + self.ring.stage(use) * (self.block.step_rows * RECORD_BYTES)
+    def _row_stats(self, use: Uint32) -> Int32:
+        return self.row_stats + self.pipeline.stage(use) * (self.block.step_rows * ROW_STATS_BYTES)
 
-    def _copy_records(self, step: Step, first: Int32, use: Uint32) -> None:
-        """Up to 64."""
+    def _copy_row_stats(self, step: Step, first: Int32, use: Uint32) -> None:
+        """Copy the statistics of up to 64 queries, from `first` on, into shared memory."""
         rows, own = min(self.block.step_rows, 64), first + cute.arch.lane_idx()
-        places = {done: self.block.record_of(step, own + done) for done in range(0, rows, 32)}
+        places = {done: self.block.stats_of(step, own + done) for done in range(0, rows, 32)}
         loaded = {done: load_if(present, address, Int32(0), 4) for done, (address, present) in places.items()}
         for done, words in loaded.items():
             inside = own < rows - done if rows - done < 32 else None
-            store("shared", self._records(use) + (own + done) * RECORD_BYTES, words, inside)
+            store("shared", self._row_stats(use) + (own + done) * ROW_STATS_BYTES, words, inside)
 
     def _compute(self, band: Band, step: Step, warpgroup: Int32, use: Uint32) -> None:
         scores, grads = (make_accumulator(self.block.step_rows) for _ in range(2))
-        tiles, stage = self.tiles, self.ring.stage(use)
-        self.ring.wait_filled(use)
-        wgmma.product(scores, tiles[0], tiles[2], a_stage=warpgroup, b_stage=stage, wait=False)
+        tiles, stage = self.tiles, self.pipeline.stage(use)
+        self.pipeline.wait_full(use)
+        wgmma.gemm(scores, tiles[0], tiles[2], a_stage=warpgroup, b_stage=stage, wait=False)
         if self.block.gradients == "v":
             grads.fill(0.0)
         else:
-            wgmma.product(grads, tiles[1], tiles[3], a_stage=warpgroup, b_stage=stage, wait=False)
-        wgmma.wait_for_products()
-        band.differentiate(step, scores, grads, self._records(use))
-        for total, left, right in band.factors(scores, grads):
+            wgmma.gemm(grads, tiles[1], tiles[3], a_stage=warpgroup, b_stage=stage, wait=False)
+        wgmma.wait_for_gemms()
+        band.differentiate(step, scores, grads, self._row_stats(use))
+        for acc, left, right in band.factors(scores, grads):
             streamed = replace(tiles[2 + right], transposed=True)
-            wgmma.product(total, left, streamed, b_stage=stage, accumulate=True, wait=False)
-        wgmma.wait_for_products()
-        self.ring.free(use)
+            wgmma.gemm(acc, left, streamed, b_stage=stage, accumulate=True, wait=False)
+        wgmma.wait_for_gemms()
+        self.pipeline.release(use)
 
 
 @cute.kernel
@@ -174,7 +176,7 @@ def attention_backward(
                 loop.produce(maps)
         if cutlass.const_expr(gradients != "q"):
             if loop.block.has_rows & (warp == 1):
-                loop.load_records()
+                loop.load_row_stats()
     else:
         cute.arch.setmaxregister_increase(REGISTERS[WARPGROUPS][1])
         if loop.block.has_rows:

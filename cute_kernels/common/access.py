@@ -55,13 +55,13 @@ def load_shared(address: Int32, kind: type[cutlass.Numeric]) -> cutlass.Numeric:
 
 
 def load_shared_vector(address: Int32, kind: type[cutlass.Numeric]) -> list[cutlass.Numeric]:
-    """Four 32-bit values."""
+    """Load four 32-bit values."""
     instruction = "ld.shared.v4.b32 {{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];"
     return list(cute.arch.inline_ptx(instruction, write_only_types=[kind] * 4, read_only_args=[address]))
 
 
 def eviction_policy(turn: str) -> Int64:
-    """For lines that leave L2 "first", or in their "normal" turn."""
+    """Make a cache policy for lines that leave L2 "first", or in their "normal" turn."""
     instruction = f"createpolicy.fractional.L2::evict_{turn}.b64 {{$w0}};"
     return cute.arch.inline_ptx(instruction, write_only_types=[Int64], has_side_effects=False)
 
@@ -83,7 +83,7 @@ def store(
     when: Boolean | None = None,
     policy: Policy = None,
 ) -> None:
-    """One, two or four 32-bit values, to "global" or "shared" memory."""
+    """Store one, two or four 32-bit values in "global" or "shared" memory."""
     sources = ", ".join(f"{{$r{index + 1}}}" for index in range(len(values)))
     vector = f".v{len(values)}" * (len(values) > 1)
     access_memory(f"st.{space}HINT{vector}.b32 [{{$r0}}], {{{sources}}}", [address, *values], when, policy)
@@ -105,7 +105,7 @@ def wait_for_copies() -> None:
 
 
 def follow_previous_kernel(arch: str) -> None:
-    """Must come before a kernel that starts early touches global memory. The next one may then start too."""
+    """With programmatic dependent launch, this must precede any use of global memory. The next may then start."""
     if arch != "8.0":
         cute.arch.inline_ptx("griddepcontrol.wait;")
         cute.arch.inline_ptx("griddepcontrol.launch_dependents;")

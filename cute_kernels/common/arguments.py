@@ -30,4 +30,4 @@ class Forward(NamedTuple):
     dropout: Dropout  # but not in float32
     # And only float32 kernels read these.
     splits: Int32  # of the keys
-    scratch: Int64  # for `images`
+    scratch: Int64  # for `presplit`

@@ -6,7 +6,7 @@ from cutlass import Int32, Int64, Uint32, Uint64
 
 
 class Divisor(NamedTuple):
-    """Divides by multiplying. `divisor` in torch-ext/attention/ragged/arguments.py makes the fields."""
+    """Divides by multiplying. `divisor` in torch-ext/attention/exact/arguments.py makes the fields."""
 
     value: Int64
     multiplier: Int64  # 0 makes every quotient 0

@@ -25,11 +25,11 @@ def _mix(state: Uint32, number: Int32) -> Uint32:
 class Dropout(NamedTuple):
     seed: Int64  # the address of 64 bits, or 0 for no dropout
     threshold: Int64  # the least hash that is kept
-    boost_bits: Int64  # of a float32: 1 / (1 - p)
+    keep_scale_bits: Int64  # of a float32: 1 / (1 - p)
 
     @property
-    def boost(self) -> Float32:
-        return Int32(self.boost_bits).bitcast(Float32)
+    def keep_scale(self) -> Float32:
+        return Int32(self.keep_scale_bits).bitcast(Float32)
 
     def states(self, sequence: Int32, head: Int32, queries: Sequence[Int32]) -> list[Uint32]:
         low, high = (_mix(_mix(Uint32(x), sequence), head) for x in load_if(self.seed != 0, self.seed, Int32(0), 2))

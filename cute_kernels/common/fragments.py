@@ -24,7 +24,7 @@ def element_type(name: str) -> Dtype:
 
 
 def make_accumulator(columns: int) -> cute.Tensor:
-    """One thread's share of a float32 result that is `columns` wide."""
+    """Make one thread's share of a float32 result that is `columns` wide."""
     return cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
 
 

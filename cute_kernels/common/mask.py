@@ -73,7 +73,7 @@ class Mask(NamedTuple):
 
 
 def buffer_bytes(tile_keys: int) -> int:
-    """Of one warp."""
+    """Return the bytes of one warp's buffer."""
     return WARP_ROWS * (4 * tile_keys + CHUNK)
 
 
@@ -159,7 +159,7 @@ class WarpMask:
 
     @cute.jit
     def _gather(self, first_key: Int32, begin: Int32, keys: Int32, size: Int32) -> None:
-        """Element by element. Two lanes take a row."""
+        """Copy the mask element by element. Two lanes take a row."""
         lane = _lane_at(first_key)
         source, place = self._source(lane & 15, first_key), self._place(lane & 15, first_key)
         for done in cutlass.range(begin, keys, 2 * GATHERED_AT_ONCE, unroll=1):

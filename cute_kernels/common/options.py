@@ -51,7 +51,7 @@ class KeyTiles:
 
 @dataclass(frozen=True)
 class Alibi:
-    """For each of a thread's rows, the slope and the key from which distances count."""
+    """Holds, for each of a thread's rows, the slope and the key from which distances count."""
 
     used: cutlass.Boolean
     slopes: tuple[Float32, ...]
@@ -72,7 +72,7 @@ class Alibi:
 
 @dataclass(frozen=True)
 class Options:
-    """For a warp's 16 rows."""
+    """Applies the options to a warp's 16 rows."""
 
     args: Forward
     mask: WarpMask
@@ -149,9 +149,9 @@ def inverse_of_cap(cap: Float32) -> Float32:
     return cute.arch.rcp_approx(select(cap > 1.0, cap * 0.25, cap)) * select(cap > 1.0, Float32(0.25), Float32(1.0))
 
 
-def boosted(config: ForwardInstance, args: Forward, factors: list[Float32]) -> list[Float32]:
+def rescaled(config: ForwardInstance, args: Forward, factors: list[Float32]) -> list[Float32]:
     """The output's factors, making up for the weights that were dropped."""
-    return [factor * args.dropout.boost for factor in factors] if config.general else factors
+    return [factor * args.dropout.keep_scale for factor in factors] if config.general else factors
 
 
 def sink_of(args: Forward, head: Int32) -> Float32:

@@ -33,27 +33,27 @@ def exp(exponent: Float32) -> Float32:
     return _exp2(exponent * LOG2_E)
 
 
-def origin_for(top: Float32) -> Float32:
+def origin_for(row_max: Float32) -> Float32:
     """What to subtract from a row's scores. Before its first key the top is -inf, which cannot be taken from itself."""
-    return select(top == -math.inf, Float32(0.0), top)
+    return select(row_max == -math.inf, Float32(0.0), row_max)
 
 
 class Closed(NamedTuple):
     """A finished row, with its sink."""
 
     factor: Float32  # normalises the output; 0 if the row saw no key
-    top: Float32
-    total: Float32  # of exp(score - top)
+    row_max: Float32
+    row_sum: Float32  # of exp(score - top)
 
     @staticmethod
-    def of(reference: Float32, total: Float32, sink: Float32) -> "Closed":
-        top = cute.arch.fmax(reference, sink)
-        share = exp(reference - origin_for(top))
-        whole = total * share + exp(sink - origin_for(top))
-        return Closed(select(whole == 0.0, Float32(0.0), share / whole), top, whole)
+    def of(reference: Float32, row_sum: Float32, sink: Float32) -> "Closed":
+        row_max = cute.arch.fmax(reference, sink)
+        share = exp(reference - origin_for(row_max))
+        whole = row_sum * share + exp(sink - origin_for(row_max))
+        return Closed(select(whole == 0.0, Float32(0.0), share / whole), row_max, whole)
 
     def lse(self) -> Float32:
-        return self.top + cute.math.log2(self.total, fastmath=True) * math.log(2)
+        return self.row_max + cute.math.log2(self.row_sum, fastmath=True) * math.log(2)
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,12 @@ class Softmax:
     scale_log2: Float32  # scale * log2(e), never zero
     reference: cute.Tensor  # times the sign of the scale
     shift: cute.Tensor  # -reference * |scale_log2|, or infinity to fail the next check
-    total: cute.Tensor  # this thread's part of the row sum
+    row_sum: cute.Tensor  # this thread's part of the row sum
 
     @staticmethod
     def create(dtype: Dtype, scale_log2: Float32) -> "Softmax":
-        reference, shift, total = (cute.make_rmem_tensor(ROWS, Float32) for _ in range(3))
-        return Softmax(dtype, scale_log2, reference, shift, total)
+        reference, shift, row_sum = (cute.make_rmem_tensor(ROWS, Float32) for _ in range(3))
+        return Softmax(dtype, scale_log2, reference, shift, row_sum)
 
     def hidden_score(self) -> Float32:
         """The score that gets weight 0."""
@@ -81,12 +81,12 @@ class Softmax:
         sampled = columns[-SAMPLED_COLUMNS:] if from_end else columns[:SAMPLED_COLUMNS]
         for row in range(ROWS):
             self._set_reference(row, self._maximum(scores, row, sampled))
-            self.total[row] = Float32(0.0)
+            self.row_sum[row] = Float32(0.0)
 
     @cute.jit
-    def weigh(self, scores: cute.Tensor, weights: cute.Tensor, output: cute.Tensor | None) -> None:
+    def softmax_step(self, scores: cute.Tensor, weights: cute.Tensor, output: cute.Tensor | None) -> None:
         """Turn a tile of scores into weights, and keep `output` on the same footing as them."""
-        upper, lower = self._weigh_fused(scores, weights, 0), self._weigh_fused(scores, weights, 1)
+        upper, lower = self._exp_fused(scores, weights, 0), self._exp_fused(scores, weights, 1)
         # NaN fails the comparison too.
         if cute.arch.vote_all_sync(upper + lower <= MAX_TILE_SUM[self.dtype]):
             self._keep_reference(upper, lower)
@@ -97,17 +97,19 @@ class Softmax:
         """Each row's normalising factor and natural-log lse: 0 and -inf if it saw no key."""
         factors, lses = [], []
         for row in range(ROWS):
-            total = across_lanes(self.total[row], add)
-            unseen = total == 0.0
-            factors.append(select(unseen, Float32(0.0), cute.arch.rcp_approx(total)))
-            lse = self.reference[row] * self._sign() * scale + cute.math.log2(total, fastmath=True) * math.log(2)
+            row_sum = across_lanes(self.row_sum[row], add)
+            unseen = row_sum == 0.0
+            factors.append(select(unseen, Float32(0.0), cute.arch.rcp_approx(row_sum)))
+            lse = self.reference[row] * self._sign() * scale + cute.math.log2(row_sum, fastmath=True) * math.log(2)
             lses.append(select(unseen, Float32(-math.inf), lse))
         return factors, lses
 
     def close(self, sinks: Sequence[Float32], scale: Float32) -> list[Closed]:
-        """Like `finish`, with one more logit in each row's denominator."""
-        tops = [select(x == -math.inf, x, x * cute.math.abs(scale)) for x in (self.reference[0], self.reference[1])]
-        return [Closed.of(top, across_lanes(self.total[row], add), sinks[row]) for row, top in enumerate(tops)]
+        """Finish the rows, with one more logit in each one's denominator."""
+        maxima = [select(x == -math.inf, x, x * cute.math.abs(scale)) for x in (self.reference[0], self.reference[1])]
+        return [
+            Closed.of(row_max, across_lanes(self.row_sum[row], add), sinks[row]) for row, row_max in enumerate(maxima)
+        ]
 
     def finish_beside(self, sink: Float32, scale: Float32) -> tuple[list[Float32], list[Float32]]:
         rows = self.close([sink] * ROWS, scale)
@@ -126,7 +128,7 @@ class Softmax:
         self.reference[row] = reference
         self.shift[row] = select(cute.math.abs(shift) <= MAX_FUSED_SHIFT, shift, Float32(math.inf))
 
-    def _weigh_fused(self, scores: cute.Tensor, weights: cute.Tensor, row: int) -> Float32:
+    def _exp_fused(self, scores: cute.Tensor, weights: cute.Tensor, row: int) -> Float32:
         values = [
             _exp2(cute.math.fma(scores[row, column], self.scale_log2, self.shift[row]))
             for column in range(cute.size(scores, [1]))
@@ -140,7 +142,7 @@ class Softmax:
 
     def _keep_reference(self, *sums: Float32) -> None:
         for row, tile_sum in enumerate(sums):
-            self.total[row] += tile_sum
+            self.row_sum[row] += tile_sum
 
     def _move_reference(self, scores: cute.Tensor, weights: cute.Tensor, output: cute.Tensor | None) -> None:
         columns = cute.size(scores, [1])
@@ -152,7 +154,7 @@ class Softmax:
             origin = select(reference == -math.inf, Float32(0.0), -reference)
             values = [_exp2(cute.math.fma(scores[row, column], sign, origin) * magnitude) for column in range(columns)]
             factor = _exp2((previous + origin) * magnitude)
-            self.total[row] = self.total[row] * factor + self._round_and_sum(values, weights, row)
+            self.row_sum[row] = self.row_sum[row] * factor + self._round_and_sum(values, weights, row)
             if output is not None:
                 for column in range(cute.size(output, [1])):
                     output[row, column] *= factor

@@ -1,7 +1,7 @@
 """Merging the splits of the keys, in a fixed order.
 
 A thread takes four columns of a row, and a few splits; lanes that differ in their high bits take the other splits.
-Each split brings its output, its top score and its total weight relative to that. An lse in their place would round
+Each split brings its output, its largest score and its total weight relative to that. An lse in their place would round
 the weights.
 """
 
@@ -19,7 +19,7 @@ Split = tuple[Float32, Float32, list[Float32]]
 
 
 def make_state() -> cute.Tensor:
-    """Four columns' sums, their total weight, and the row's top score."""
+    """Four columns' sums, their total weight, and the row's largest score."""
     state = cute.make_rmem_tensor(6, Float32)
     state.fill(0.0)
     state[5] = Float32(-math.inf)
@@ -33,17 +33,19 @@ def _across_splits(value: Float32, combine: Reduction, column_lanes: Int32) -> F
 
 
 def merge(state: cute.Tensor, splits: list[Split], column_lanes: Int32) -> None:
-    top = _across_splits(fold([state[5], *(top for top, _, _ in splits)], cute.arch.fmax), cute.arch.fmax, column_lanes)
-    origin = origin_for(top)
+    row_max = _across_splits(
+        fold([state[5], *(row_max for row_max, _, _ in splits)], cute.arch.fmax), cute.arch.fmax, column_lanes
+    )
+    origin = origin_for(row_max)
     decay = exp(state[5] - origin)
-    weights = [total * exp(own - origin) for own, total, _ in splits]
+    weights = [row_sum * exp(own - origin) for own, row_sum, _ in splits]
     for column in range(4):
         terms = [weight * values[column] for weight, (_, _, values) in zip(weights, splits, strict=True)]
         state[column] = state[column] * decay + fold(terms, add)
-    state[4], state[5] = state[4] * decay + fold(weights, add), top
+    state[4], state[5] = state[4] * decay + fold(weights, add), row_max
 
 
 def finish(state: cute.Tensor, column_lanes: Int32) -> tuple[list[Float32], Float32]:
-    *sums, total = (_across_splits(state[index], add, column_lanes) for index in range(5))
-    closed = Closed.of(state[5], total, Float32(-math.inf))
+    *sums, row_sum = (_across_splits(state[index], add, column_lanes) for index in range(5))
+    closed = Closed.of(state[5], row_sum, Float32(-math.inf))
     return [value * closed.factor for value in sums], closed.lse()

@@ -51,14 +51,14 @@ class TileLayout:
         return self.stages * self.stage_bytes
 
     def offset(self, row: Int32, byte: Int32, column: int = 0) -> Int32:
-        """Of the place `byte` bytes past `column` in a row. The two have no set bit in common."""
+        """Locate the place `byte` bytes past `column` in a row. The two must have no set bit in common."""
         panel, column = divmod(column, self.panel_columns)
         start = row * self.swizzle_bytes + byte
         swizzled = start ^ ((start >> 3) & (self.swizzle_bytes - 16))
         return (swizzled ^ (column * ELEMENT_BYTES)) + panel * self.panel_bytes
 
     def matrix_offset(self, row: Int32 | int, block: int) -> Int32:
-        """Where this lane points ldmatrix or stmatrix for the 16x16 values at `row` and column 16*`block`."""
+        """Locate this lane's address for ldmatrix or stmatrix of the 16x16 values at `row` and column 16*`block`."""
         lane = cute.arch.lane_idx()
         return self.offset(row + (lane & 15), (lane >> 4) * 16, 16 * block)
 
@@ -81,7 +81,7 @@ class Shared:
         return self.layout.rows if self.transposed else self.layout.columns
 
     def from_row(self, row: Int32 | int) -> "Shared":
-        """For ldmatrix; `row` is a multiple of 8."""
+        """Return the tile from `row` on, for ldmatrix. `row` is a multiple of 8."""
         return Shared(self.layout, self.address + row * self.layout.swizzle_bytes, self.transposed)
 
 

@@ -23,7 +23,7 @@ from ..common.tiles import Operand, Shared, TileLayout, shared_base, shared_tota
 from ..instances import WARPGROUP_ROWS, Float32Forward
 from ..sm80 import mma
 from ..sm90 import wgmma
-from ..sm90.ring import Ring
+from ..sm90.pipeline import Pipeline
 from .pairs import FLOAT_BYTES, TOP_EXPONENT, PairedTile
 from .softmax import ExactSoftmax, split_weights
 
@@ -40,16 +40,16 @@ def _layouts(config: Float32Forward) -> list[TileLayout]:
 
 
 def _region_sizes(config: Float32Forward) -> list[int]:
-    """With stages, K and V take turns in one ring, which lies where K does."""
+    """With stages, K and V take turns in one pipeline, which lies where K does."""
     q, k, v = (2 * layout.bytes for layout in _layouts(config))
     k_tiles, v_tiles = (config.stages, 0) if config.stages else (1, 1)
     sizes = [FLOAT_BYTES * rows for rows in (config.tile_rows, k_tiles * config.tile_keys, v_tiles * config.tile_keys)]
     masks = config.masked * config.tile_rows // WARP_ROWS * buffer_bytes(config.tile_keys)
-    return [config.warpgroups * q, k_tiles * k, v_tiles * v, *sizes, masks, Ring.bytes(config.stages)]
+    return [config.warpgroups * q, k_tiles * k, v_tiles * v, *sizes, masks, Pipeline.bytes(config.stages)]
 
 
 def opaque(value: Int32) -> Int32:
-    """Of a value that the whole warp shares."""
+    """Hide from the compiler where a value came from. The whole warp must share the value."""
     return cute.arch.shuffle_sync(value, 0)
 
 
@@ -82,7 +82,7 @@ class Block:
     q: PairedTile  # this warpgroup's
     k: PairedTile
     v: PairedTile
-    ring: Ring
+    pipeline: Pipeline
     options: Options
 
     @staticmethod
@@ -96,7 +96,7 @@ class Block:
         kv_head = Int32(Uint32(head) // Uint32(args.group_size))
         thread, warp = cute.arch.thread_idx()[0], cute.arch.make_warp_uniform(cute.arch.warp_idx())
         q_layout, *layouts = _layouts(config)
-        q_at, k_at, v_at, q_sizes, k_sizes, v_sizes, masks, ring, _ = accumulate(
+        q_at, k_at, v_at, q_sizes, k_sizes, v_sizes, masks, pipeline, _ = accumulate(
             _region_sizes(config), initial=shared_base()
         )
         reading = Reading.ONCE if config.streams else Reading.SETTLED
@@ -128,10 +128,12 @@ class Block:
         v = replace(v, marks_rows=True)
         buffer = masks + warp * buffer_bytes(config.tile_keys)
         options = Options.of(config, args, sequence, head, row + warp * WARP_ROWS, buffer)
-        return Block(config, args, sequence, head, row, Int32(0), warp, q, k, v, Ring(ring, config.stages), options)
+        return Block(
+            config, args, sequence, head, row, Int32(0), warp, q, k, v, Pipeline(pipeline, config.stages), options
+        )
 
     def located_again(self) -> "Block":
-        """The same block from values that the compiler cannot reuse, so that it keeps none over the main loop."""
+        """Rebuild the block from values that the compiler cannot reuse, so that it keeps none over the main loop."""
         place = (opaque(x) for x in (self.sequence, self.head, self.row))
         return replace(Block.at(self.config, self.args, *place), split=opaque(self.split))
 
@@ -140,7 +142,7 @@ class Block:
         return self.row + self.warp * WARP_ROWS
 
     def query_sizes(self) -> list[Float32]:
-        """Of this thread's rows."""
+        """Return the sizes of this thread's rows of Q."""
         return [self.q.read_sizes((self.warp & 3) * WARP_ROWS + first_row() + 8 * row, 1)[0] for row in range(ROWS)]
 
     def steps(self) -> Steps:
@@ -174,12 +176,12 @@ class Block:
             for column, size in enumerate(sizes):
                 scores[row, column] *= unit * size
 
-    def weigh(self, scores: cute.Tensor, entry: Int32, following: Int32, softmax: ExactSoftmax) -> list[Float32]:
+    def softmax_step(self, scores: cute.Tensor, entry: Int32, following: Int32, softmax: ExactSoftmax) -> list[Float32]:
         if self.config.masked:
             wait_for_copies()
         self.options.apply(scores, entry)
         self.options.fetch(following)
-        return softmax.weigh(scores)
+        return softmax.softmax_step(scores)
 
     def start_sums(self, weights: cute.Tensor, v: PairedTile) -> tuple[cute.Tensor, list[Float32]]:
         """P·V, and its rows' units."""
@@ -195,21 +197,23 @@ class Block:
 
     def wait(self) -> None:
         if self.config.wgmma:
-            wgmma.wait_for_products()
+            wgmma.wait_for_gemms()
 
     @cute.jit
     def store(self, softmax: ExactSoftmax) -> None:
         """Splits go where `combine` expects them: as more sequences, with their tops and then totals for an lse."""
         args, warp_row = self.args, self.warp_row
         upper, lower = softmax.close([self._sink()] * ROWS)
-        sequences = Int32(Uint32(args.order.slices) // Uint32(args.order.heads))
+        sequences = Int32(Uint32(args.order.batch_heads) // Uint32(args.order.heads))
         sequence = self.split * sequences + self.sequence
         args.results.store_floats(softmax.output, [upper.factor, lower.factor], sequence, self.head, warp_row)
         if args.splits == 1:
             args.results.store_lse([upper.lse(), lower.lse()], sequence, self.head, warp_row)
         else:
-            args.results.store_lse([upper.top, lower.top], sequence, self.head, warp_row)
-            args.results.store_lse([upper.total, lower.total], sequence + args.splits * sequences, self.head, warp_row)
+            args.results.store_lse([upper.row_max, lower.row_max], sequence, self.head, warp_row)
+            args.results.store_lse(
+                [upper.row_sum, lower.row_sum], sequence + args.splits * sequences, self.head, warp_row
+            )
 
     def _sink(self) -> Float32:
         """The first split has it."""
@@ -220,9 +224,9 @@ class Block:
         """The small terms go first, while truncating the sum costs nothing."""
         for index, (left, right) in enumerate(((a[1], b[0]), (a[0], b[1]), (a[0], b[0]))):
             if self.config.wgmma:
-                wgmma.product(accumulator, left, right, accumulate=index > 0, wait=False)
+                wgmma.gemm(accumulator, left, right, accumulate=index > 0, wait=False)
             else:
-                mma.product([accumulator], [left], right, accumulate=index > 0)
+                mma.gemm([accumulator], [left], right, accumulate=index > 0)
 
     def _column_sizes(self, tile: PairedTile) -> list[Float32]:
         return [size for key in range(0, self.config.tile_keys, 8) for size in tile.read_sizes(first_column() + key, 2)]

@@ -17,16 +17,16 @@ PLENTY = 4096  # elements of the output
 
 
 def _load(
-    parts: Int64, tops: Int64, part_bytes: Int64, rows: Int64, first: Int32, splits: Int32, step: Int32
+    parts: Int64, part_stats: Int64, part_bytes: Int64, rows: Int64, first: Int32, splits: Int32, step: Int32
 ) -> list[Split]:
     loaded = []
     for index in range(LOADS_AT_ONCE):
         split = first + index * step
-        present, top = split < splits, tops + Int64(split) * rows * FLOAT_BYTES
+        present, max_at = split < splits, part_stats + Int64(split) * rows * FLOAT_BYTES
         loaded.append(
             (
-                load_if(present, top, Float32(-math.inf), reading=Reading.FRESH)[0],
-                load_if(present, top + Int64(splits) * rows * FLOAT_BYTES, Float32(0.0), reading=Reading.FRESH)[0],
+                load_if(present, max_at, Float32(-math.inf), reading=Reading.FRESH)[0],
+                load_if(present, max_at + Int64(splits) * rows * FLOAT_BYTES, Float32(0.0), reading=Reading.FRESH)[0],
                 load_if(present, parts + Int64(split) * part_bytes, Float32(0.0), 4, reading=Reading.FRESH),
             )
         )
@@ -37,7 +37,7 @@ def _load(
 def attention_combine(
     config: cutlass.Constexpr[Combine],
     parts: Int64,
-    tops: Int64,
+    part_stats: Int64,
     out: Rows,
     lse: Int64,
     splits: Int32,
@@ -61,7 +61,7 @@ def attention_combine(
         cute.arch.inline_ptx("griddepcontrol.wait;")
     split_lanes, own = Int32(32) >> lane_bits, lane >> lane_bits
     for done in cutlass.range(0, splits, split_lanes * LOADS_AT_ONCE, unroll=1):
-        loaded = _load(source, tops + at, Int64(rows) * row_bytes, Int64(rows), done + own, splits, split_lanes)
+        loaded = _load(source, part_stats + at, Int64(rows) * row_bytes, Int64(rows), done + own, splits, split_lanes)
         merge(state, loaded, column_lanes)
     values, own_lse = finish(state, column_lanes)
     writes = (own == 0) & (item // pieces == row)
@@ -73,7 +73,7 @@ def attention_combine(
 def launch(
     config: cutlass.Constexpr[Combine],
     parts: Int64,
-    tops: Int64,
+    part_stats: Int64,
     out: Int64,
     lse: Int64,
     sequence_stride: Int64,
@@ -86,7 +86,7 @@ def launch(
     heads: Int64,
     stream: cuda.CUstream,
 ) -> None:
-    """`parts` is (splits, B, H, Sq, columns), and `tops` is (2, splits, B, H, Sq), with the totals second."""
+    """`parts` is (splits, B, H, Sq, columns), and `part_stats` is (2, splits, B, H, Sq), with the totals second."""
     rows = sequences * heads * queries
     # As many lanes for the splits as it takes to load them all at once.
     lane_bits = Int32(5)
@@ -97,7 +97,7 @@ def launch(
     warps = (Int32(rows * columns // 4) - 1 >> lane_bits) + 1
     target = Rows(out, sequence_stride, row_stride, head_stride, Int32(columns))
     attention_combine(
-        config, parts, tops, target, lse, Int32(splits), Int32(rows), Int32(queries), Int32(heads), lane_bits
+        config, parts, part_stats, target, lse, Int32(splits), Int32(rows), Int32(queries), Int32(heads), lane_bits
     ).launch(
         grid=(Int32((warps + WARPS - 1) // WARPS), 1, 1),
         block=(32 * WARPS, 1, 1),

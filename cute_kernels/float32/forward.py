@@ -6,8 +6,8 @@ In turns, which suits mma.sync and few rows. All warps load and split them, and 
     K is stored and V's buffer is free, so V is split under Q·Kᵀ
     V is stored and K's buffer is free, so the next K is split under P·V
 
-In stages. An earlier kernel has split them (`images`). One thread of a last warpgroup copies K and V alternately
-into one `Ring`. The other warpgroups run freely, so one's softmax runs under another's products.
+In stages. An earlier kernel has split them (`presplit`). One thread of a last warpgroup copies K and V alternately
+into one `Pipeline`. The other warpgroups run freely, so one's softmax runs under another's products.
 
 After either loop, a warp whose rows may have lost precision (`watch`) computes them again (`unsplit`).
 """
@@ -22,7 +22,7 @@ from ..common.fragments import by_rows, make_accumulator
 from ..instances import Float32Forward
 from ..sm90.forward import REGISTERS
 from .block import WARPGROUP_THREADS, Block, shared_bytes
-from .images import first_image, load_image, make_images
+from .presplit import first_presplit_tile, load_presplit_tile, presplit_kv
 from .softmax import ExactSoftmax
 from .unsplit import store_or_redo
 from .watch import Watch
@@ -55,7 +55,7 @@ def take_turns(block: Block) -> None:
         block.k.load(k_values, block.options.first_key(following))
         watch.see_keys(block.k)
         block.end_scores(scores, block.k)
-        decays = block.weigh(scores, entry, following, softmax)
+        decays = block.softmax_step(scores, entry, following, softmax)
 
         _meet(block)
         watch.see_values(block.v, step == steps.begin)
@@ -72,19 +72,21 @@ def take_turns(block: Block) -> None:
 
 @cute.jit
 def _produce(block: Block) -> None:
-    config, steps, ring = block.config, block.steps(), block.ring
-    images = first_image(config, block.args, block.sequence, block.head)
+    config, steps, pipeline = block.config, block.steps(), block.pipeline
+    presplit = first_presplit_tile(config, block.args, block.sequence, block.head)
     cute.arch.inline_ptx("griddepcontrol.wait;")
     for use in cutlass.range(2 * (steps.end - steps.begin), unroll=1):
-        image = images + Int64(2 * steps.tiles.number(steps.begin + (use >> 1)) + (use & 1)) * config.image_bytes
-        ring.wait_freed(Uint32(use))
-        ring.expect(Uint32(use), config.image_bytes)
-        load_image(block.k.in_stage(ring.stage(use)), image, ring.filled(use))
+        presplit_tile = (
+            presplit + Int64(2 * steps.tiles.number(steps.begin + (use >> 1)) + (use & 1)) * config.presplit_bytes
+        )
+        pipeline.wait_empty(Uint32(use))
+        pipeline.expect(Uint32(use), config.presplit_bytes)
+        load_presplit_tile(block.k.in_stage(pipeline.stage(use)), presplit_tile, pipeline.full(use))
 
 
 @cute.jit
 def _consume(block: Block) -> None:
-    q_values, steps, ring = block.load_q(), block.steps(), block.ring
+    q_values, steps, pipeline = block.load_q(), block.steps(), block.pipeline
     entry = steps.entry(steps.begin)
     block.options.fetch(entry)
     block.q.store(q_values)
@@ -94,22 +96,22 @@ def _consume(block: Block) -> None:
 
     for step in cutlass.range(steps.begin, steps.end, unroll=1):
         use, following = 2 * Uint32(step - steps.begin), steps.entry(step + 1)
-        k, v = block.k.in_stage(ring.stage(use)), block.v.in_stage(ring.stage(use + 1))
-        ring.wait_filled(use)
+        k, v = block.k.in_stage(pipeline.stage(use)), block.v.in_stage(pipeline.stage(use + 1))
+        pipeline.wait_full(use)
         scores = block.start_scores(k)
         watch.see_keys(k)
         block.end_scores(scores, k)
         # A bulk copy could overtake the loads of K's sizes. Those of V's are used before its product.
         cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
-        ring.free(use)
-        decays = block.weigh(scores, entry, following, softmax)
+        pipeline.release(use)
+        decays = block.softmax_step(scores, entry, following, softmax)
 
-        ring.wait_filled(use + 1)
+        pipeline.wait_full(use + 1)
         watch.see_values(v, use == 0)
         sums, units = block.start_sums(scores, v)
         block.wait()
-        ring.free(use + 1)
+        pipeline.release(use + 1)
         softmax.accumulate(decays, sums, units)
         entry = following
     store_or_redo(block, softmax, watch)
@@ -124,7 +126,7 @@ def attention_forward_float32(config: cutlass.Constexpr[Float32Forward], args: F
         take_turns(block)
     else:
         if cute.arch.thread_idx()[0] == 0:
-            block.ring.initialize(4 * config.warpgroups)
+            block.pipeline.initialize(4 * config.warpgroups)
         cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
         if block.warp < 4 * config.warpgroups:
@@ -149,6 +151,6 @@ def launch_options(config: Float32Forward, blocks: Int32) -> dict[str, object]:
 
 def start(config: Float32Forward, args: Forward, blocks: Int32, stream: cuda.CUstream) -> None:
     if config.stages:
-        make_images(config, args, stream)
+        presplit_kv(config, args, stream)
     options = launch_options(config, blocks)
     attention_forward_float32(config, args).launch(**options, stream=stream, use_pdl=config.stages > 0)

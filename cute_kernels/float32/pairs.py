@@ -62,7 +62,7 @@ def _marked_size(values: list[Float32], size: Float32, columns: Int32) -> Float3
 
 @dataclass(frozen=True)
 class PairedTile:
-    """Some rows of one head in shared memory: the high parts, the low parts, and apart from them each row's size."""
+    """Holds some rows of one head in shared memory: the high parts, the low parts, and each row's size."""
 
     layout: TileLayout
     address: Int32
@@ -84,7 +84,7 @@ class PairedTile:
         return replace(self, address=self.address + address, sizes=self.sizes + sizes)
 
     def make_registers(self) -> cute.Tensor:
-        """For this thread's share, between `load` and `store`."""
+        """Make the registers that hold this thread's share between `load` and `store`."""
         return cute.make_rmem_tensor(
             (self.layout.columns // ROW_LANES, self.layout.rows // self._rows_at_once), Float32
         )
@@ -130,7 +130,7 @@ class PairedTile:
                     store("shared", target + (part * layout.bytes + skipped * layout.swizzle_bytes), list(words))
 
     def read_sizes(self, first: Int32, count: int) -> list[Float32]:
-        """Of one row, or of two from an even one on."""
+        """Read the size of one row, or of two rows of which the first is even."""
         targets = ", ".join(f"{{$w{index}}}" for index in range(count))
         values = cute.arch.inline_ptx(
             f"ld.shared{'.v2' * (count > 1)}.f32 {{{targets}}}, [{{$r0}}];",

@@ -19,18 +19,18 @@ class ExactSoftmax:
     """A thread's running state for its two rows. Tensors are indexed (row, column)."""
 
     maximum: cute.Tensor
-    total: cute.Tensor  # this thread's part of the row sum
+    row_sum: cute.Tensor  # this thread's part of the row sum
     output: cute.Tensor
 
     @staticmethod
     def create(output: cute.Tensor) -> "ExactSoftmax":
-        maximum, total = (cute.make_rmem_tensor(ROWS, Float32) for _ in range(2))
+        maximum, row_sum = (cute.make_rmem_tensor(ROWS, Float32) for _ in range(2))
         maximum.fill(-math.inf)
-        total.fill(0.0)
+        row_sum.fill(0.0)
         output.fill(0.0)
-        return ExactSoftmax(maximum, total, output)
+        return ExactSoftmax(maximum, row_sum, output)
 
-    def weigh(self, scores: cute.Tensor) -> list[Float32]:
+    def softmax_step(self, scores: cute.Tensor) -> list[Float32]:
         """Turn scores into weights, in place. Returns what each row of the output must shrink by."""
         decays = []
         for row in range(ROWS):
@@ -42,7 +42,7 @@ class ExactSoftmax:
                 scores[row, column] = weight
             decays.append(exp(self.maximum[row] - origin))
             self.maximum[row] = maximum
-            self.total[row] = self.total[row] * decays[row] + fold(weights, add)
+            self.row_sum[row] = self.row_sum[row] * decays[row] + fold(weights, add)
         return decays
 
     def accumulate(self, decays: list[Float32], sums: cute.Tensor, units: list[Float32]) -> None:
@@ -53,7 +53,7 @@ class ExactSoftmax:
                 )
 
     def close(self, sinks: list[Float32]) -> list[Closed]:
-        return [Closed.of(self.maximum[row], across_lanes(self.total[row], add), sinks[row]) for row in range(ROWS)]
+        return [Closed.of(self.maximum[row], across_lanes(self.row_sum[row], add), sinks[row]) for row in range(ROWS)]
 
 
 def split_weights(weights: cute.Tensor, sizes: list[Float32], high: cute.Tensor, low: cute.Tensor) -> list[Float32]:

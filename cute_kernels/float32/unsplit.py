@@ -35,7 +35,7 @@ def _shift(fragment: cute.Tensor) -> None:
 
 
 def _add_products(block: Block, scores: cute.Tensor, first_key: Int32, channel: Int32) -> None:
-    """To the last block of scores, those of four channels."""
+    """Add the products of four channels to the last block of scores."""
     columns, last = block.q.source.columns, cute.size(scores, [1]) - OWN_COLUMNS
     queries = [_load(_locate(block.q, block.warp_row + first_row() + 8 * x), channel, 4, columns) for x in range(ROWS)]
     for column in range(OWN_COLUMNS):
@@ -66,8 +66,8 @@ def _afresh(block: Block) -> Block:
     return block.located_again() if block.config.stages else block
 
 
-def _weigh(block: Block, softmax: ExactSoftmax, scores: cute.Tensor, steps: Steps, step: Int32) -> None:
-    decays = block.weigh(scores, steps.entry(step), steps.entry(step + 1), softmax)
+def _softmax_step(block: Block, softmax: ExactSoftmax, scores: cute.Tensor, steps: Steps, step: Int32) -> None:
+    decays = block.softmax_step(scores, steps.entry(step), steps.entry(step + 1), softmax)
     for row, decay in enumerate(decays):
         for column in range(cute.size(softmax.output, [1])):
             softmax.output[row, column] *= decay
@@ -75,7 +75,7 @@ def _weigh(block: Block, softmax: ExactSoftmax, scores: cute.Tensor, steps: Step
 
 @cute.jit
 def _redo(block: Block) -> None:
-    """One flat loop, since ptxas would give nested ones the registers that the main loop needs.
+    """This is one flat loop, since ptxas would give nested ones the registers that the main loop needs.
 
     For each tile, its turns first go through the blocks of keys and their channels, and then through the keys' values.
     """
@@ -94,7 +94,7 @@ def _redo(block: Block) -> None:
             key, channel = select(more, key, key + BLOCK_COLUMNS), select(more, channel + 4, Int32(0))
         else:
             if key == config.tile_keys:
-                _weigh(block, softmax, scores, steps, step)
+                _softmax_step(block, softmax, scores, steps, step)
             _add_value(_afresh(block), sums, scores, first_key + key - config.tile_keys)
             key += 1
             if key & (BLOCK_COLUMNS - 1) == 0:

@@ -16,7 +16,7 @@ from cutlass import Boolean, Float32, Int32
 from ..common.fragments import across_lanes, select
 from .pairs import SMALLEST_SIZE, PairedTile
 
-HARMLESS_PRODUCT = 2.0**14  # relative to the top score, or to 1
+HARMLESS_PRODUCT = 2.0**14  # relative to the largest score, or to 1
 MARKED_SHARE = 4  # One row in so many is too many.
 
 
@@ -32,8 +32,8 @@ def _count(conditions: list[Boolean]) -> Int32:
 
 def _is_imprecise(sizes: list[Float32], rows: int, first_step: Boolean) -> Boolean:
     """A short last tile could hold one marked row by chance, so that counts only where nothing came before."""
-    marked, filled = _count([x < 0.0 for x in sizes]), _count([cute.math.abs(x) > SMALLEST_SIZE for x in sizes])
-    small_channel = (marked * MARKED_SHARE >= filled) & (first_step | (marked > max(32 // rows, 1)))
+    marked, full = _count([x < 0.0 for x in sizes]), _count([cute.math.abs(x) > SMALLEST_SIZE for x in sizes])
+    small_channel = (marked * MARKED_SHARE >= full) & (first_step | (marked > max(32 // rows, 1)))
     return small_channel | cute.arch.vote_any_sync((sizes[0] == -math.inf) | (sizes[-1] == -math.inf))
 
 
@@ -59,12 +59,12 @@ class Watch:
         if cute.arch.vote_any_sync(sizes[0].bitcast(Int32) | sizes[-1].bitcast(Int32) < 0):
             self._give_up(_is_imprecise(sizes, v.layout.rows, first_step))
 
-    def lost_precision(self, query_sizes: list[Float32], scale: Float32, top_scores: cute.Tensor) -> Boolean:
+    def lost_precision(self, query_sizes: list[Float32], scale: Float32, row_maxes: cute.Tensor) -> Boolean:
         """Whether any of the warp's rows may have."""
         key_size = across_lanes(self.key_size[0], cute.arch.fmax, 32)
         lost = key_size == math.inf
         for row, size in enumerate(query_sizes):
-            limit = HARMLESS_PRODUCT * cute.arch.fmax(cute.math.abs(top_scores[row]), Float32(1.0))
+            limit = HARMLESS_PRODUCT * cute.arch.fmax(cute.math.abs(row_maxes[row]), Float32(1.0))
             lost = lost | (size * key_size * cute.math.abs(scale) > limit)
         return cute.arch.vote_any_sync(lost)
 

@@ -50,7 +50,7 @@ class Rotary(NamedTuple):
     interleaved: Int64
     advancing: Int64  # whether each query has its own position, or all have the first's
 
-    def turn(self, column: Int32, position: Int32, turned: Boolean) -> tuple[Int32, Float32, Float32]:
+    def apply_rotary(self, column: Int32, position: Int32, rotated: Boolean) -> tuple[Int32, Float32, Float32]:
         """The column's partner, its own factor, and the partner's. A position past the tables gives NaN."""
         pairs, interleaved = Int32(self.pairs), self.interleaved != 0
         second = select(interleaved, column & 1, Int32(column >= pairs))
@@ -60,7 +60,7 @@ class Rotary(NamedTuple):
             (Int64(position) * self.pairs + Int64(pair)) * size_of(self.kind),
             position < Int32(self.positions),
         )
-        cos, sin = (load_float(table + offset, self.kind, turned & known) for table in (self.cos, self.sin))
+        cos, sin = (load_float(table + offset, self.kind, rotated & known) for table in (self.cos, self.sin))
         return partner, select(known, cos, Float32(math.nan)), select(second == 0, -sin, sin)
 
 
@@ -88,20 +88,20 @@ def _append(batch: Batch, q: Move, k: Move, v: Move, rotary: Rotary, kind: Int64
     page, place = batch.raw_place(span.slot, position, live & (is_q == Boolean(False)))
     outer, inner = select(is_q, sequence, page), select(is_q, row, place)
     writes = (is_q | (live & batch.holds(page))) & (column < Int32(move.columns))
-    turned = before_v & live & (column < 2 * Int32(rotary.pairs))
-    partner, own_factor, partner_factor = rotary.turn(column, position, turned)
+    rotated = before_v & live & (column < 2 * Int32(rotary.pairs))
+    partner, own_factor, partner_factor = rotary.apply_rotary(column, position, rotated)
 
     heads = [first_head + index for index in range(APPENDED_HEADS)]
     wanted = [writes & (head < Int32(move.heads)) for head in heads]
     loaded = [
         (
             load_float(move.source.at(sequence, row, head, column), kind, present),
-            load_float(move.source.at(sequence, row, head, partner), kind, present & turned),
+            load_float(move.source.at(sequence, row, head, partner), kind, present & rotated),
         )
         for head, present in zip(heads, wanted, strict=True)
     ]
     for head, present, (own, other) in zip(heads, wanted, loaded, strict=True):
-        value = select(turned, own * own_factor + other * partner_factor, own)
+        value = select(rotated, own * own_factor + other * partner_factor, own)
         store_float(move.target.at(outer, inner, head, column), kind, value, present)
 
 

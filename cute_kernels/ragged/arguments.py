@@ -13,7 +13,7 @@ from ..common.fragments import select
 from ..common.mask import Mask
 from ..common.visibility import Visibility
 from .batch import Batch
-from .works import Works
+from .tile_list import TileList
 
 UNUSED: Any = None
 
@@ -35,7 +35,7 @@ class Outputs(NamedTuple):
     out: View
     lse: View  # at address 0 if it is not wanted
     parts: Int64  # the splits' outputs: float32 (parts, heads, columns)
-    tops: Int64  # and their top scores and totals: (parts, heads, 2)
+    part_stats: Int64  # and their largest scores and totals: (parts, heads, 2)
     heads: Int64
 
 
@@ -45,7 +45,7 @@ class Ragged(NamedTuple):
     v: View
     outputs: Outputs
     batch: Batch
-    works: Works
+    tile_list: TileList
     group: Divisor  # query heads for each key head
     sinks: Int64  # address of float32 (H,), or 0
     slopes: Int64  # likewise, (B, H)

@@ -71,7 +71,7 @@ class Batch(NamedTuple):
     page: Divisor
 
     def span(self, sequence: Int32) -> Span:
-        """Without the keys that lie before every query's window."""
+        """Return a sequence's span, without the keys that lie before every query's window."""
         count, total = Int32(self.sequences), Int32(self.queries)
         real, own, extra = sequence < count, cutlass.min(sequence, count - 1), sequence - count
         begin = _entry(self.query_offsets, cutlass.min(sequence, count), Int32(0), real | (extra == AFTER))
@@ -107,7 +107,7 @@ class Batch(NamedTuple):
 
     @cute.jit
     def is_broken(self, span: Span) -> Boolean:
-        """Called by a whole warp, which also checks the span's pages and so brings them into L1."""
+        """A whole warp must call this. It also checks the span's pages, and so brings them into L1."""
         broken = span.broken
         if (self.table != 0) & (span.keys > 0):
             first, last = self.page.quotient(span.first_key), self.page.quotient(span.first_key + span.keys - 1)

@@ -25,7 +25,7 @@ def _by_kind(half: str, full: str) -> str:
 
 
 def load_float(address: Int64, kind: Int64, present: Boolean) -> Float32:
-    """0 if it is not present."""
+    """An element that is not present reads as 0."""
     bits = cute.arch.inline_ptx(
         f"{{ mov.b32 {{$w0}}, 0; {_by_kind('ld.global.u16 {$w0}, [{$r2}]', 'ld.global.u32 {$w0}, [{$r2}]')} }}",
         write_only_types=[Int32],

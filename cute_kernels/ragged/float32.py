@@ -44,9 +44,10 @@ class RaggedBlock(Block):
         return RaggedBlock(**fields)
 
     def located_again(self) -> "RaggedBlock":
-        args, ticket = self.tile.args, opaque(cute.arch.block_idx()[0])
+        args, tile_index = self.tile.args, opaque(cute.arch.block_idx()[0])
         return RaggedBlock.of(
-            self.config, PackedTile.of(self.config, args, ticket, args.works.entry(self.config, args.batch, ticket))
+            self.config,
+            PackedTile.of(self.config, args, tile_index, args.tile_list.entry(self.config, args.batch, tile_index)),
         )
 
     def store(self, softmax: ExactSoftmax) -> None:
@@ -57,10 +58,10 @@ class RaggedBlock(Block):
 @cute.kernel
 def attention_ragged_float32(config: cutlass.Constexpr[Float32Ragged], args: Ragged) -> None:
     follow_previous_kernel(config.arch)
-    ticket = cute.arch.block_idx()[0]
-    entry = args.works.entry(config, args.batch, ticket)
-    if ticket < args.works.tickets(config, args.batch):
-        take_turns(RaggedBlock.of(config, PackedTile.of(config, args, ticket, entry)))
+    tile_index = cute.arch.block_idx()[0]
+    entry = args.tile_list.entry(config, args.batch, tile_index)
+    if tile_index < args.tile_list.tile_count(config, args.batch):
+        take_turns(RaggedBlock.of(config, PackedTile.of(config, args, tile_index, entry)))
 
 
 def start(config: Float32Ragged, args: Ragged, stream: cuda.CUstream) -> None:

@@ -15,7 +15,7 @@ from ..common.splits import LOADS_AT_ONCE, Split, finish, make_state, merge
 from ..instances import Merge
 from .arguments import Outputs
 from .elements import size_of, store_float
-from .works import ENTRY_BYTES
+from .tile_list import ENTRY_BYTES
 
 WARPS = 4
 
@@ -57,10 +57,10 @@ def _load(outputs: Outputs, row: Row, head: Int32, column: Int32, first: Int32, 
     loaded = []
     for split in (first + index * step for index in range(LOADS_AT_ONCE)):
         present, index = split < row.splits, Int64(row.part + split) * outputs.heads + Int64(head)
-        top, total = load_if(present, outputs.tops + 8 * index, Float32(0.0), 2, Reading.FRESH)
+        row_max, row_sum = load_if(present, outputs.part_stats + 8 * index, Float32(0.0), 2, Reading.FRESH)
         address = outputs.parts + 4 * (index * outputs.out.columns + Int64(column))
         values = load_if(present, address, Float32(0.0), 4, Reading.FRESH)
-        loaded.append((select(present, top, Float32(-math.inf)), total, values))
+        loaded.append((select(present, row_max, Float32(-math.inf)), row_sum, values))
     return loaded
 
 

@@ -15,7 +15,7 @@ from ..common.output import PackedStore, normalize, store_float_row
 from ..common.softmax import Closed
 from ..instances import ForwardInstance
 from .arguments import Ragged, View, spoiled
-from .works import Entry, Tile
+from .tile_list import Entry, Tile
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class PackedTile:
     broken: Boolean
 
     @staticmethod
-    def of(config: ForwardInstance, args: Ragged, ticket: Int32, entry: Entry) -> "PackedTile":
-        tile = args.works.tile(config, args.batch, ticket, entry)
+    def of(config: ForwardInstance, args: Ragged, tile_index: Int32, entry: Entry) -> "PackedTile":
+        tile = args.tile_list.tile(config, args.batch, tile_index, entry)
         return PackedTile(config, args, tile, args.batch.is_broken(tile.span))
 
     @property
@@ -108,4 +108,9 @@ class PackedTile:
             address = outputs.parts + 4 * (index * outputs.out.columns + Int64(column))
             limit = self._limit(warp_row, row, column)
             store_float_row(output, row, closed[row].factor, address, limit)
-            store("global", outputs.tops + 8 * index, [closed[row].top, closed[row].total], (column == 0) & (limit > 0))
+            store(
+                "global",
+                outputs.part_stats + 8 * index,
+                [closed[row].row_max, closed[row].row_sum],
+                (column == 0) & (limit > 0),
+            )

@@ -1,4 +1,4 @@
-"""One block lists a batch's tiles, in the form that `Works` reads, and the rows whose splits `merge` must join.
+"""One block lists a batch's tiles, in the form that `TileList` reads, and the rows whose splits `merge` must join.
 
 Sequences of few queries go into the second list, where long ones are split, and the others into the first. In each
 list, sequences are sorted by the top bit of their length, longest first. The order within such a bucket varies from run
@@ -21,7 +21,7 @@ from ..common.fragments import select
 from ..common.tiles import shared_base
 from ..instances import Schedule
 from .batch import EVERYTHING, Batch, Span
-from .works import ENTRY_BYTES
+from .tile_list import ENTRY_BYTES
 
 BUCKETS = 32
 QUERIES, STEPS, PARTS, MERGES, FIRST_BUCKET = 0, 8, 16, 20, 24

@@ -17,7 +17,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32
 from ..common.access import Policy, copy_async, eviction_policy, follow_previous_kernel
 from ..common.divisor import divide
 from ..common.fragments import ELEMENT_BYTES, by_rows, select
-from ..common.options import KeyTiles, boosted
+from ..common.options import KeyTiles, rescaled
 from ..common.tiles import Operand, Shared
 from ..instances import Sm80Ragged
 from ..sm80.forward import Block, launch_options
@@ -115,13 +115,13 @@ class RaggedBlock(Block):
         for step in cutlass.range(tiles.count, unroll=1):
             following, more = tiles.number(step + 1) * self.config.tile_keys, step + 1 < tiles.count
             _wait_for_older_copy()
-            self._score(queries)
+            self._gemm_qk(queries)
             self._refill(self.k, following, more)
             self.options.apply(by_rows(self.bands[0].scores), tiles.entry(step))
-            self._weigh(0, step)
+            self._softmax_step(0, step)
             self.options.drop(self.bands[0].weights, tiles.entry(step))
             _wait_for_older_copy()
-            self._gather()
+            self._gemm_pv()
             self._refill(self.v, following, more)
 
     @cute.jit
@@ -135,7 +135,7 @@ class RaggedBlock(Block):
         tile, scale = self.tile, Float32(1.0) if self.config.general else self.args.scale
         for band in self.bands:
             closed = band.softmax.close(tile.sinks(band.row), scale)
-            factors = boosted(self.config, self.args, [row.factor for row in closed])
+            factors = rescaled(self.config, self.args, [row.factor for row in closed])
             closed = [row._replace(factor=factor) for row, factor in zip(closed, factors, strict=True)]
             tile.store(by_rows(band.output), closed, band.row)
 
@@ -147,7 +147,7 @@ def _wait_for_older_copy() -> None:
 
 def _prefetch(config: Sm80Ragged, args: Ragged, block: Int32) -> None:
     """Memory would be idle while the schedule is made, so each sequence's first keys are brought into L2."""
-    heads, sequences = Int32(args.works.heads), Int32(args.batch.sequences)
+    heads, sequences = Int32(args.tile_list.heads), Int32(args.batch.sequences)
     index = divide(block, heads)
     step = divide(index, sequences)
     span = args.batch.span(index - step * sequences)
@@ -162,17 +162,17 @@ def _prefetch(config: Sm80Ragged, args: Ragged, block: Int32) -> None:
 
 @cute.kernel
 def attention_ragged_mma(config: cutlass.Constexpr[Sm80Ragged], args: Ragged) -> None:
-    ticket = cute.arch.block_idx()[0]
+    tile_index = cute.arch.block_idx()[0]
     if cutlass.const_expr(config.warps == 1 and config.arch != "8.0"):
-        if ticket < Int32(args.early_blocks):
-            _prefetch(config, args, ticket)
+        if tile_index < Int32(args.early_blocks):
+            _prefetch(config, args, tile_index)
     follow_previous_kernel(config.arch)
-    entry = args.works.entry(config, args.batch, ticket)
-    if ticket < args.works.tickets(config, args.batch):
-        tile = PackedTile.of(config, args, ticket, entry)
+    entry = args.tile_list.entry(config, args.batch, tile_index)
+    if tile_index < args.tile_list.tile_count(config, args.batch):
+        tile = PackedTile.of(config, args, tile_index, entry)
         if cutlass.const_expr(config.warps == 1):
             RaggedBlock.of(config, tile).run_alone()
-        elif args.works.wants(config, args.batch, entry, tile.tile):
+        elif args.tile_list.wants(config, args.batch, entry, tile.tile):
             RaggedBlock.of(config, tile).run_together()
 
 

@@ -13,7 +13,7 @@ from cutlass.experimental.cuda import TensorMap
 
 from ..common.access import follow_previous_kernel, store
 from ..common.fragments import ELEMENT_BYTES, ROWS, WARP_ROWS, by_rows, first_column, first_row, select
-from ..common.options import Alibi, Options, boosted, sink_of
+from ..common.options import Alibi, Options, rescaled, sink_of
 from ..common.output import PackedStore, normalize
 from ..common.softmax import Softmax
 from ..common.visibility import Visibility
@@ -48,7 +48,7 @@ class RaggedConsumer(Consumer):
         factors, lses = softmax.finish(scale)
         if (self.args.sinks != 0) | (work.broken != 0):
             factors, lses = softmax.finish_beside(spoiled(sink_of(self.args, work.head), work.broken != 0), scale)
-        factors = boosted(self.config, self.args, factors)
+        factors = rescaled(self.config, self.args, factors)
         self._store_out(work, warp_row, normalize(by_rows(output), factors, softmax.dtype))
         if self.ragged.outputs.lse.address != 0:
             self._store_lse(work, warp_row, lses)
@@ -68,7 +68,7 @@ class RaggedConsumer(Consumer):
 
 
 def _own_rows(work: RaggedWork, warp_row: Int32) -> list[tuple[tuple[Int32, Int32, Int32], Boolean]]:
-    """Where this thread's rows lie, and whether they exist."""
+    """Return where this thread's rows lie, and whether they exist."""
     queries = (warp_row + first_row() + 8 * row for row in range(ROWS))
     return [((work.sequence, work.first_query + query, work.head), query < work.queries) for query in queries]
 

@@ -19,10 +19,10 @@ from ..instances import WARPGROUP_ROWS, Sm90Ragged
 from ..sm90 import tma
 from ..sm90.forward_memory import Layouts, Memory, RaggedWork
 from ..sm90.forward_producer import fill
-from ..sm90.ring import Ring
+from ..sm90.pipeline import Pipeline
 from . import boxes
 from .arguments import Ragged, View
-from .works import Tile
+from .tile_list import Tile
 
 # Tiles of K left to load when the next tile of rows is picked: late balances best, but finding it takes a while.
 LOOKAHEAD = 4
@@ -53,23 +53,23 @@ class Producers:
         elif warp == 1:
             self._load_queries()
         elif warp == 2:
-            self._load_keys(self.k_map, self.args.k, Shared(layouts.k, memory.k), memory.k_ring, True)
+            self._load_keys(self.k_map, self.args.k, Shared(layouts.k, memory.k), memory.k_pipeline, True)
         else:
-            self._load_keys(self.v_map, self.args.v, Shared(layouts.v, memory.v), memory.v_ring, False)
+            self._load_keys(self.v_map, self.args.v, Shared(layouts.v, memory.v), memory.v_pipeline, False)
 
     @cute.jit
     def _find_tiles(self) -> None:
-        config, works, batch = self.config, self.args.works, self.args.batch
-        ticket, tickets = cute.arch.block_idx()[0], works.tickets(config, batch)
+        config, tile_list, batch = self.config, self.args.tile_list, self.args.batch
+        tile_index, tile_count = cute.arch.block_idx()[0], tile_list.tile_count(config, batch)
         done = Uint32(0)
-        while ticket < tickets:
-            entry = works.entry(config, batch, ticket)
-            tile = works.tile(config, batch, ticket, entry)
-            if works.wants(config, batch, entry, tile):
+        while tile_index < tile_count:
+            entry = tile_list.entry(config, batch, tile_index)
+            tile = tile_list.tile(config, batch, tile_index, entry)
+            if tile_list.wants(config, batch, entry, tile):
                 self._announce(self._work(tile), done)
                 done += 1
-                self.memory.turn_ring.wait_freed(done)
-            ticket = self._draw_ticket()
+                self.memory.turn_pipeline.wait_empty(done)
+            tile_index = self._draw_tile_index()
         self._announce(RaggedWork(*[Int32(0)] * len(RaggedWork._fields)), done)
 
     @cute.jit
@@ -79,10 +79,10 @@ class Producers:
         cute.arch.sync_warp()
 
     @cute.jit
-    def _draw_ticket(self) -> Int32:
+    def _draw_tile_index(self) -> Int32:
         drawn = Int32(0)
         if cute.arch.lane_idx() == 0:
-            counter = cute.make_ptr(Int32, self.args.works.listed + 4, cutlass.AddressSpace.gmem)
+            counter = cute.make_ptr(Int32, self.args.tile_list.listed + 4, cutlass.AddressSpace.gmem)
             drawn = cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="gpu")
         return cute.arch.grid_dim()[0] + cute.arch.make_warp_uniform(drawn)
 
@@ -114,11 +114,11 @@ class Producers:
         for at in places:
             tma.prefetch(self.q_map, layout, at)
         for index, at in enumerate(places):
-            fill(self.q_map, layout, at, memory.q_buffer(layout, index), memory.q_ring(index), use)
+            fill(self.q_map, layout, at, memory.q_buffer(layout, index), memory.q_pipeline(index), use)
 
     @cute.jit
     def _load_keys(
-        self, source: TensorMap, view: View, target: Shared, ring: Ring, sets_pace: cutlass.Constexpr[bool]
+        self, source: TensorMap, view: View, target: Shared, pipeline: Pipeline, sets_pace: cutlass.Constexpr[bool]
     ) -> None:
         """In each round, the lanes look up the next 32 boxes. Those of one tile then start their copies together."""
         layout, box_rows = target.layout, Int32(self.args.box_rows)
@@ -132,13 +132,17 @@ class Producers:
                 at = self._key_box(view, work, (work.first_tile + first) * layout.rows + own_key)
                 for tile in cutlass.range(cutlass.min(work.key_tiles - first, round_tiles), unroll=1):
                     if cutlass.const_expr(sets_pace):
-                        self.memory.turn_ring.free(done, first + tile == cutlass.max(work.key_tiles - LOOKAHEAD, 0))
+                        self.memory.turn_pipeline.release(
+                            done, first + tile == cutlass.max(work.key_tiles - LOOKAHEAD, 0)
+                        )
                     with cute.arch.elect_one():
-                        ring.wait_freed(use)
-                        ring.expect(use, layout.stage_bytes)
+                        pipeline.wait_empty(use)
+                        pipeline.expect(use, layout.stage_bytes)
                     cute.arch.sync_warp()
                     if own_tile == tile:
-                        tma.load(source, layout, at, address + ring.stage(use) * layout.stage_bytes, ring.filled(use))
+                        tma.load(
+                            source, layout, at, address + pipeline.stage(use) * layout.stage_bytes, pipeline.full(use)
+                        )
                     use += 1
             done += 1
             work = self.memory.receive(done)

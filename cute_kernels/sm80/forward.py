@@ -23,7 +23,7 @@ from ..common.access import Rows, copy_async, wait_for_copies
 from ..common.arguments import Forward
 from ..common.fragments import ELEMENT_BYTES, WARP_ROWS, by_rows, element_type, make_accumulator, make_packed, select
 from ..common.mask import buffer_bytes
-from ..common.options import KeyTiles, Options, boosted, sink_of
+from ..common.options import KeyTiles, Options, rescaled, sink_of
 from ..common.output import normalize
 from ..common.softmax import LOG2_E, Softmax
 from ..common.tiles import Operand, Shared, TileLayout, load_operand, shared_base, shared_total
@@ -47,7 +47,7 @@ def shared_bytes(config: Sm80Forward) -> int:
 
 @dataclass(frozen=True)
 class Copier:
-    """One thread's part in filling a tile from the rows of one head."""
+    """Does one thread's part in filling a tile from the rows of one head."""
 
     target: Shared
     threads: int
@@ -77,7 +77,7 @@ class Copier:
 
 @dataclass(frozen=True)
 class Band:
-    """16 query rows."""
+    """Holds the state of 16 query rows."""
 
     row: Int32
     scores: cute.Tensor
@@ -152,7 +152,7 @@ class Block:
             wait_for_copies()
             cute.arch.sync_threads()
             self.v.copy(self.options.first_key(entry))
-            self._score(queries)
+            self._gemm_qk(queries)
             wait_for_copies()
             cute.arch.sync_threads()
             if step + 1 < tiles.count:
@@ -161,9 +161,9 @@ class Block:
                 self.options.apply(by_rows(self.bands[0].scores), entry)
                 self.options.fetch(following)
             for index in cutlass.range_constexpr(config.bands):
-                self._weigh(index, step)
+                self._softmax_step(index, step)
             self.options.drop(self.bands[0].weights, entry)
-            self._gather()
+            self._gemm_pv()
             entry = following
         self._store()
 
@@ -176,15 +176,15 @@ class Block:
             load_operand(operand, tile.layout, tile.address, 0)
         return operands
 
-    def _score(self, queries: tuple[Operand, ...]) -> None:
-        mma.product([band.scores for band in self.bands], queries, self.k.target)
+    def _gemm_qk(self, queries: tuple[Operand, ...]) -> None:
+        mma.gemm([band.scores for band in self.bands], queries, self.k.target)
 
-    def _gather(self) -> None:
+    def _gemm_pv(self) -> None:
         outputs, weights = [band.output for band in self.bands], [band.weights for band in self.bands]
-        mma.product(outputs, weights, self.v.target, accumulate=True)
+        mma.gemm(outputs, weights, self.v.target, accumulate=True)
 
     @cute.jit
-    def _weigh(self, index: cutlass.Constexpr[int], step: Int32) -> None:
+    def _softmax_step(self, index: cutlass.Constexpr[int], step: Int32) -> None:
         band, visibility, tile_keys = self.bands[index], self.args.visibility, self.config.tile_keys
         scores = by_rows(band.scores)
         if cutlass.const_expr(not self.config.general):
@@ -192,7 +192,7 @@ class Block:
                 visibility.hide(scores, band.row, step * tile_keys, band.softmax.hidden_score())
         if step == 0:
             band.softmax.start(scores)
-        band.softmax.weigh(scores, band.weights, by_rows(band.output))
+        band.softmax.softmax_step(scores, band.weights, by_rows(band.output))
 
     def _store(self) -> None:
         args = self.args
@@ -203,7 +203,7 @@ class Block:
                 if self.config.general
                 else softmax.finish(args.scale)
             )
-            packed = normalize(by_rows(band.output), boosted(self.config, args, factors), softmax.dtype)
+            packed = normalize(by_rows(band.output), rescaled(self.config, args, factors), softmax.dtype)
             args.results.store_out(packed, self.sequence, self.head, band.row)
             args.results.store_lse(lses, self.sequence, self.head, band.row)
 

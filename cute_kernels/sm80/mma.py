@@ -10,7 +10,7 @@ from ..common.fragments import Dtype
 from ..common.tiles import Operand, Shared, load_matrices
 
 
-def product(accumulators: Sequence[cute.Tensor], bands: Sequence[Operand], b: Shared, accumulate: bool = False) -> None:
+def gemm(accumulators: Sequence[cute.Tensor], bands: Sequence[Operand], b: Shared, accumulate: bool = False) -> None:
     """Set each accumulator to its band times bᵀ, or add that to it. A band in shared memory is a tile's first rows."""
     for depth in range(b.depth // 16):
         lefts = [_left(band, depth) for band in bands]
@@ -32,7 +32,7 @@ def _left(band: Operand, depth: int) -> list[Int32]:
 
 
 def _right(b: Shared, block: int, depth: int) -> list[Int32]:
-    """Two operands of 8 columns, each in neighbouring registers."""
+    """Load two operands of 8 columns, each into neighbouring registers."""
     layout, lane = b.layout, cute.arch.lane_idx()
     if b.transposed:
         return load_matrices(b.address + layout.matrix_offset(0, block) + 16 * depth * layout.swizzle_bytes, True)

@@ -9,10 +9,10 @@ Warps
 Shared memory (`forward_memory`)
     Q for each consumer | K stages | V stages | each warp's output | its rows of the mask | work slots | barriers
 
-Barriers: a `Ring` of filled and freed barriers for each of
-    work   filled by the producer's store; freed once read
-    Q      one ring for each consumer; freed once Q is in registers, or else after the tile's last Q·Kᵀ
-    K, V   filled by TMA; freed when the product that reads the stage ends, or unread if the mask hides it
+Barriers: a `Pipeline` of full and empty barriers for each of
+    work   filled by the producer's store; released once read
+    Q      one pipeline for each consumer; released once Q is in registers, or else after the tile's last Q·Kᵀ
+    K, V   filled by TMA; released when the product that reads the stage ends, or unread if the mask hides it
 """
 
 import cuda.bindings.driver as cuda
@@ -76,7 +76,7 @@ def launch_options(config: Sm90Forward, blocks: Int32) -> dict[str, object]:
 
 def start(config: Sm90Forward, args: Forward, blocks: Int32, stream: cuda.CUstream) -> None:
     layouts, heads = Layouts.of(config), args.order.heads
-    sequences, queries, keys = args.order.slices // heads, args.visibility.queries, args.visibility.keys
+    sequences, queries, keys = args.order.batch_heads // heads, args.visibility.queries, args.visibility.keys
     attention_forward(
         config,
         tma.describe(args.q, sequences, queries, heads, layouts.q),

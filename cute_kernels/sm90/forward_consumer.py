@@ -11,7 +11,7 @@ from ..common.access import wait_for_copies
 from ..common.arguments import Forward
 from ..common.fragments import WARP_ROWS, by_rows, element_type, make_accumulator, make_packed, select
 from ..common.mask import buffer_bytes
-from ..common.options import KeyTiles, Options, boosted, sink_of
+from ..common.options import KeyTiles, Options, rescaled, sink_of
 from ..common.output import normalize
 from ..common.softmax import LOG2_E, Softmax
 from ..common.tiles import Shared, load_operand, store_operand
@@ -42,7 +42,7 @@ class Consumer:
         use = Uint32(0)  # key tiles
         following, use = self._reach_window(self._receive(done), use)
         self._open(scores, q, following.key_tiles, done, use)
-        wgmma.wait_for_products()
+        wgmma.wait_for_gemms()
         while following.key_tiles > 0:
             work = following
             output = make_accumulator(config.value_dim)
@@ -54,27 +54,27 @@ class Consumer:
             last = use + Uint32(tiles - 1)
             done += 1
             use += Uint32(work.key_tiles)
-            memory.v_ring.wait_filled(last)
-            self._gather(output, weights, last, tiles > 1)
+            memory.v_pipeline.wait_full(last)
+            self._gemm_pv(output, weights, last, tiles > 1)
             if cutlass.const_expr(config.opens_early):
                 # The tensor cores start on the next tile while this one is stored.
                 if tiles < work.key_tiles:
-                    wgmma.wait_for_products()
+                    wgmma.wait_for_gemms()
                     self._skip(last, use)
                 following = self._receive(done)
                 self._open(scores, q, following.key_tiles, done, use)
-                wgmma.wait_for_products(1)
-                memory.v_ring.free(last, tiles == work.key_tiles)
+                wgmma.wait_for_gemms(1)
+                memory.v_pipeline.release(last, tiles == work.key_tiles)
                 self._store(work, output, softmax)
             else:
-                wgmma.wait_for_products()
+                wgmma.wait_for_gemms()
                 # Skip first: the producer names the next tile only near this one's end.
                 self._skip(last, use)
                 following = self._receive(done)
                 self._store(work, output, softmax)
                 following, use = self._reach_window(following, use)
                 self._open(scores, q, following.key_tiles, done, use)
-            wgmma.wait_for_products()
+            wgmma.wait_for_gemms()
         # Shared memory must outlive the stores that read it.
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
@@ -91,12 +91,12 @@ class Consumer:
     def _open(self, scores: cute.Tensor, q: cute.Tensor, key_tiles: Int32, done: Uint32, use: Uint32) -> None:
         """Start a tile's first product. After the last tile it runs on stale data, which spares a branch around it."""
         if key_tiles > 0:
-            self.memory.q_ring(self.warpgroup).wait_filled(done)
-            self.memory.k_ring.wait_filled(use)
+            self.memory.q_pipeline(self.warpgroup).wait_full(done)
+            self.memory.k_pipeline.wait_full(use)
         if cutlass.const_expr(self.config.q_in_registers):
             tile = self._shared_q(done)
             load_operand(q, tile.layout, tile.address, (self.warp & (WARPS_PER_GROUP - 1)) * WARP_ROWS)
-        self._score(scores, q, done, use)
+        self._gemm_qk(scores, q, done, use)
 
     @cute.jit
     def _attend(
@@ -111,9 +111,9 @@ class Consumer:
         done: Uint32,
         use: Uint32,
     ) -> None:
-        """From the first key tile's scores to the last one's weights."""
+        """Run the main loop, from the first key tile's scores to the last one's weights."""
         config, memory = self.config, self.memory
-        q_ring = memory.q_ring(self.warpgroup)
+        q_pipeline = memory.q_pipeline(self.warpgroup)
         warp_row = work.row + self.warp * WARP_ROWS
         visibility = self._visibility(work)
         unmasked = visibility.tiles_unmasked(warp_row, config.tile_keys)
@@ -121,8 +121,8 @@ class Consumer:
         key_tiles = KeyTiles.of(config, options.args, work.sequence, work.head, work.row)
         entry, first_tile = key_tiles.entry(Int32(1)), self._own_range(work)[0]
 
-        memory.k_ring.free(use)
-        q_ring.free(done, True if cutlass.const_expr(config.q_in_registers) else tiles == 1)
+        memory.k_pipeline.release(use)
+        q_pipeline.release(done, True if cutlass.const_expr(config.q_in_registers) else tiles == 1)
         if cutlass.const_expr(config.general):
             first = key_tiles.entry(Int32(0))
             options.fetch(first)
@@ -132,29 +132,29 @@ class Consumer:
         elif unmasked == 0:
             visibility.hide(by_rows(scores), warp_row, Int32(0), softmax.hidden_score())
         softmax.start(by_rows(scores), from_end=config.scope == WINDOWED)
-        softmax.weigh(by_rows(scores), weights, None)
+        softmax.softmax_step(by_rows(scores), weights, None)
         if cutlass.const_expr(config.general):
             options.drop(weights, first)
 
         for tile in cutlass.range(1, tiles, unroll=1):
             current, following = use + Uint32(tile), key_tiles.entry(tile + 1)
-            memory.k_ring.wait_filled(current)
-            self._score(scores, q, done, current)
-            memory.v_ring.wait_filled(current - 1)
-            self._gather(output, weights, current - 1, tile > 1)
-            wgmma.wait_for_products(1)
-            memory.k_ring.free(current)
+            memory.k_pipeline.wait_full(current)
+            self._gemm_qk(scores, q, done, current)
+            memory.v_pipeline.wait_full(current - 1)
+            self._gemm_pv(output, weights, current - 1, tile > 1)
+            wgmma.wait_for_gemms(1)
+            memory.k_pipeline.release(current)
             if cutlass.const_expr(not config.q_in_registers):
-                q_ring.free(done, tile == tiles - 1)
+                q_pipeline.release(done, tile == tiles - 1)
             if cutlass.const_expr(config.general):
                 self._apply(options, scores, entry, following)
             elif cutlass.const_expr(config.scope == WINDOWED):
                 self._hide_edges(visibility, scores, warp_row, first_tile + tile, softmax)
             elif tile >= unmasked:
                 visibility.hide(by_rows(scores), warp_row, tile * config.tile_keys, softmax.hidden_score())
-            wgmma.wait_for_products()
-            memory.v_ring.free(current - 1)
-            softmax.weigh(by_rows(scores), weights, by_rows(output))
+            wgmma.wait_for_gemms()
+            memory.v_pipeline.release(current - 1)
+            softmax.softmax_step(by_rows(scores), weights, by_rows(output))
             if cutlass.const_expr(config.general):
                 options.drop(weights, entry)
                 entry = following
@@ -209,30 +209,30 @@ class Consumer:
 
     def _shared_q(self, done: Uint32) -> Shared:
         layout = Layouts.of(self.config).q
-        stage = self.memory.q_ring(self.warpgroup).stage(done)
+        stage = self.memory.q_pipeline(self.warpgroup).stage(done)
         return Shared(layout, self.memory.q_buffer(layout, self.warpgroup) + stage * layout.stage_bytes)
 
-    def _score(self, scores: cute.Tensor, q: cute.Tensor, done: Uint32, use: Uint32) -> None:
+    def _gemm_qk(self, scores: cute.Tensor, q: cute.Tensor, done: Uint32, use: Uint32) -> None:
         k = Shared(Layouts.of(self.config).k, self.memory.k)
         operand = q if self.config.q_in_registers else self._shared_q(done)
-        wgmma.product(scores, operand, k, b_stage=self.memory.k_ring.stage(use), wait=False)
+        wgmma.gemm(scores, operand, k, b_stage=self.memory.k_pipeline.stage(use), wait=False)
 
-    def _gather(self, output: cute.Tensor, weights: cute.Tensor, use: Uint32, accumulate: cutlass.Boolean) -> None:
+    def _gemm_pv(self, output: cute.Tensor, weights: cute.Tensor, use: Uint32, accumulate: cutlass.Boolean) -> None:
         v = Shared(Layouts.of(self.config).v, self.memory.v, transposed=True)
-        wgmma.product(output, weights, v, b_stage=self.memory.v_ring.stage(use), accumulate=accumulate, wait=False)
+        wgmma.gemm(output, weights, v, b_stage=self.memory.v_pipeline.stage(use), accumulate=accumulate, wait=False)
 
     def _skip(self, last: Uint32, end: Uint32) -> None:
         """Free the last V that this warpgroup read, and the key tiles that only later rows see."""
-        self.memory.v_ring.free(last)
+        self.memory.v_pipeline.release(last)
         self._pass(last + 1, end)
 
     @cute.jit
     def _pass(self, use: Uint32, end: Uint32) -> None:
         while use != end:
-            self.memory.k_ring.wait_filled(use)
-            self.memory.k_ring.free(use)
-            self.memory.v_ring.wait_filled(use)
-            self.memory.v_ring.free(use)
+            self.memory.k_pipeline.wait_full(use)
+            self.memory.k_pipeline.release(use)
+            self.memory.v_pipeline.wait_full(use)
+            self.memory.v_pipeline.release(use)
             use += 1
 
     @cute.jit
@@ -243,7 +243,7 @@ class Consumer:
         else:
             scale = Float32(1.0) if cutlass.const_expr(self.config.general) else self.args.scale
             factors, lses = softmax.finish_beside(sink_of(self.args, work.head), scale)
-        packed = normalize(by_rows(output), boosted(self.config, self.args, factors), softmax.dtype)
+        packed = normalize(by_rows(output), rescaled(self.config, self.args, factors), softmax.dtype)
         if cutlass.const_expr(self.config.staged_output):
             self._store_staged(packed, tma.Position(warp_row, work.head, work.sequence))
         else:

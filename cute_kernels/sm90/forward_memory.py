@@ -12,7 +12,7 @@ from ..common.fragments import WARP_ROWS, element_type
 from ..common.mask import buffer_bytes
 from ..common.tiles import TileLayout, shared_base, shared_total
 from ..instances import WARPGROUP_ROWS, Sm90Forward
-from .ring import Ring
+from .pipeline import Pipeline
 
 WARPS_PER_GROUP = WARPGROUP_ROWS // WARP_ROWS
 WORK_STAGES = 2
@@ -20,7 +20,7 @@ LOADING_WARPS = 3  # of a ragged kernel
 
 
 class Work(NamedTuple):
-    """One block's tile. A `key_tiles` of 0 ends the kernel.
+    """Names one block's tile. A `key_tiles` of 0 ends the kernel.
 
     As it is sent, the low bits of `row` count the last warpgroups that a cut leaves idle, so it fits one vector.
     """
@@ -32,7 +32,7 @@ class Work(NamedTuple):
 
 
 class RaggedWork(NamedTuple):
-    """The same, with what the other warps must know of the sequence."""
+    """Adds to `Work` what the other warps must know of the sequence."""
 
     sequence: Int32
     head: Int32
@@ -74,12 +74,17 @@ class Layouts(NamedTuple):
 
 
 def _region_sizes(config: Sm90Forward) -> list[int]:
-    rings = [Ring.bytes(stages) for stages in (config.ragged, WORK_STAGES, config.k_stages, config.v_stages)]
+    pipelines = [Pipeline.bytes(stages) for stages in (config.ragged, WORK_STAGES, config.k_stages, config.v_stages)]
     q, k, v, out = (layout.bytes for layout in Layouts.of(config))
     warps = config.warpgroups * WARPS_PER_GROUP
     masks = config.masked * warps * buffer_bytes(config.tile_keys)
     tiles = [config.warpgroups * q, k, v, config.staged_output * warps * out, masks]
-    return [*tiles, WORK_STAGES * _work_bytes(config.ragged), *rings, config.warpgroups * Ring.bytes(config.q_stages)]
+    return [
+        *tiles,
+        WORK_STAGES * _work_bytes(config.ragged),
+        *pipelines,
+        config.warpgroups * Pipeline.bytes(config.q_stages),
+    ]
 
 
 def shared_bytes(config: Sm90Forward) -> int:
@@ -96,17 +101,17 @@ class Memory:
     out: Int32
     masks: Int32
     work: Int32
-    turn_ring: Ring  # only in a ragged kernel
-    work_ring: Ring
-    k_ring: Ring
-    v_ring: Ring
-    q_rings: Ring  # the first warpgroup's; the others' follow
+    turn_pipeline: Pipeline  # only in a ragged kernel
+    work_pipeline: Pipeline
+    k_pipeline: Pipeline
+    v_pipeline: Pipeline
+    q_pipelines: Pipeline  # the first warpgroup's; the others' follow
     ragged: bool
 
     @staticmethod
     def carve(config: Sm90Forward) -> "Memory":
         base = shared_base()
-        *buffers, turn_ring, work_ring, k_ring, v_ring, q_rings = (
+        *buffers, turn_pipeline, work_pipeline, k_pipeline, v_pipeline, q_pipelines = (
             base + offset for offset in accumulate([0, *_region_sizes(config)[:-1]])
         )
         q, k, v, out, masks, work = buffers
@@ -117,38 +122,38 @@ class Memory:
             out,
             masks,
             work,
-            Ring(turn_ring, 1),
-            Ring(work_ring, WORK_STAGES),
-            Ring(k_ring, config.k_stages),
-            Ring(v_ring, config.v_stages),
-            Ring(q_rings, config.q_stages),
+            Pipeline(turn_pipeline, 1),
+            Pipeline(work_pipeline, WORK_STAGES),
+            Pipeline(k_pipeline, config.k_stages),
+            Pipeline(v_pipeline, config.v_stages),
+            Pipeline(q_pipelines, config.q_stages),
             config.ragged,
         )
 
     def initialize(self, config: Sm90Forward) -> None:
         if self.ragged:
-            self.turn_ring.initialize(1)
-        self.work_ring.initialize(config.warpgroups * WARPS_PER_GROUP + self.ragged * LOADING_WARPS)
-        for ring in (self.k_ring, self.v_ring):
-            ring.initialize(config.warpgroups * WARPS_PER_GROUP)
+            self.turn_pipeline.initialize(1)
+        self.work_pipeline.initialize(config.warpgroups * WARPS_PER_GROUP + self.ragged * LOADING_WARPS)
+        for pipeline in (self.k_pipeline, self.v_pipeline):
+            pipeline.initialize(config.warpgroups * WARPS_PER_GROUP)
         for warpgroup in range(config.warpgroups):
-            self.q_ring(warpgroup).initialize(WARPS_PER_GROUP)
+            self.q_pipeline(warpgroup).initialize(WARPS_PER_GROUP)
 
-    def q_ring(self, warpgroup: Int32 | int) -> Ring:
-        stages = self.q_rings.stages
-        return Ring(self.q_rings.address + warpgroup * Ring.bytes(stages), stages)
+    def q_pipeline(self, warpgroup: Int32 | int) -> Pipeline:
+        stages = self.q_pipelines.stages
+        return Pipeline(self.q_pipelines.address + warpgroup * Pipeline.bytes(stages), stages)
 
     def q_buffer(self, layout: TileLayout, warpgroup: Int32 | int) -> Int32:
         return self.q + warpgroup * layout.bytes
 
     def send(self, use: Uint32, work: Work | RaggedWork) -> None:
-        self.work_ring.wait_freed(use)
+        self.work_pipeline.wait_empty(use)
         for done in range(0, len(work), 4):
             store("shared", self._slot(use) + 4 * done, list(work[done : done + 4]))
-        self.work_ring.publish(use)
+        self.work_pipeline.publish(use)
 
     def receive(self, use: Uint32) -> AnyWork:
-        self.work_ring.wait_filled(use)
+        self.work_pipeline.wait_full(use)
         fields = [
             field
             for offset in range(0, _work_bytes(self.ragged), 16)
@@ -156,8 +161,8 @@ class Memory:
         ]
         # Uniform values keep the loop counters and the matrix descriptors in uniform registers.
         work = (RaggedWork if self.ragged else Work)(*(cute.arch.make_warp_uniform(field) for field in fields))
-        self.work_ring.free(use)
+        self.work_pipeline.release(use)
         return work
 
     def _slot(self, use: Uint32) -> Int32:
-        return self.work + self.work_ring.stage(use) * _work_bytes(self.ragged)
+        return self.work + self.work_pipeline.stage(use) * _work_bytes(self.ragged)

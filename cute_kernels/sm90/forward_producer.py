@@ -13,7 +13,7 @@ from ..common.tiles import TileLayout
 from ..instances import WARPGROUP_ROWS, Sm90Forward
 from . import tma
 from .forward_memory import Layouts, Memory, Work
-from .ring import Ring
+from .pipeline import Pipeline
 
 # Key tiles left when the next tile is picked: late balances best, but its Q needs time to reach L2.
 LOOKAHEAD = 3
@@ -48,26 +48,26 @@ class Producer:
                 self._load_v(work, kv_head, tiles.number(tile), use)
                 use += 1
                 if tile == cutlass.max(work.key_tiles - LOOKAHEAD, 0):
-                    following = self._announce(self.args.order.next_ticket(worker, workers, Int32(done)), done)
+                    following = self._announce(self.args.order.next_tile_index(worker, workers, Int32(done)), done)
 
     @cute.jit
-    def _announce(self, ticket: Int32, done: Uint32) -> Work:
+    def _announce(self, tile_index: Int32, done: Uint32) -> Work:
         """Tell the consumers their next tile, or that there is none."""
         work, idle = Work(Int32(0), Int32(0), Int32(0), Int32(0)), Int32(0)
-        if ticket < self._tickets():
-            work, idle = self._locate(ticket)
+        if tile_index < self._tile_count():
+            work, idle = self._locate(tile_index)
             self._prefetch_q(work)
         self.memory.send(done, work._replace(row=work.row + idle))
         return work
 
-    def _tickets(self) -> Int32:
+    def _tile_count(self) -> Int32:
         tiles = self.args.order.tiles()
-        return self.args.tail.tickets(tiles) if self.config.cuts_tiles else tiles
+        return self.args.tail.tile_count(tiles) if self.config.cuts_tiles else tiles
 
-    def _locate(self, ticket: Int32) -> tuple[Work, Int32]:
+    def _locate(self, tile_index: Int32) -> tuple[Work, Int32]:
         """Also returns how many warpgroups it leaves idle."""
         groups = self.config.warpgroups
-        tile, first, end = self.args.tail.cut(ticket, groups) if self.config.cuts_tiles else (ticket, 0, groups)
+        tile, first, end = self.args.tail.cut(tile_index, groups) if self.config.cuts_tiles else (tile_index, 0, groups)
         sequence, head, row_tile = self.args.order.locate(tile)
         work = Work(sequence, head, (row_tile * groups + first) * WARPGROUP_ROWS, Int32(0))
         return work._replace(key_tiles=self._key_tiles(work).count), Int32(groups - (end - first))
@@ -86,18 +86,20 @@ class Producer:
         layout = Layouts.of(self.config).q
         for warpgroup in range(self.config.warpgroups):
             buffer = self.memory.q_buffer(layout, warpgroup)
-            fill(self.q_map, layout, self._q_position(work, warpgroup), buffer, self.memory.q_ring(warpgroup), use)
+            fill(self.q_map, layout, self._q_position(work, warpgroup), buffer, self.memory.q_pipeline(warpgroup), use)
 
     def _load_k(self, work: Work, head: Int32, tile: Int32, use: Uint32) -> None:
         at = tma.Position(tile * self.config.tile_keys, head, work.sequence)
-        fill(self.k_map, Layouts.of(self.config).k, at, self.memory.k, self.memory.k_ring, use)
+        fill(self.k_map, Layouts.of(self.config).k, at, self.memory.k, self.memory.k_pipeline, use)
 
     def _load_v(self, work: Work, head: Int32, tile: Int32, use: Uint32) -> None:
         at = tma.Position(tile * self.config.tile_keys, head, work.sequence)
-        fill(self.v_map, Layouts.of(self.config).v, at, self.memory.v, self.memory.v_ring, use)
+        fill(self.v_map, Layouts.of(self.config).v, at, self.memory.v, self.memory.v_pipeline, use)
 
 
-def fill(source: TensorMap, layout: TileLayout, at: tma.Coordinates, buffer: Int32, ring: Ring, use: Uint32) -> None:
-    ring.wait_freed(use)
-    ring.expect(use, layout.stage_bytes)
-    tma.load(source, layout, at, buffer + ring.stage(use) * layout.stage_bytes, ring.filled(use))
+def fill(
+    source: TensorMap, layout: TileLayout, at: tma.Coordinates, buffer: Int32, pipeline: Pipeline, use: Uint32
+) -> None:
+    pipeline.wait_empty(use)
+    pipeline.expect(use, layout.stage_bytes)
+    tma.load(source, layout, at, buffer + pipeline.stage(use) * layout.stage_bytes, pipeline.full(use))

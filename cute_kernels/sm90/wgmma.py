@@ -25,7 +25,7 @@ def _major(operand: Operand) -> OperandMajorMode:
     return OperandMajorMode.MN if isinstance(operand, Shared) and operand.transposed else OperandMajorMode.K
 
 
-def product(
+def gemm(
     accumulator: cute.Tensor,
     a: Operand,
     b: Operand,
@@ -39,7 +39,7 @@ def product(
     """Set `accumulator` to a·bᵀ, or add that to it, as one commit group. With `swap` it gets the transpose, b·aᵀ.
 
     The operand that gives the accumulator's 64 rows may be in registers. Without `wait`, leave it and the
-    accumulator alone until `wait_for_products` covers this group.
+    accumulator alone until `wait_for_gemms` covers this group.
     """
     if swap:
         a, b, a_stage, b_stage = b, a, b_stage, a_stage
@@ -70,9 +70,9 @@ def product(
         atom.set(warpgroup.Field.ACCUMULATE, True)
     warpgroup.commit_group()
     if wait:
-        wait_for_products()
+        wait_for_gemms()
 
 
-def wait_for_products(in_flight: int = 0) -> None:
+def wait_for_gemms(in_flight: int = 0) -> None:
     """Wait until only the latest `in_flight` products may still be running."""
     warpgroup.wait_group(in_flight)

@@ -1,7 +1,7 @@
 """The backward pass in five products and not seven: a block that owns keys also adds its share to Q's gradient.
 
 Its weights are exp2 of one multiply-add, with no correction, which is right only while the lse is small. If one is
-not, the kernel before it raises an alarm. It then does nothing, and `sm80.py`'s do the work.
+not, the kernel before it sets `large_lse`. It then does nothing, and `sm80.py`'s do the work.
 """
 
 from .kernel import launch

@@ -3,7 +3,7 @@
 In each step, both leave their dSᵀ in shared memory. One step later, each takes half of dS·K, over all 128 keys, and
 adds it to Q's sums. So neither waits for the other, and one's exponentials run under the other's products.
 
-A warp arrives at `grads_ring` once it has stored this step's dSᵀ and read the last one's. So two buffers are enough.
+A warp arrives at `grads_pipeline` once it has stored this step's dSᵀ and read the last one's. So two buffers do.
 """
 
 from dataclasses import dataclass, replace
@@ -49,57 +49,57 @@ class Consumer:
 
     @cute.jit
     def _sum_tile(self, work: Work, tiles: Uint32, use: Uint32) -> Uint32:
-        memory, slices = self.memory, self.scratch.slices
+        memory, batch_heads = self.memory, self.scratch.batch_heads
         block = work.block(self.memory.config, self.args)
         steps = block.steps()
         band, step = Band.open(block, block.row + self.warp * WARP_ROWS), steps.first
         self._take_step(band, step, None, use)
         for _ in cutlass.range(steps.count - 1, unroll=1):
-            last_slot = slices.slot(memory.config, work.origin, step)
+            last_slot = batch_heads.slot(memory.config, work.origin, step)
             step = steps.after(step, block.step_rows)
             use += 1
             self._take_step(band, step, last_slot, use)
-        memory.grads_ring.wait_freed(use + 1)
+        memory.grads_pipeline.wait_empty(use + 1)
         piece = self._start_piece(use)
         # No registers were left to keep its place.
         band = replace(band, block=memory.receive(tiles).block(memory.config, self.args))
-        wgmma.wait_for_products()
-        memory.owned_ring.free(tiles)
-        self._add_to_sums(piece, slices.slot(memory.config, work.origin, step))
+        wgmma.wait_for_gemms()
+        memory.owned_pipeline.release(tiles)
+        self._add_to_sums(piece, batch_heads.slot(memory.config, work.origin, step))
         cute.arch.sync_warp()
-        memory.added_ring.free(tiles)
+        memory.added_pipeline.release(tiles)
         band.store(EVICT_FIRST)
         return use + 1
 
-    def _start_product(self, result: cute.Tensor, index: int, use: Uint32, accumulate: bool = False) -> None:
-        """Sᵀ, or dPᵀ."""
+    def _start_gemm(self, result: cute.Tensor, index: int, use: Uint32, accumulate: bool = False) -> None:
+        """Start the GEMM for Sᵀ if `index` is 0, and for dPᵀ if it is 1."""
         memory = self.memory
-        stages = {"a_stage": self.warp >> 2, "b_stage": memory.ring.stage(use)}
-        wgmma.product(result, memory.owned[index], memory.streamed[index], **stages, accumulate=accumulate, wait=False)
+        stages = {"a_stage": self.warp >> 2, "b_stage": memory.pipeline.stage(use)}
+        wgmma.gemm(result, memory.owned[index], memory.streamed[index], **stages, accumulate=accumulate, wait=False)
 
-    def _start_sum(self, total: cute.Tensor, left: cute.Tensor, index: int, use: Uint32) -> None:
+    def _start_accumulating(self, acc: cute.Tensor, left: cute.Tensor, index: int, use: Uint32) -> None:
         right = replace(self.memory.streamed[index], transposed=True)
-        wgmma.product(total, left, right, b_stage=self.memory.ring.stage(use), accumulate=True, wait=False)
+        wgmma.gemm(acc, left, right, b_stage=self.memory.pipeline.stage(use), accumulate=True, wait=False)
 
     def _take_step(self, band: Band, step: Step, last_slot: Int32 | None, use: Uint32) -> None:
         memory, (grad_k, grad_v) = self.memory, band.sums
-        memory.ring.wait_filled(use)
+        memory.pipeline.wait_full(use)
         weights, rounded = self._differentiate(band, step, use, last_slot is None)
-        memory.grads_ring.wait_freed(use)
+        memory.grads_pipeline.wait_empty(use)
         own = self._grads(use, self.warp >> 2)
         store_operand(rounded, own.layout, own.address, (self.warp & 3) * WARP_ROWS)
         piece = None if last_slot is None else self._start_piece(use - 1)
-        self._start_sum(grad_v, weights, 1, use)
-        self._start_sum(grad_k, rounded, 0, use)
+        self._start_accumulating(grad_v, weights, 1, use)
+        self._start_accumulating(grad_k, rounded, 0, use)
         if piece is not None:
-            wgmma.wait_for_products(2)
+            wgmma.wait_for_gemms(2)
         cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
-        memory.grads_ring.free(use)
+        memory.grads_pipeline.release(use)
         if piece is not None:
             self._add_to_sums(piece, last_slot)
-        wgmma.wait_for_products()
-        memory.ring.free(use)
+        wgmma.wait_for_gemms()
+        memory.pipeline.release(use)
 
     def _differentiate(self, band: Band, step: Step, use: Uint32, first: bool) -> tuple[cute.Tensor, cute.Tensor]:
         """Pᵀ and dSᵀ, rounded."""
@@ -109,13 +109,13 @@ class Consumer:
         if early:
             grads.fill(-0.0)
             self._subtract_deltas(by_rows(grads), use)
-        self._start_product(scores, 0, use)
-        self._start_product(grads, 1, use, accumulate=early)
+        self._start_gemm(scores, 0, use)
+        self._start_gemm(grads, 1, use, accumulate=early)
         shifts = self._terms(use, 0) if early else []
-        wgmma.wait_for_products(1)
-        self._weigh(by_rows(scores), shifts or self._terms(use, 0))
+        wgmma.wait_for_gemms(1)
+        self._recompute_softmax(by_rows(scores), shifts or self._terms(use, 0))
         self._hide(band, step, by_rows(scores))
-        wgmma.wait_for_products()
+        wgmma.wait_for_gemms()
         if not early:
             self._subtract_deltas(by_rows(grads), use)
         for index in range(cute.size(grads)):
@@ -124,7 +124,7 @@ class Consumer:
         return as_factor(self.memory.config, scores), rounded
 
     def _terms(self, use: Uint32, which: int) -> list[Float32]:
-        """For each of this thread's columns."""
+        """Load one softmax term for each of this thread's columns."""
         queries = self.memory.config.step_queries
         own = self.memory.terms(use) + (which * queries + 2 * first_column()) * FLOAT_BYTES
         return [x for done in range(0, queries, 16) for x in load_shared_vector(own + done * FLOAT_BYTES, Float32)]
@@ -134,7 +134,7 @@ class Consumer:
             for row in range(ROWS):
                 grads[row, column] -= delta
 
-    def _weigh(self, scores: cute.Tensor, shifts: list[Float32]) -> None:
+    def _recompute_softmax(self, scores: cute.Tensor, shifts: list[Float32]) -> None:
         scale = self.args.scale * LOG2_E
         for column, shift in enumerate(shifts):
             for row in range(ROWS):
@@ -169,7 +169,7 @@ class Consumer:
         down, across = piece_of(self.memory.config, self.warp >> 2)
         for half in range(WARPGROUPS):
             left, right = panel_of(self._grads(use, half), down), panel_of(k, across, half)
-            wgmma.product(piece, left, right, accumulate=half > 0, wait=False)
+            wgmma.gemm(piece, left, right, accumulate=half > 0, wait=False)
         return piece
 
     def _add_to_sums(self, piece: cute.Tensor, slot: Int32) -> None:

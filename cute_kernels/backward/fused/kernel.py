@@ -44,7 +44,7 @@ def attention_backward_fused(
     cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
     follow_previous_kernel(config.arch)
-    wanted = ~args.alarmed()
+    wanted = ~args.has_large_lse()
     if warp < WARPS_PER_GROUP:
         cute.arch.setmaxregister_decrease(REGISTERS[WARPGROUPS][0])
         if wanted & (warp == 0):
@@ -71,7 +71,7 @@ def launch(
 ) -> None:
     slots, threads = (Int32(args.queries.slots * args.heads), 1, 1), (32 * WARPS, 1, 1)
     early = {"stream": stream, "use_pdl": True}
-    attention_backward_clear(config, args.alarm, scratch).launch(grid=(1, 1, 1), block=(32, 1, 1), **early)
+    attention_backward_clear(config, args.large_lse, scratch).launch(grid=(1, 1, 1), block=(32, 1, 1), **early)
     attention_backward_prepare(config, scratch, args).launch(grid=slots, block=threads, **early)
     attention_backward_fused(config, *describe_all(args, "kv", Memory.layouts(config)), grid, scratch, args).launch(
         grid=(Int32(grid.workers), 1, 1),
@@ -80,5 +80,5 @@ def launch(
         min_blocks_per_mp=1,
         **early,
     )
-    held = (scratch.slices.held_slots(), 1, 1)
+    held = (scratch.batch_heads.held_slots(), 1, 1)
     attention_backward_finish(config, scratch, args).launch(grid=held, block=threads, **early)

@@ -1,9 +1,9 @@
 """The fused kernel's shared memory.
 
 K | V | stages of Q | stages of grad_out | dS | P | P in float32 | the recyclers' pieces | stages of the terms |
-the `Work` that K and V belong to | a `Ring` of barriers for each of `Memory`'s
+the `Work` that K and V belong to | a `Pipeline` of barriers for each of `Memory`'s
 
-Only a wide kernel keeps P here. The others have two buffers of dSᵀ, and one ring for both Q and grad_out.
+Only a wide kernel keeps P here. The others have two buffers of dSᵀ, and one pipeline for both Q and grad_out.
 """
 
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from ...common.access import load_shared_vector
 from ...common.fragments import element_type
 from ...common.tiles import Shared, TileLayout, shared_base, shared_total
 from ...instances import WARPGROUP_ROWS, FusedBackward
-from ...sm90.ring import Ring
+from ...sm90.pipeline import Pipeline
 from ..arguments import Backward
 from ..block import Block
 from .scratch import PIECE_BYTES, PIECE_COLUMNS, VECTOR_BYTES, WARPGROUPS, WARPS, terms_bytes
@@ -38,7 +38,7 @@ class Work(NamedTuple):
 
 
 def staged_pieces(config: FusedBackward) -> int:
-    """Of each recycler."""
+    """Return how many pieces each recycler stages in shared memory."""
     return 1 if config.wide else 3
 
 
@@ -49,7 +49,7 @@ def panel_of(tile: Shared, index: Int32 | int, stage: Int32 | int = 0) -> Shared
 
 
 def _layouts(config: FusedBackward) -> list[TileLayout]:
-    """Of K, V, Q, grad_out, dS and P."""
+    """Return the layouts of K, V, Q, grad_out, dS and P."""
     streamed = TileLayout(element_type(config.dtype), config.step_queries, config.head_dim)
     if config.wide:
         owned, scores = replace(streamed, rows=config.tile_rows), replace(streamed, columns=config.tile_rows)
@@ -60,7 +60,7 @@ def _layouts(config: FusedBackward) -> list[TileLayout]:
     return [owned, owned, *[replace(streamed, stages=3)] * 2, grads, replace(grads, stages=0)]
 
 
-def _ring_stages(config: FusedBackward) -> tuple[int, ...]:
+def _pipeline_stages(config: FusedBackward) -> tuple[int, ...]:
     _, _, q, grad_out, _, weights = _layouts(config)
     return 1, 1, ADDED_STAGES, q.stages, grad_out.stages * config.wide, weights.stages
 
@@ -68,7 +68,7 @@ def _ring_stages(config: FusedBackward) -> tuple[int, ...]:
 def _regions(config: FusedBackward) -> list[int]:
     layouts = _layouts(config)
     others = (RECYCLERS * staged_pieces(config) * PIECE_BYTES, layouts[2].stages * terms_bytes(config), VECTOR_BYTES)
-    return [*(x.bytes for x in layouts), 2 * layouts[-1].bytes, *others, *map(Ring.bytes, _ring_stages(config))]
+    return [*(x.bytes for x in layouts), 2 * layouts[-1].bytes, *others, *map(Pipeline.bytes, _pipeline_stages(config))]
 
 
 @dataclass(frozen=True)
@@ -82,16 +82,16 @@ class Memory:
     pieces: Int32
     all_terms: Int32
     work: Int32
-    owned_ring: Ring  # K, V and their work
-    grads_ring: Ring  # unless wide, only its `freed` barrier, at which the consumers meet
-    added_ring: Ring  # only its `freed` barrier; the consumers arrive once a tile's sums are added
-    ring: Ring  # Q and the terms
-    grad_out_ring: Ring
-    weights_ring: Ring
+    owned_pipeline: Pipeline  # K, V and their work
+    grads_pipeline: Pipeline  # unless wide, only its `empty` barrier, at which the consumers meet
+    added_pipeline: Pipeline  # only its `empty` barrier; the consumers arrive once a tile's sums are added
+    pipeline: Pipeline  # Q and the terms
+    grad_out_pipeline: Pipeline
+    weights_pipeline: Pipeline
 
     @staticmethod
     def layouts(config: FusedBackward) -> list[TileLayout]:
-        """Of K, V, Q and grad_out."""
+        """Return the layouts of K, V, Q and grad_out."""
         return _layouts(config)[:4]
 
     @staticmethod
@@ -103,19 +103,19 @@ class Memory:
         starts = accumulate(_regions(config)[:-1], initial=shared_base())
         k, v, q, grad_out, grads, weights = (Shared(layout, next(starts)) for layout in _layouts(config))
         passed, pieces, terms, work = (next(starts) for _ in range(4))
-        rings = (Ring(*pair) for pair in zip(starts, _ring_stages(config), strict=True))
-        return Memory(config, (k, v), (q, grad_out), grads, weights, passed, pieces, terms, work, *rings)
+        pipelines = (Pipeline(*pair) for pair in zip(starts, _pipeline_stages(config), strict=True))
+        return Memory(config, (k, v), (q, grad_out), grads, weights, passed, pieces, terms, work, *pipelines)
 
     def initialize(self) -> None:
-        self.owned_ring.initialize(WARPS + 1)
-        for ring in (self.grads_ring, self.weights_ring):
-            ring.initialize(WARPS, WARPS // WARPGROUPS)
-        for ring in (self.added_ring, self.ring, self.grad_out_ring):
-            ring.initialize(WARPS)
+        self.owned_pipeline.initialize(WARPS + 1)
+        for pipeline in (self.grads_pipeline, self.weights_pipeline):
+            pipeline.initialize(WARPS, WARPS // WARPGROUPS)
+        for pipeline in (self.added_pipeline, self.pipeline, self.grad_out_pipeline):
+            pipeline.initialize(WARPS)
 
     def receive(self, use: Uint32) -> Work:
-        """Called by a whole warp."""
-        self.owned_ring.wait_filled(use)
+        """A whole warp must call this."""
+        self.owned_pipeline.wait_full(use)
         return Work(*map(cute.arch.make_warp_uniform, load_shared_vector(self.work, Int32)))
 
     def staged(self, recycler: Int32, use: Int32) -> Int32:
@@ -123,4 +123,4 @@ class Memory:
         return self.pieces + (recycler * count + Int32(Uint32(use) % count)) * PIECE_BYTES
 
     def terms(self, use: Uint32) -> Int32:
-        return self.all_terms + self.ring.stage(use) * terms_bytes(self.config)
+        return self.all_terms + self.pipeline.stage(use) * terms_bytes(self.config)

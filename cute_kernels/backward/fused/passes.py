@@ -17,7 +17,7 @@ from ...common.fragments import ELEMENT_BYTES, element_type, first_column, first
 from ...common.softmax import LOG2_E, MAX_FUSED_SHIFT
 from ...instances import FusedBackward
 from ..arguments import Backward, Run
-from ..records import Query
+from ..row_stats import Query
 from .scratch import FLOAT_BYTES, PIECE_VECTORS, WARPS, Scratch, slot_pieces, term_place, vector_offset
 from .target import Target, row_offset
 
@@ -39,8 +39,8 @@ class Slot(NamedTuple):
     def of_block(config: FusedBackward, scratch: Scratch, args: Backward) -> "Slot":
         head, slot = _head_and_slot(Int32(args.heads))
         sequence, tile = args.queries.locate(slot, Int32(args.sequences), config.step_queries)
-        run, slices = args.queries.run(sequence), scratch.slices
-        number = slices.origin(config, args, sequence, run) + head * Int32(slices.head_slots) + tile
+        run, batch_heads = args.queries.run(sequence), scratch.batch_heads
+        number = batch_heads.origin(config, args, sequence, run) + head * Int32(batch_heads.head_slots) + tile
         return Slot(number, sequence, head, run, select(tile < 0, run.length, tile * config.step_queries))
 
     def target(self, args: Backward) -> Target:
@@ -53,29 +53,31 @@ def _prepare(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
     own = [done + 8 * warp + first_row() for done in range(0, config.step_queries, 8 * WARPS)]
     rows = [slot.row + index for index in own]
     queries = [Query(args, slot.sequence, slot.head, slot.run.first + row, row < slot.run.length) for row in rows]
-    records = [query.open(element_type(config.dtype), config.head_dim) for query in queries]
+    row_stats = [query.open(element_type(config.dtype), config.head_dim) for query in queries]
     for done, index in product(range(0, slot_pieces(config), WARPS), range(PIECE_VECTORS)):
         address = scratch.sums_of(config, slot.number, done + warp) + Int64(vector_offset(index))
-        wanted = (slot.number < scratch.slices.held_slots()) & (done + warp < slot_pieces(config))
+        wanted = (slot.number < scratch.batch_heads.held_slots()) & (done + warp < slot_pieces(config))
         store("global", address, [Int32(0)] * 4, wanted)
-    first_thread, slices = cute.arch.thread_idx()[0] == 0, Int32(scratch.slices.total)
+    first_thread, batch_heads = cute.arch.thread_idx()[0] == 0, Int32(scratch.batch_heads.total)
     slot.target(args).save(scratch.target_of(slot.number), first_thread)
-    store("global", scratch.added(slot.number), [Int32(0)] * 2, first_thread & (slot.number < slices))
-    for index, query, record in zip(own, queries, records, strict=True):
+    store("global", scratch.added(slot.number), [Int32(0)] * 2, first_thread & (slot.number < batch_heads))
+    for index, query, stats in zip(own, queries, row_stats, strict=True):
         address = scratch.terms_of(config, slot.number) + Int64(term_place(index) * FLOAT_BYTES)
-        shift = -record.origin * LOG2_E
+        shift = -stats.origin * LOG2_E
         store("global", address, [shift], first_lane)
-        store("global", address + config.step_queries * FLOAT_BYTES, [record.delta], first_lane)
-        store("global", args.alarm, [Int32(1)], (cute.math.abs(shift) > MAX_FUSED_SHIFT) & (record.origin != math.inf))
-        query.store(record)
+        store("global", address + config.step_queries * FLOAT_BYTES, [stats.delta], first_lane)
+        store(
+            "global", args.large_lse, [Int32(1)], (cute.math.abs(shift) > MAX_FUSED_SHIFT) & (stats.origin != math.inf)
+        )
+        query.store(stats)
 
 
 def _finish(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
-    """Of the slices that are still held."""
-    slices, warp = scratch.slices, cute.arch.warp_idx()
-    head, slot = _head_and_slot(Int32(slices.held.value) * Int32(args.group))
-    number = slices.recycled_slots() + head * Int32(slices.head_slots) + slot
-    place = number - slices.displaced(slices.slots.quotient(number))
+    """Round the sums of the batch-heads that are still held."""
+    batch_heads, warp = scratch.batch_heads, cute.arch.warp_idx()
+    head, slot = _head_and_slot(Int32(batch_heads.held.value) * Int32(args.group))
+    number = batch_heads.recycled_slots() + head * Int32(batch_heads.head_slots) + slot
+    place = number - batch_heads.displaced(batch_heads.slots.quotient(number))
     for done in range(0, slot_pieces(config), WARPS):
         sums, present = scratch.sums_of(config, place, done + warp), done + warp < slot_pieces(config)
         addresses = (sums + Int64(row_offset(row)) for row in range(PIECE_VECTORS))
@@ -85,9 +87,9 @@ def _finish(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
 
 
 @cute.kernel
-def attention_backward_clear(config: cutlass.Constexpr[FusedBackward], alarm: Int64, scratch: Scratch) -> None:
+def attention_backward_clear(config: cutlass.Constexpr[FusedBackward], large_lse: Int64, scratch: Scratch) -> None:
     follow_previous_kernel(config.arch)
-    store("global", alarm, [Int32(0)])
+    store("global", large_lse, [Int32(0)])
     store("global", scratch.tile_counter, [Int32(0)])
     store("global", scratch.slot_counter, [Int32(0)])
 

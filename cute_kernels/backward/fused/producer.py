@@ -21,7 +21,7 @@ from .scratch import EVICT_FIRST, Scratch, terms_bytes
 
 class Grid(NamedTuple):
     workers: Int64
-    section: Int64  # of `TileOrder`
+    l2_group: Int64  # of `TileOrder`
 
 
 @dataclass(frozen=True)
@@ -34,26 +34,26 @@ class Producer:
 
     @cute.jit
     def run(self) -> None:
-        memory, scratch, slices, order = self.memory, self.scratch, self.scratch.slices, self._order()
-        ticket, tiles, use = order.draw(), Uint32(0), Uint32(0)
-        while ticket < order.tiles():
-            block = self._locate(order, ticket)
-            index = slices.index_of(self.args, block.sequence, block.head)
-            if index >= Int32(slices.held.value):
-                wait_for_count(scratch.emptied(index - Int32(slices.held.value)), Int32(slices.slots.value))
+        memory, scratch, batch_heads, order = self.memory, self.scratch, self.scratch.batch_heads, self._order()
+        tile_index, tiles, use = order.draw(), Uint32(0), Uint32(0)
+        while tile_index < order.tiles():
+            block = self._locate(order, tile_index)
+            index = batch_heads.index_of(self.args, block.sequence, block.head)
+            if index >= Int32(batch_heads.held.value):
+                wait_for_count(scratch.emptied(index - Int32(batch_heads.held.value)), Int32(batch_heads.slots.value))
             if block.has_rows:
                 use = self._load_tile(block, tiles, use)
                 tiles += 1
             else:
                 count_up(scratch.added(index))
-            ticket = order.draw()
-        memory.owned_ring.wait_freed(tiles)
+            tile_index = order.draw()
+        memory.owned_pipeline.wait_empty(tiles)
         store("shared", memory.work, [Int32(-1)] * 4)
-        memory.owned_ring.publish(tiles)
+        memory.owned_pipeline.publish(tiles)
 
     @cute.jit
     def _load_tile(self, block: Block, tiles: Uint32, use: Uint32) -> Uint32:
-        origin = self.scratch.slices.origin(self.memory.config, self.args, block.sequence, block.queries)
+        origin = self.scratch.batch_heads.origin(self.memory.config, self.args, block.sequence, block.queries)
         steps = block.steps()
         step = steps.first
         self._prefetch_owned(block)
@@ -68,14 +68,16 @@ class Producer:
 
     def _order(self) -> TileOrder:
         """With offsets, all slots count as one sequence's."""
-        slices = self.scratch.slices
+        batch_heads = self.scratch.batch_heads
         counter = cute.make_ptr(Int32, self.scratch.tile_counter, cutlass.AddressSpace.gmem)
-        section = Int32(self.grid.section)
-        return TileOrder(Int32(slices.total), Int32(slices.heads), Int32(slices.key_tiles), section, counter)
+        l2_group = Int32(self.grid.l2_group)
+        return TileOrder(
+            Int32(batch_heads.total), Int32(batch_heads.heads), Int32(batch_heads.key_tiles), l2_group, counter
+        )
 
-    def _locate(self, order: TileOrder, ticket: Int32) -> Block:
+    def _locate(self, order: TileOrder, tile_index: Int32) -> Block:
         """The order starts with the last tiles, and of keys the first take longest."""
-        sequence, head, tile = order.locate(ticket)
+        sequence, head, tile = order.locate(tile_index)
         return Block.in_slot(self.memory.config, self.args, "kv", head, (sequence + 1) * order.row_tiles - 1 - tile)
 
     def _owned_places(self, block: Block) -> list[Step]:
@@ -89,22 +91,24 @@ class Producer:
                 tma.prefetch(self.maps[index], tile.layout, box, EVICT_FIRST)
 
     def _load_owned(self, block: Block, origin: Int32, use: Uint32) -> None:
-        tiles, ring, slices = self.memory.owned, self.memory.owned_ring, self.scratch.slices
-        ring.wait_freed(use)
-        origin -= slices.displaced(slices.index_of(self.args, block.sequence, block.head))
+        tiles, pipeline, batch_heads = self.memory.owned, self.memory.owned_pipeline, self.scratch.batch_heads
+        pipeline.wait_empty(use)
+        origin -= batch_heads.displaced(batch_heads.index_of(self.args, block.sequence, block.head))
         store("shared", self.memory.work, [block.sequence, block.head, block.row, origin])
-        ring.expect(use, 2 * tiles[0].layout.bytes)
+        pipeline.expect(use, 2 * tiles[0].layout.bytes)
         for index, place in enumerate(self._owned_places(block)):
-            load_tiles(block, self.maps[:2], tiles, block.owned, place, index, ring.filled(use), EVICT_FIRST)
+            load_tiles(block, self.maps[:2], tiles, block.owned, place, index, pipeline.full(use), EVICT_FIRST)
 
     def _load_step(self, block: Block, origin: Int32, step: Step, use: Uint32) -> None:
-        memory, ring, size = self.memory, self.memory.ring, terms_bytes(self.memory.config)
-        ring.wait_freed(use)
+        memory, pipeline, size = self.memory, self.memory.pipeline, terms_bytes(self.memory.config)
+        pipeline.wait_empty(use)
         tiles = memory.streamed[:1] if memory.config.wide else memory.streamed
-        ring.expect(use, sum(tile.layout.stage_bytes for tile in tiles) + size)
-        load_tiles(block, self.maps[2 : 2 + len(tiles)], tiles, block.streamed, step, ring.stage(use), ring.filled(use))
-        terms = self.scratch.terms_of(memory.config, self.scratch.slices.slot(memory.config, origin, step))
-        copy_bulk(memory.terms(use), terms, size, ring.filled(use))
+        pipeline.expect(use, sum(tile.layout.stage_bytes for tile in tiles) + size)
+        load_tiles(
+            block, self.maps[2 : 2 + len(tiles)], tiles, block.streamed, step, pipeline.stage(use), pipeline.full(use)
+        )
+        terms = self.scratch.terms_of(memory.config, self.scratch.batch_heads.slot(memory.config, origin, step))
+        copy_bulk(memory.terms(use), terms, size, pipeline.full(use))
         if memory.config.wide:
             self._load_grad_out(block, step, use)
 
@@ -113,4 +117,4 @@ class Producer:
         tile = self.memory.streamed[1]
         box = box_of(block, block.streamed, 1, step, tile)
         tma.prefetch(self.maps[3], tile.layout, box)
-        fill(self.maps[3], tile.layout, box, tile.address, self.memory.grad_out_ring, use)
+        fill(self.maps[3], tile.layout, box, tile.address, self.memory.grad_out_pipeline, use)

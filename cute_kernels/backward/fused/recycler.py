@@ -1,8 +1,9 @@
-"""The warps that turn finished slices into Q's gradient while the consumers go on, and zero their sums for later ones.
+"""The warps that turn finished batch-heads into Q's gradient while the consumers go on, and zero their sums.
 
 One warp reports each tile that its block has added. The others take slots from a counter, and wait until all tiles of
-the slot's slice are reported. A producer in turn waits for the slice whose place it needs, which is from an earlier
-section of the order. Tiles and slots go only to blocks that run, so no wait depends on a block that has no SM yet.
+the slot's batch-head are reported. A producer in turn waits for the batch-head whose place it needs, which is from an
+earlier L2 group of the order. Tiles and slots go only to blocks that run, so no wait depends on a block that has no SM
+yet.
 """
 
 from collections.abc import Iterator
@@ -25,9 +26,9 @@ def report_tiles(memory: Memory, scratch: Scratch, args: Backward) -> None:
     tiles = Uint32(0)
     work = memory.receive(tiles)
     while work.row >= 0:
-        memory.owned_ring.free(tiles)
-        memory.added_ring.wait_freed(tiles + memory.added_ring.stages)
-        count_up(scratch.added(scratch.slices.index_of(args, work.sequence, work.head)), cute.arch.lane_idx() == 0)
+        memory.owned_pipeline.release(tiles)
+        memory.added_pipeline.wait_empty(tiles + memory.added_pipeline.stages)
+        count_up(scratch.added(scratch.batch_heads.index_of(args, work.sequence, work.head)), cute.arch.lane_idx() == 0)
         tiles += 1
         work = memory.receive(tiles)
 
@@ -43,21 +44,21 @@ class Recycler:
 
     @cute.jit
     def run(self) -> None:
-        scratch, slices = self.scratch, self.scratch.slices
+        scratch, batch_heads = self.scratch, self.scratch.batch_heads
         number = take_number(scratch.slot_counter)
-        while number < slices.recycled_slots():
-            index = slices.slots.quotient(number)
+        while number < batch_heads.recycled_slots():
+            index = batch_heads.slots.quotient(number)
             self._empty(number, index)
             count_up(scratch.emptied(index), cute.arch.lane_idx() == 0)
             number = take_number(scratch.slot_counter)
 
     @cute.jit
     def _empty(self, number: Int32, index: Int32) -> None:
-        config, scratch, slices = self.memory.config, self.scratch, self.scratch.slices
+        config, scratch, batch_heads = self.memory.config, self.scratch, self.scratch.batch_heads
         ahead, pieces = staged_pieces(config), slot_pieces(config)
         target = Target.load(scratch.target_of(number))
-        sums = scratch.sums_of(config, number - slices.displaced(index), 0) + Int64(vector_offset(0))
-        wait_for_count(scratch.added(index), Int32(slices.key_tiles))
+        sums = scratch.sums_of(config, number - batch_heads.displaced(index), 0) + Int64(vector_offset(0))
+        wait_for_count(scratch.added(index), Int32(batch_heads.key_tiles))
         for piece in cutlass.range(-ahead, pieces, unroll=1):
             staged = self.memory.staged(self.warp, piece + ahead)
             if piece >= 0:
@@ -69,7 +70,7 @@ class Recycler:
 
 
 def _swizzle(offset: Int32) -> Int32:
-    """So that a row's columns lie in different banks."""
+    """Permute the offset, so that a row's columns lie in different banks."""
     return offset ^ ((offset >> 3) & 64)
 
 

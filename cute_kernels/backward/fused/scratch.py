@@ -1,14 +1,14 @@
 """What the fused kernel keeps in global memory.
 
-A slice is what `TileOrder` calls one: the queries that one head of K's gradient sums, in one sequence or, with offsets,
-in all. Slots of queries are numbered through the slices, head by head.
+A batch-head is what `TileOrder` calls one: the queries that one head of K's gradient sums, in one sequence or, with
+offsets, in all. Slots of queries are numbered through the batch-heads, head by head.
 
 Terms      for each slot: each query's -lse*log2(e), and then each one's delta. A lane's four of every 16 lie together.
 Targets    for each slot: a `Target`, in 16 bytes
 Sums       of Q's gradient, in float32. A slot has pieces of 16 x 64, each in the order of a warp's
-           registers. There is room for `held` slices; slice n takes the place of slice n - held.
+           registers. There is room for `held` batch-heads; batch-head n takes the place of batch-head n - held.
 Counters   the tiles that were taken, and the slots that were taken to be emptied
-Progress   for each slice: its tiles that have added their share, and its slots that were emptied
+Progress   for each batch-head: its tiles that have added their share, and its slots that were emptied
 """
 
 from typing import NamedTuple
@@ -37,7 +37,7 @@ def terms_bytes(config: FusedBackward) -> int:
 
 
 def term_place(index: Int32 | int) -> Int32:
-    """Of a slot's `index`-th query."""
+    """Return where the terms of a slot's `index`-th query lie."""
     return (index & ~14) + 2 * (index & 6) + ((index & 8) >> 2)
 
 
@@ -46,7 +46,7 @@ def slot_pieces(config: FusedBackward) -> int:
 
 
 def piece_of(config: FusedBackward, four: Int32) -> tuple[Int32, Int32]:
-    """Which 64 of a slot's queries, and which 64 columns, each four pieces hold."""
+    """Return which 64 of a slot's queries, and which 64 columns, a run of four pieces holds."""
     return (Int32(0), four) if config.step_queries == WARPGROUP_ROWS else (four, Int32(0))
 
 
@@ -55,7 +55,7 @@ def vector_offset(index: int) -> Int32:
     return (32 * index + cute.arch.lane_idx()) * VECTOR_BYTES
 
 
-class Slices(NamedTuple):
+class BatchHeads(NamedTuple):
     total: Int64
     held: Divisor
     heads: Int64  # of K's gradient
@@ -76,7 +76,7 @@ class Slices(NamedTuple):
         return origin + step.head * Int32(self.head_slots) + divide(step.row, config.step_queries)
 
     def displaced(self, index: Int32) -> Int32:
-        """How far a slice's sums lie before its slots' numbers."""
+        """How far a batch-head's sums lie before its slots' numbers."""
         return self.held.quotient(index) * self.held_slots()
 
     def held_slots(self) -> Int32:
@@ -94,7 +94,7 @@ class Scratch(NamedTuple):
     tile_counter: Int64
     slot_counter: Int64
     progress: Int64
-    slices: Slices
+    batch_heads: BatchHeads
 
     def terms_of(self, config: FusedBackward, number: Int32) -> Int64:
         return self.terms + Int64(number) * terms_bytes(config)

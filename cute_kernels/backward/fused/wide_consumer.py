@@ -30,7 +30,7 @@ from ...common.output import PackedStore, normalize
 from ...common.softmax import LOG2_E
 from ...common.tiles import Shared, load_operand, store_operand
 from ...sm90 import wgmma
-from ...sm90.ring import Ring
+from ...sm90.pipeline import Pipeline
 from ..arguments import Backward
 from ..block import Block, Step, as_factor
 from .memory import Memory, Work, panel_of
@@ -59,8 +59,8 @@ class _Consumer:
             # No registers were left to keep its place.
             block = memory.receive(tiles).block(memory.config, self.args)
             cute.arch.sync_warp()
-            memory.owned_ring.free(tiles)
-            memory.added_ring.free(tiles)
+            memory.owned_pipeline.release(tiles)
+            memory.added_pipeline.release(tiles)
             self._store(block, sums)
             tiles += 1
             work = memory.receive(tiles)
@@ -70,41 +70,40 @@ class _Consumer:
         raise NotImplementedError
 
     def _slot(self, work: Work, step: Step) -> Int32:
-        return self.scratch.slices.slot(self.memory.config, work.origin, step)
+        return self.scratch.batch_heads.slot(self.memory.config, work.origin, step)
 
     def _terms(self, use: Uint32, which: int) -> list[Float32]:
-        """For each of this thread's rows."""
+        """Load one softmax term for each of this thread's rows."""
         first = which * self.memory.config.step_queries + self.warp * WARP_ROWS + term_place(first_row())
         own = self.memory.terms(use) + first * FLOAT_BYTES
         return [load_shared(own + term_place(8 * row) * FLOAT_BYTES, Float32) for row in range(ROWS)]
 
     def _passed(self, index: int) -> Int32:
-        """Where P's four values from `index` on lie, unrounded, for the same thread of the other warpgroup."""
+        """Locate four unrounded values of P, from `index` on, for this thread's twin in the other warpgroup."""
         warp_bytes = WARP_ROWS * self.memory.config.tile_rows * FLOAT_BYTES
         return self.memory.passed + self.warp * warp_bytes + vector_offset(0) + index // 4 * 32 * VECTOR_BYTES
 
-    def _share(self, packed: cute.Tensor, tile: Shared, ring: Ring, use: Uint32) -> None:
+    def _share(self, packed: cute.Tensor, tile: Shared, pipeline: Pipeline, use: Uint32) -> None:
         store_operand(packed, tile.layout, tile.address, self.warp * WARP_ROWS)
         cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
-        ring.publish(use, cute.arch.lane_idx() == 0)
+        pipeline.publish(use, cute.arch.lane_idx() == 0)
 
-    def _factors(self) -> tuple[tuple[Shared, Ring], tuple[Shared, Ring]]:
-        """Of its gradient."""
+    def _factors(self) -> tuple[tuple[Shared, Pipeline], tuple[Shared, Pipeline]]:
         memory = self.memory
         if self.gradient == "v":
-            return (memory.streamed[1], memory.grad_out_ring), (memory.weights, memory.weights_ring)
-        return (memory.streamed[0], memory.ring), (memory.grads, memory.grads_ring)
+            return (memory.streamed[1], memory.grad_out_pipeline), (memory.weights, memory.weights_pipeline)
+        return (memory.streamed[0], memory.pipeline), (memory.grads, memory.grads_pipeline)
 
     def _start_sums(self, sums: list[cute.Tensor], use: Uint32) -> None:
-        (left, ring), (right, _) = self._factors()
-        for panel, total in enumerate(sums):
-            columns = panel_of(left, panel, ring.stage(use))
-            wgmma.product(total, columns, replace(right, transposed=True), accumulate=True, wait=False)
+        (left, pipeline), (right, _) = self._factors()
+        for panel, acc in enumerate(sums):
+            columns = panel_of(left, panel, pipeline.stage(use))
+            wgmma.gemm(acc, columns, replace(right, transposed=True), accumulate=True, wait=False)
 
-    def _free_factors(self, use: Uint32) -> None:
-        for _, ring in self._factors():
-            ring.free(use)
+    def _release_factors(self, use: Uint32) -> None:
+        for _, pipeline in self._factors():
+            pipeline.release(use)
 
     def _multiply(self, grads: cute.Tensor, slot: Int32, sums: list[cute.Tensor], use: Uint32) -> None:
         """Add dS·K to Q's sums. That holds up the warp, so the products for `sums`, if any, run under it."""
@@ -113,22 +112,22 @@ class _Consumer:
         first, *second = panels[: len(panels) // 2] if self.gradient == "v" else panels[len(panels) // 2 :]
         # With an accumulator for each, ptxas would spill.
         piece = make_accumulator(PIECE_COLUMNS)
-        wgmma.product(piece, grads, panel_of(k, first), wait=False)
+        wgmma.gemm(piece, grads, panel_of(k, first), wait=False)
         self._start_sums(sums, use)
-        wgmma.wait_for_products(len(sums))
+        wgmma.wait_for_gemms(len(sums))
         self.scratch.add(config, slot, 4 * first + self.warp, piece)
         for panel in second:
-            wgmma.product(piece, grads, panel_of(k, panel), wait=False)
-        wgmma.wait_for_products()
+            wgmma.gemm(piece, grads, panel_of(k, panel), wait=False)
+        wgmma.wait_for_gemms()
         if sums:
-            self._free_factors(use)
+            self._release_factors(use)
         for panel in second:
             self.scratch.add(config, slot, 4 * panel + self.warp, piece)
 
     def _store(self, block: Block, sums: list[cute.Tensor]) -> None:
         config, lane, view = self.memory.config, PackedStore.of_lane(), getattr(self.args, f"grad_{self.gradient}")
         factors = [self.args.scale if self.gradient == "k" else Float32(1.0)] * ROWS
-        rounded = [normalize(by_rows(total), factors, element_type(config.dtype)) for total in sums]
+        rounded = [normalize(by_rows(acc), factors, element_type(config.dtype)) for acc in sums]
         key, column = block.row + first_row(), self.warp * WARP_ROWS + lane.column
         address = view.rows().at(block.sequence, block.keys.first + key, block.head, ELEMENT_BYTES)
         for eight in range(config.tile_rows // 8):
@@ -162,31 +161,31 @@ class ValueConsumer(_Consumer):
     def _take_step(
         self, block: Block, sums: list[cute.Tensor], step: Step, last_slot: Int32 | None, use: Uint32
     ) -> None:
-        self._weigh(block, step, use)
+        self._recompute_softmax(block, step, use)
         grads = None if last_slot is None else self._take_grads(use - 1)
-        self.memory.weights_ring.wait_filled(use)
-        self.memory.grad_out_ring.wait_filled(use)
+        self.memory.weights_pipeline.wait_full(use)
+        self.memory.grad_out_pipeline.wait_full(use)
         if grads is None:
             self._start_sums(sums, use)
-            wgmma.wait_for_products()
-            self._free_factors(use)
+            wgmma.wait_for_gemms()
+            self._release_factors(use)
         else:
             self._multiply(grads, last_slot, sums, use)
 
-    def _weigh(self, block: Block, step: Step, use: Uint32) -> None:
+    def _recompute_softmax(self, block: Block, step: Step, use: Uint32) -> None:
         memory, scores = self.memory, make_accumulator(self.memory.config.tile_rows)
-        memory.ring.wait_filled(use)
+        memory.pipeline.wait_full(use)
         shifts, scale, rows = self._terms(use, 0), self.args.scale * LOG2_E, by_rows(scores)
-        wgmma.product(scores, memory.streamed[0], memory.owned[0], a_stage=memory.ring.stage(use))
+        wgmma.gemm(scores, memory.streamed[0], memory.owned[0], a_stage=memory.pipeline.stage(use))
         for column in range(cute.size(rows, [1])):
             for row, shift in enumerate(shifts):
                 rows[row, column] = cute.math.exp2(rows[row, column] * scale + shift, fastmath=True)
         self._hide(block, step, rows)
-        memory.weights_ring.wait_freed(use)
+        memory.weights_pipeline.wait_empty(use)
         for index in range(0, cute.size(scores), 4):
             store("shared", self._passed(index), [scores[index + x] for x in range(4)])
-        self._share(as_factor(self.memory.config, scores), memory.weights, memory.weights_ring, use)
-        memory.ring.free(use)
+        self._share(as_factor(self.memory.config, scores), memory.weights, memory.weights_pipeline, use)
+        memory.pipeline.release(use)
 
     @cute.jit
     def _hide(self, block: Block, step: Step, weights: cute.Tensor) -> None:
@@ -202,10 +201,10 @@ class ValueConsumer(_Consumer):
 
     def _take_grads(self, use: Uint32) -> cute.Tensor:
         memory, grads = self.memory, make_packed(self.memory.config.tile_rows)
-        memory.grads_ring.wait_filled(use)
+        memory.grads_pipeline.wait_full(use)
         load_operand(grads, memory.grads.layout, memory.grads.address, self.warp * WARP_ROWS)
         cute.arch.sync_warp()
-        memory.grads_ring.free(use)
+        memory.grads_pipeline.release(use)
         return grads
 
 
@@ -225,22 +224,22 @@ class KeyConsumer(_Consumer):
 
     def _take_step(self, sums: list[cute.Tensor], slot: Int32, use: Uint32) -> None:
         memory, grads = self.memory, self._differentiate(use)
-        memory.grads_ring.wait_freed(use)
-        self._share(grads, memory.grads, memory.grads_ring, use)
-        memory.weights_ring.free(use)
-        memory.grads_ring.wait_filled(use)
+        memory.grads_pipeline.wait_empty(use)
+        self._share(grads, memory.grads, memory.grads_pipeline, use)
+        memory.weights_pipeline.release(use)
+        memory.grads_pipeline.wait_full(use)
         self._multiply(grads, slot, sums, use)
 
     def _differentiate(self, use: Uint32) -> cute.Tensor:
-        """dS, rounded."""
+        """Compute dS, and round it."""
         memory, grads = self.memory, make_accumulator(self.memory.config.tile_rows)
-        memory.grad_out_ring.wait_filled(use)
-        wgmma.product(grads, memory.streamed[1], memory.owned[1], a_stage=memory.grad_out_ring.stage(use), wait=False)
-        memory.ring.wait_filled(use)
+        memory.grad_out_pipeline.wait_full(use)
+        wgmma.gemm(grads, memory.streamed[1], memory.owned[1], a_stage=memory.grad_out_pipeline.stage(use), wait=False)
+        memory.pipeline.wait_full(use)
         deltas = self._terms(use, 1)
-        wgmma.wait_for_products()
-        memory.grad_out_ring.free(use)
-        memory.weights_ring.wait_filled(use)
+        wgmma.wait_for_gemms()
+        memory.grad_out_pipeline.release(use)
+        memory.weights_pipeline.wait_full(use)
         for first in range(0, cute.size(grads), 4):
             for index, weight in enumerate(load_shared_vector(self._passed(first), Float32)):
                 grads[first + index] = (grads[first + index] - deltas[index // 2]) * weight

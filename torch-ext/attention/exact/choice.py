@@ -82,8 +82,8 @@ def _best_split(instance: Float32Forward, work: Workload, gpu: Gpu) -> tuple[flo
     """The shortest time, in nanoseconds, and the splits that give it."""
     tiles, steps = work.slices * ceil_div(work.queries, instance.tile_rows), ceil_div(work.keys, instance.tile_keys)
     sms, fewest = gpu.multiprocessors, min(ceil_div(steps, ACCURATE_STEPS), MAX_ACCURACY_SPLITS)
-    image_bytes = work.slices // work.group * steps * 2 * instance.image_bytes
-    imaging = LAUNCH_NS + 2 * image_bytes * BYTE_NS if instance.stages else 0
+    presplit_bytes = work.slices // work.group * steps * 2 * instance.presplit_bytes
+    imaging = LAUNCH_NS + 2 * presplit_bytes * BYTE_NS if instance.stages else 0
     idle = START_NS if instance.blocks_per_sm == 1 else 0
 
     def time(splits: int) -> float:

@@ -113,7 +113,7 @@ class Kernel:
         instance, (sequences, keys, heads, _) = self.instance, self.problem.k.shape
         if not isinstance(instance, Float32Forward) or not instance.stages:
             return 0
-        return sequences * heads * ceil_div(keys, instance.tile_keys) * 2 * instance.image_bytes
+        return sequences * heads * ceil_div(keys, instance.tile_keys) * 2 * instance.presplit_bytes
 
     @cached_property
     def _scratch_offsets(self) -> tuple[int, int, int]:

@@ -1,7 +1,7 @@
 """The tiles of a ragged batch, in the order in which blocks take them.
 
-An entry is one split of one tile of rows, and stands for as many tickets as there are heads. A sequence's entries lie
-together and are all alike; its tickets follow the dense kernels' order.
+An entry is one split of one tile of rows, and stands for as many tile indices as there are heads. A sequence's entries
+lie together and are all alike; its tile indices follow the dense kernels' order.
 """
 
 from typing import NamedTuple
@@ -35,7 +35,7 @@ class Tile(NamedTuple):
     part: Int32  # of the first query; those of the others are `splits` apart
 
 
-class Works(NamedTuple):
+class TileList(NamedTuple):
     """A list starts with its length and a counter, in an entry's room. Without one, all sequences are alike."""
 
     listed: Int64  # its address, or 0
@@ -48,7 +48,7 @@ class Works(NamedTuple):
     # `heads`. Only flagged heads are computed. A summary of 0 means nothing at all, and a negative one everything.
     verdicts: Int64
 
-    def tickets(self, config: ForwardInstance, batch: Batch) -> Int32:
+    def tile_count(self, config: ForwardInstance, batch: Batch) -> Int32:
         alike = Int32(batch.sequences) * self._entries_each(config, batch)
         entries = load_if(self.listed != 0, self.listed, alike, reading=Reading.FRESH)[0]
         if not self._heeds_verdicts(config):
@@ -62,20 +62,20 @@ class Works(NamedTuple):
         flag = self._verdict(1 + tile.span.sequence * Int32(self.heads) + tile.head)
         return (flag != 0) | (self._verdict(Int32(0)) < 0) | (entry.sequence >= Int32(batch.sequences))
 
-    def entry(self, config: ForwardInstance, batch: Batch, ticket: Int32) -> Entry:
-        index, each = divide(ticket, Int32(self.heads)), self._entries_each(config, batch)
+    def entry(self, config: ForwardInstance, batch: Batch, tile_index: Int32) -> Entry:
+        index, each = divide(tile_index, Int32(self.heads)), self._entries_each(config, batch)
         address = self.listed + Int64(index + 1) * ENTRY_BYTES
         listed = load_if(self.listed != 0, address, Int32(0), 4, Reading.FRESH)
         sequence, splits = divide(index, each), Int32(self.splits)
         alike = (sequence, sequence * each, splits, sequence * splits * Int32(batch.queries))
         return Entry(*(select(self.listed != 0, *choices) for choices in zip(listed, alike, strict=True)))
 
-    def tile(self, config: ForwardInstance, batch: Batch, ticket: Int32, entry: Entry) -> Tile:
+    def tile(self, config: ForwardInstance, batch: Batch, tile_index: Int32, entry: Entry) -> Tile:
         span, heads = batch.span(entry.sequence), Int32(self.heads)
         row_tiles = divide_up(span.queries * Int32(self.packing), config.tile_rows)
         cached_heads = divide(Int32(self.cached_keys), cutlass.max(span.keys, 1))
-        section = cutlass.max(cutlass.min(cached_heads, divide(heads, Int32(self.group))), 1) * Int32(self.group)
-        order, own = TileOrder(heads, heads, row_tiles, section, None), ticket - entry.first * heads
+        l2_group = cutlass.max(cutlass.min(cached_heads, divide(heads, Int32(self.group))), 1) * Int32(self.group)
+        order, own = TileOrder(heads, heads, row_tiles, l2_group, None), tile_index - entry.first * heads
         split = divide(own, order.tiles()) if config.splits_keys else Int32(0)
         _, head, row_tile = order.locate(own - split * order.tiles())
         span = span.share(split, entry.splits, config.tile_keys) if config.splits_keys else span

@@ -14,8 +14,8 @@ def _wait(barrier: Int32, parity: Uint32) -> None:
 
 
 @dataclass(frozen=True)
-class Ring:
-    """The `filled` and `freed` barriers of buffers that one thread fills and whole warps read.
+class Pipeline:
+    """The `full` and `empty` barriers of buffers that one thread fills and whole warps read.
 
     Each side counts its uses from 0. Use n takes stage n % stages.
     """
@@ -29,44 +29,42 @@ class Ring:
 
     def initialize(self, reading_warps: int, filling_threads: int = 1) -> None:
         for stage in range(self.stages):
-            for barrier, arrivals in ((self.filled(stage), filling_threads), (self._freed(stage), reading_warps)):
+            for barrier, arrivals in ((self.full(stage), filling_threads), (self._empty(stage), reading_warps)):
                 cute.arch.inline_ptx(f"mbarrier.init.shared.b64 [{{$r0}}], {arrivals};", read_only_args=[barrier])
 
     def stage(self, use: Uint32 | int) -> Int32:
         return Int32(Uint32(use) % self.stages)
 
-    def filled(self, use: Uint32 | int) -> Int32:
+    def full(self, use: Uint32 | int) -> Int32:
         return self.address + self.stage(use) * BARRIER_BYTES
 
-    def wait_freed(self, use: Uint32) -> None:
+    def wait_empty(self, use: Uint32) -> None:
         # A new barrier counts as having passed a phase of parity 1, so the first round does not wait.
-        _wait(self._freed(use), self._parity(use) ^ 1)
+        _wait(self._empty(use), self._parity(use) ^ 1)
 
     def expect(self, use: Uint32, size: int) -> None:
-        """The stage counts as filled once TMA has brought `size` bytes."""
+        """The stage counts as full once TMA has brought `size` bytes."""
         cute.arch.inline_ptx(
-            f"mbarrier.arrive.expect_tx.shared.b64 _, [{{$r0}}], {size};", read_only_args=[self.filled(use)]
+            f"mbarrier.arrive.expect_tx.shared.b64 _, [{{$r0}}], {size};", read_only_args=[self.full(use)]
         )
 
     def publish(self, use: Uint32, when: Boolean | None = None) -> None:
         """The stage was filled by this thread's own stores."""
-        cute.arch.inline_ptx(
-            "mbarrier.arrive.shared.b64 _, [{$r0}];", read_only_args=[self.filled(use)], predicate=when
-        )
+        cute.arch.inline_ptx("mbarrier.arrive.shared.b64 _, [{$r0}];", read_only_args=[self.full(use)], predicate=when)
 
-    def wait_filled(self, use: Uint32) -> None:
-        _wait(self.filled(use), self._parity(use))
+    def wait_full(self, use: Uint32) -> None:
+        _wait(self.full(use), self._parity(use))
 
-    def free(self, use: Uint32, when: Boolean | bool = True) -> None:
-        """Called by a whole warp."""
+    def release(self, use: Uint32, when: Boolean | bool = True) -> None:
+        """A whole warp must call this."""
         cute.arch.inline_ptx(
             "mbarrier.arrive.shared.b64 _, [{$r0}];",
-            read_only_args=[self._freed(use)],
+            read_only_args=[self._empty(use)],
             predicate=(cute.arch.lane_idx() == 0) & when,
         )
 
-    def _freed(self, use: Uint32 | int) -> Int32:
-        return self.filled(use) + self.stages * BARRIER_BYTES
+    def _empty(self, use: Uint32 | int) -> Int32:
+        return self.full(use) + self.stages * BARRIER_BYTES
 
     def _parity(self, use: Uint32) -> Uint32:
         return (Uint32(use) // self.stages) & 1

@@ -1,6 +1,6 @@
 """K and V split ahead of time, for when many tiles of rows read them.
 
-An image is a tile as it lies in shared memory, and then its rows' sizes, so two plain bulk copies move it. Each key
+A tile is stored as it lies in shared memory, followed by its rows' sizes, so two bulk copies move it. Each key
 tile of each head has one for K, and then one for V.
 """
 
@@ -24,20 +24,20 @@ def _tile_count(config: Float32Forward, args: Forward) -> Uint32:
     return Uint32(args.visibility.keys + (config.tile_keys - 1)) // config.tile_keys
 
 
-def _pieces(tile: PairedTile, image: Int64) -> list[tuple[Int32, Int64, int]]:
-    """Where each lies in shared and in global memory, and its bytes."""
+def _pieces(tile: PairedTile, presplit_tile: Int64) -> list[tuple[Int32, Int64, int]]:
+    """List where each piece lies in shared and in global memory, and its bytes."""
     parts = 2 * tile.layout.bytes
-    return [(tile.address, image, parts), (tile.sizes, image + parts, tile.layout.rows * FLOAT_BYTES)]
+    return [(tile.address, presplit_tile, parts), (tile.sizes, presplit_tile + parts, tile.layout.rows * FLOAT_BYTES)]
 
 
-def first_image(config: Float32Forward, args: Forward, sequence: Int32, head: Int32) -> Int64:
-    """For a query head."""
+def first_presplit_tile(config: Float32Forward, args: Forward, sequence: Int32, head: Int32) -> Int64:
+    """`head` is a query head."""
     index = Uint32(sequence * args.order.heads + head) // Uint32(args.group_size) * _tile_count(config, args)
-    return args.scratch + Int64(index) * (2 * config.image_bytes)
+    return args.scratch + Int64(index) * (2 * config.presplit_bytes)
 
 
-def load_image(tile: PairedTile, image: Int64, barrier: Int32) -> None:
-    for piece in _pieces(tile, image):
+def load_presplit_tile(tile: PairedTile, presplit_tile: Int64, barrier: Int32) -> None:
+    for piece in _pieces(tile, presplit_tile):
         copy_bulk(*piece, barrier)
 
 
@@ -63,8 +63,8 @@ def _split(config: Float32Forward, args: Forward) -> list[PairedTile]:
 
 def _save(config: Float32Forward, args: Forward, tiles: list[PairedTile], when: cutlass.Boolean) -> None:
     for index, tile in enumerate(tiles):
-        image = args.scratch + (2 * Int64(cute.arch.block_idx()[0]) + index) * config.image_bytes
-        for source, target, size in _pieces(tile, image):
+        presplit_tile = args.scratch + (2 * Int64(cute.arch.block_idx()[0]) + index) * config.presplit_bytes
+        for source, target, size in _pieces(tile, presplit_tile):
             cute.arch.inline_ptx(
                 f"cp.async.bulk.global.shared::cta.bulk_group [{{$r0}}], [{{$r1}}], {size};",
                 read_only_args=[target, source],
@@ -75,7 +75,7 @@ def _save(config: Float32Forward, args: Forward, tiles: list[PairedTile], when: 
 
 
 @cute.kernel
-def attention_make_images(config: cutlass.Constexpr[Float32Forward], args: Forward) -> None:
+def attention_presplit_kv(config: cutlass.Constexpr[Float32Forward], args: Forward) -> None:
     cute.arch.inline_ptx("griddepcontrol.launch_dependents;")
     tiles = _split(config, args)
     cute.arch.fence_view_async_shared()
@@ -83,8 +83,8 @@ def attention_make_images(config: cutlass.Constexpr[Float32Forward], args: Forwa
     _save(config, args, tiles, cute.arch.thread_idx()[0] == 0)
 
 
-def make_images(config: Float32Forward, args: Forward, stream: cuda.CUstream) -> None:
-    blocks = args.order.slices // args.group_size * Int32(_tile_count(config, args))
-    attention_make_images(config, args).launch(
-        grid=(blocks, 1, 1), block=(THREADS, 1, 1), smem=2 * config.image_bytes, stream=stream
+def presplit_kv(config: Float32Forward, args: Forward, stream: cuda.CUstream) -> None:
+    blocks = args.order.batch_heads // args.group_size * Int32(_tile_count(config, args))
+    attention_presplit_kv(config, args).launch(
+        grid=(blocks, 1, 1), block=(THREADS, 1, 1), smem=2 * config.presplit_bytes, stream=stream
     )

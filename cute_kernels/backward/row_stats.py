@@ -1,4 +1,4 @@
-"""Making and reading each query's `Record`."""
+"""Making and reading each query's `RowStats`."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from ..common.access import load_if, load_shared_vector, store
 from ..common.fragments import ELEMENT_BYTES, Dtype, across_lanes, add, first_column, fold, select, unpack
 from ..common.softmax import exp
 from ..ragged.arguments import View
-from .arguments import RECORD_BYTES, Backward, Record
+from .arguments import ROW_STATS_BYTES, Backward, RowStats
 
 
 def weight(score: Float32, origin: Float32) -> Float32:
@@ -18,14 +18,14 @@ def weight(score: Float32, origin: Float32) -> Float32:
     return exp(-cute.math.abs(score - origin))
 
 
-def read_record(address: Int32) -> Record:
-    """From shared memory."""
-    return Record(*load_shared_vector(address, Float32))
+def read_row_stats(address: Int32) -> RowStats:
+    """`address` is in shared memory."""
+    return RowStats(*load_shared_vector(address, Float32))
 
 
 @dataclass(frozen=True)
 class Query:
-    """One that four lanes share."""
+    """Four lanes share one query."""
 
     args: Backward
     sequence: Int32
@@ -33,30 +33,34 @@ class Query:
     row: Int32  # in the tensors
     present: Boolean
 
-    def open(self, dtype: Dtype, columns: int) -> Record:
+    def open(self, dtype: Dtype, columns: int) -> RowStats:
         args, place = self.args, 4 * self._index()
         lse = load_if(self.present, args.lse.address + place, Float32(-math.inf))[0]
         grad_lse = load_if(self.present & (args.grad_lse != 0), args.grad_lse + place, Float32(0.0))[0]
         pairs = zip(*(self._values(view, dtype, columns) for view in (args.out, args.grad_out)), strict=True)
         delta = across_lanes(fold([a * b for a, b in pairs], add), add) - grad_lse
         unseen = lse == -math.inf
-        return Record(select(unseen, Float32(math.inf), lse), select(unseen, Float32(0.0), delta), *[Float32(1.0)] * 2)
+        return RowStats(
+            select(unseen, Float32(math.inf), lse), select(unseen, Float32(0.0), delta), *[Float32(1.0)] * 2
+        )
 
-    def close(self, opened: Record, own_total: Float32) -> Record:
-        """`own_total` is this lane's part of the weights' sum. Stores the record too."""
-        total = select(self.args.partial != 0, Float32(1.0), across_lanes(own_total, add) + self._sink_share(opened))
-        record = opened._replace(factor=select(total < 2.0**-100, Float32(0.0), cute.arch.rcp_approx(total)))
-        self.store(record)
-        return record
+    def close(self, opened: RowStats, own_row_sum: Float32) -> RowStats:
+        """`own_row_sum` is this lane's part of the weights' sum. The result is stored too."""
+        row_sum = select(
+            self.args.partial != 0, Float32(1.0), across_lanes(own_row_sum, add) + self._sink_share(opened)
+        )
+        stats = opened._replace(factor=select(row_sum < 2.0**-100, Float32(0.0), cute.arch.rcp_approx(row_sum)))
+        self.store(stats)
+        return stats
 
-    def store(self, record: Record) -> None:
-        whole = record._replace(grad_sink=-self._sink_share(record) * record.factor * record.delta)
-        address = self.args.records + RECORD_BYTES * self._index()
+    def store(self, stats: RowStats) -> None:
+        whole = stats._replace(grad_sink=-self._sink_share(stats) * stats.factor * stats.delta)
+        address = self.args.row_stats + ROW_STATS_BYTES * self._index()
         store("global", address, list(whole), self.present & (first_column() == 0))
 
-    def _sink_share(self, record: Record) -> Float32:
+    def _sink_share(self, stats: RowStats) -> Float32:
         sinks = self.args.sinks
-        return weight(load_if(sinks != 0, sinks + 4 * Int64(self.head), Float32(-math.inf))[0], record.origin)
+        return weight(load_if(sinks != 0, sinks + 4 * Int64(self.head), Float32(-math.inf))[0], stats.origin)
 
     def _index(self) -> Int64:
         return self.args.row_index(self.sequence, self.head, self.row)
