@@ -6,6 +6,11 @@ PORTABLE ?= $(if $(shell command -v micromamba),1)
 BIN := .venv/bin
 VENV := .venv/.installed
 BUILDER := $(BIN)/python -m builder $(if $(PORTABLE),--portable)
+OLDEST := .venv-oldest
+OLDEST_TESTS := tests/route $(wildcard tests/*/test_*torch_integration.py) tests/exact/test_sdpa.py \
+	tests/exact/test_merge.py tests/mla/test_mla_interface.py tests/sage/test_sage_varlen.py::test_opcheck_compile_and_gradients
+# Each process gets one core.
+PYTEST := -m pytest --numprocesses auto --dist worksteal
 CPP := $(shell find csrc tests torch-ext -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 # Without torch's caching allocator, each tensor's bounds are an allocation's. Under the sanitizer, freed memory does
@@ -15,16 +20,17 @@ JOBS ?= 1
 in_parts = seq $(1) | xargs -P $(JOBS) -I @ $(2) $(BIN)/python -m pytest -q --part @/$(1)
 sanitize = $(call in_parts,$(PARTS),env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 	compute-sanitizer --tool $(1) --kernel-name kns=attention --error-exitcode 1) \
-	-m "gpu and edge" $$(grep -l mark.edge tests/test_*.py)
+	-m "gpu and edge" $$(grep -l mark.edge tests/*/test_*.py)
 
 .PHONY: demo test build release publish stage wheel bench memcheck stress lint format hooks clean
 
 demo: build
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint $(OLDEST)/.installed
 	$(BUILDER)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python $(PYTEST) -m "not gpu" $(OLDEST_TESTS)
 
 build: $(VENV)
 	$(BUILDER) --archs "$(ARCHS)" --cuda "$(CUDA)"
@@ -50,7 +56,7 @@ memcheck: build
 
 stress: memcheck
 	$(call sanitize,synccheck)
-	$(call in_parts,$(JOBS)) --stress -m "gpu and (seeds or stress)" $$(grep -lE "mark.(seeds|stress)" tests/test_*.py)
+	$(call in_parts,$(JOBS)) --stress -m "gpu and (seeds or stress)" $$(grep -lE "mark.(seeds|stress)" tests/*/test_*.py)
 
 lint: $(VENV)
 	$(BIN)/ruff check
@@ -68,6 +74,11 @@ hooks: $(VENV)
 
 clean:
 	rm -rf build dist .cache
+
+$(OLDEST)/.installed: requirements-oldest.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --requirement $<
+	touch $@
 
 $(VENV): requirements-dev.txt requirements-build.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Building needs Python 3.11 or later: set PYTHON.")'

@@ -8,10 +8,10 @@ import torch
 
 from builder.local import load_build
 
-from . import plot, report
+from . import host, plot, report
 from .shapes import EXACT_MODELS, GRID, GUARDED, MODELS, OFF_GRID
 
-SUITES = ("exact", "backward", "shapes", "options", "sm80", "serving", "model", "quantized", "mla")
+SUITES = ("host", "exact", "backward", "shapes", "options", "sm80", "serving", "model", "quantized", "mla")
 PLOTS = {"exact": "Exact attention", "backward": "The backward pass", "quantized": "Quantized attention"}
 
 
@@ -30,6 +30,9 @@ def measure(suites: list[str]) -> dict[str, Any]:
         "cudnn": f"{cudnn // 10000}.{cudnn // 100 % 100}",
     }
     results: dict[str, Any] = {"machine": machine}
+    if "host" in suites:
+        print("Timing the host", file=sys.stderr, flush=True)
+        results["host"] = host.measure(lib)
     if "exact" in suites:
         print("Timing exact attention", file=sys.stderr, flush=True)
         results["exact"] = {

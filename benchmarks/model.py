@@ -109,10 +109,14 @@ def _build(kind: str, implementation: str, device: str) -> Any:
 
 
 def _milliseconds(job: Job, models: dict[str, Any], device: str) -> dict[str, float]:
-    inputs = job.inputs(models["ours"].config.vocab_size, device)
+    vocabulary = models["ours"].config.vocab_size
+    inputs = job.inputs(vocabulary, device)
     times: dict[str, list[float]] = {name: [] for name in models}
     for turn in range(WARM_UP_ROUNDS + ROUNDS):
         results = []
+        if job.run is _generate:
+            # Users' lengths are ever new, so no round may find them warm.
+            inputs = job._replace(length=job.length + turn * NEW_TOKENS).inputs(vocabulary, device)
         for name in list(models)[:: (-1) ** turn]:
             start = _finished(device)
             results.append(job.run(models[name], inputs))

@@ -12,9 +12,6 @@ _FASTER, _BEST = "the faster of FP8 and exact", "best peer"
 # A float32 product is this many of float16 on the tensor cores.
 _FLOAT32_PRODUCTS = 3
 _OVERHEADS = {
-    "host_us": ("Host time of a tiny call", "{:.1f} µs"),
-    "host_with_autograd_us": ("The same when an input requires gradients", "{:.1f} µs"),
-    "host_sdpa_us": ("Host time of `scaled_dot_product_attention`", "{:.1f} µs"),
     "load_and_first_call_s": ("`get_kernel` and the first call", "{:.2f} s"),
     "scratch_bytes": ("Memory beyond the output and lse, at 65536 tokens", "{:.0f} bytes"),
 }
@@ -29,6 +26,8 @@ def tables(results: dict[str, Any]) -> str:
         parts += [_beside_peers(exact["grid"], peak), _beside_peers(exact["off_grid"], peak)]
         costs = [[name, form.format(exact["overheads"][key])] for key, (name, form) in _OVERHEADS.items()]
         parts.append(table(["Cost", ""], costs))
+    if host := results.get("host"):
+        parts += ["## Host time", *_host(host)]
     if backward := results.get("backward"):
         scratch = [[length, f"{x:.1f}"] for length, x in backward["scratch"].items()]
         parts.append("## Backward\n\n![The backward pass on the grid](backward.png)")
@@ -74,6 +73,19 @@ def _with_shares(
         return table(header, lines)
     shares = [f"{peak.share(*rate, bits):.0%}" for rate in rates]
     return table([*header, "Of peak"], [[*line, share] for line, share in zip(lines, shares, strict=True)])
+
+
+def _host(results: Row) -> list[str]:
+    rows, ratios = results["calls"], [row["sdpa"] / row["ours"] for row in results["calls"]]
+    lines = [[x["name"], f"{x['ours']:.1f}", f"{x['sdpa']:.1f}", f"{ratio:.2f}"] for x, ratio in zip(rows, ratios)]
+    notes = (
+        f"- Speed-up: {statistics.geometric_mean(ratios):.2f}, worst row {min(ratios):.2f}",
+        "- A decode at a length never seen before: {growing:.0f} µs as a cache grows, and {scattered:.0f} µs at "
+        "scattered lengths".format(**results["new_lengths_us"]),
+        f"- Over 100000 new lengths, the process grew by {results['growth_mb']:.1f} MB, and the longest garbage "
+        f"collection took {results['longest_collection_ms']:.1f} ms",
+    )
+    return [table(["Call", "ours, µs", "SDPA, µs", "Speed-up"], lines), "\n".join(notes)]
 
 
 def _guard_costs(rows: list[Row]) -> str:

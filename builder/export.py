@@ -31,6 +31,14 @@ def _scalars(kind: type) -> list[type]:
     return [scalar for field in kind.__annotations__.values() for scalar in _scalars(field)]
 
 
+def _names(fields: dict[str, Any]) -> str:
+    """Spell out the names as `Kernel::parameters` in csrc/launcher/kernel_table.h has them."""
+    return "".join(
+        f"{name}{{{_names(kind.__annotations__)}}}" if issubclass(kind, tuple) else f"{name} "
+        for name, kind in fields.items()
+    )
+
+
 def _zero(kind: Any) -> Any:
     return kind(*map(_zero, kind.__annotations__.values())) if hasattr(kind, "_fields") else kind(0)
 
@@ -57,7 +65,8 @@ def export(name: str, cuda_major: str, directory: Path) -> None:
     from cutlass.cute.runtime import make_fake_stream
 
     launch = importlib.import_module(f"cute_kernels.{instance.module}").launch
-    _, *parameters, _ = (parameter.annotation for parameter in inspect.signature(launch).parameters.values())
+    _, *declared, _ = inspect.signature(launch).parameters.values()
+    parameters = [x.annotation for x in declared]
     types = [scalar for kind in parameters for scalar in _scalars(kind)]
     integers, floats = types.count(cutlass.Int64), types.count(cutlass.Float32)
     if types != [cutlass.Int64] * integers + [cutlass.Float32] * floats:
@@ -76,7 +85,8 @@ def export(name: str, cuda_major: str, directory: Path) -> None:
             shutil.copy(next(Path(scratch).glob(f"*.{kind}")), directory / f"{name}.{kind}")
 
     symbol = f"_mlir_{name}__mlir_ciface_{compiled.function_name}"
-    row = {"name": name, "symbol": symbol, "integers": integers, "floats": floats}
+    names = _names({x.name: x.annotation for x in declared})
+    row = {"name": name, "symbol": symbol, "integers": integers, "floats": floats, "parameters": names}
     (directory / f"{name}.json").write_text(json.dumps(row))
     modules = [module for key, module in sys.modules.items() if key.startswith("cute_kernels") or key == "cutlass"]
     paths = [str(path).replace(" ", r"\ ") for path in (directory / f"{name}.o", *(x.__file__ for x in modules))]

@@ -9,7 +9,8 @@ void {symbol}(void**, int32_t);
 """
 _ROW = """\
   attention::add_kernel(
-      {{"{name}", _mlir_{name}_cuda_init, _mlir_{name}_cuda_load_to_device, {symbol}, {integers}, {floats}}});
+      {{"{name}", _mlir_{name}_cuda_init, _mlir_{name}_cuda_load_to_device, {symbol}, {integers}, {floats},
+       "{parameters}"}});
 """
 _SOURCE = """\
 #include "launcher/kernel_table.h"

@@ -68,38 +68,65 @@ def each_family(request, lib, monkeypatch):
     monkeypatch.setattr(lib, "attention", functools.partial(lib.attention, strategy=request.param))
 
 
-@pytest.fixture(params=[(9, 0), (8, 9), (8, 0)], ids="{0[0]}.{0[1]}".format)
-def guarded(request, internal, monkeypatch):
-    """`sageattn` and its varlen form quantize at any size, with the arithmetic of the capability that is returned."""
-    gpu, plan = internal("_gpu"), internal("sage.plan")
-    monkeypatch.setattr(plan, "quantizing_pays", lambda *arguments: True)
-    for module in ("sage.function_ops", "sage.varlen_op"):
-        monkeypatch.setattr(internal(module), "gpu_of", lambda _: gpu.Gpu(gpu.Capability(*request.param)))
-    plan.make_plan.cache_clear()
-    yield request.param
-    plan.make_plan.cache_clear()
+@pytest.fixture
+def patch_plans(internal, monkeypatch):
+    """Replaces a name in one of the package's modules, and forgets the programs that were planned without that."""
 
+    def forget():
+        internal("runtime.execute").programs.clear()
+        internal("exact.ragged.plan").choose_ragged.cache_clear()
 
-@pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
-    if not (EXPORTED / "merge_for_90a.ptx").exists():
-        pytest.skip("the emulator needs a build for 9.0a that was made here")
-    return Emulator(tmp_path_factory.mktemp("emulator"))
+    yield lambda module, name, value: monkeypatch.setattr(internal(module), name, value) or forget()
+    forget()
 
 
 @pytest.fixture
-def emulated(emulator, internal, monkeypatch):
+def make_gpu(internal):
+    device = internal("runtime.device")
+    return lambda capability=(9, 0), **sizes: device.Gpu(device.Capability(*capability), **sizes)
+
+
+@pytest.fixture
+def dry_run(internal):
+    """Plans a family's `Call` for a GPU, and returns the program."""
+
+    def plan(planner, call, gpu):
+        count = sys.modules[type(call).__module__].TENSORS
+        program = internal("runtime.program").dry_program(call[:count], gpu)
+        program.finish(planner(program, *program.inputs, *call[count:]))
+        return program
+
+    return plan
+
+
+@pytest.fixture(params=[(9, 0), (8, 9), (8, 0)], ids="{0[0]}.{0[1]}".format)
+def guarded(request, internal, patch_plans, make_gpu):
+    """`sageattn` and its varlen form quantize at any size, with the arithmetic of the capability that is returned."""
+    choose = internal("sage.choice").choose_recipe
+    patch_plans("sage.choice", "quantizing_pays", lambda *arguments: True)
+    patch_plans("sage.plan", "choose_recipe", lambda call, gpu: choose(call, make_gpu(request.param)))
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def emulator(internal, tmp_path_factory):
+    if not (EXPORTED / "merge_for_90a.ptx").exists():
+        pytest.skip("the emulator needs a build for 9.0a that was made here")
+    return Emulator(internal("runtime.device").extension, tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture
+def emulated(emulator, internal, monkeypatch, patch_plans, make_gpu):
     """Gives CPU tensors the plans and the kernels of a small H100. Returns the names of the kernels launched."""
-    gpu, data_ptr = internal("_gpu"), torch.Tensor.data_ptr
+    device, data_ptr = internal("runtime.device"), torch.Tensor.data_ptr
     monkeypatch.setattr(torch.Tensor, "data_ptr", lambda tensor: emulator.allow(tensor) or data_ptr(tensor))
-    monkeypatch.setattr(gpu, "_EXTENSION", emulator)
-    for name in ("exact.ops", "ragged.ops", "ragged.append", "backward.ops"):
-        monkeypatch.setattr(internal(name), "gpu_of", lambda device: gpu.Gpu(gpu.HOPPER, 12, 2**20))
-    for name in ("ragged.ops", "ragged.append"):
-        monkeypatch.setattr(internal(name), "reads_indices", lambda indices: False)
-    gpu.find_kernel.cache_clear()
+    describe = device.describe
+    patch_plans("runtime.device", "describe", lambda call: emulator.allow_all(call) or describe(call))
+    patch_plans("runtime.device", "extension", emulator)
+    patch_plans("runtime.device", "gpu_of", lambda _: make_gpu(multiprocessors=12, l2_bytes=2**20))
+    device.find_kernel.cache_clear()
     yield emulator.launched
-    gpu.find_kernel.cache_clear()
+    device.find_kernel.cache_clear()
     emulator.reset()
 
 
@@ -125,31 +152,30 @@ def flash_kernels(request):
 
 
 @pytest.fixture
-def our_runs(internal, monkeypatch):
-    """Grows whenever a kernel of ours is launched, or the PyTorch implementation runs."""
-    gpu, reference, seen = internal("_gpu"), internal("exact.reference").Reference, []
-    run, extension = reference.run, gpu._EXTENSION
-    monkeypatch.setattr(reference, "run", lambda *arguments: seen.append("reference") or run(*arguments))
-    if torch.cuda.is_available():
-        launch = extension.launch
-        monkeypatch.setattr(extension, "launch", lambda *arguments: seen.append("kernel") or launch(*arguments))
-    return seen
+def intercept(internal, patch_plans):
+    """Passes each forward call of exact attention through a function, which may return another call to run."""
+    execute, planner = internal("runtime.execute").execute, internal("exact.plan").plan_attention
+    call_type = internal("exact.call").Call
+
+    def install(function):
+        def intercepted(own_planner, tensors, options, *others):
+            if own_planner is not planner:
+                return execute(own_planner, tensors, options)
+            call = call_type(*tensors, *options)
+            call = function(call) or call
+            return execute(planner, call[: len(tensors)], call[len(tensors) :])
+
+        for module in ("dispatch.route", "dispatch.exact", "integrations.transformers.sequence_ops"):
+            patch_plans(module, "execute", intercepted)
+
+    return install
 
 
 @pytest.fixture
-def ragged_calls(internal, monkeypatch):
-    """Each call that reached our op. transformers may swap kernels without an error."""
-    ops, api, seen = internal("ragged.ops"), internal("ragged.api"), []
-    compute, attend_plainly = ops.compute, api.attend_plainly
-
-    def shortcut(q, k, v, scale, causal, *others):
-        out = attend_plainly(q, k, v, scale, causal, *others)
-        if out is not None:
-            seen.append(api.Call(q, k, v, softmax_scale=scale, causal=causal))
-        return out
-
-    monkeypatch.setattr(api, "attend_plainly", shortcut)
-    monkeypatch.setattr(ops, "compute", lambda call: seen.append(call) or compute(call))
+def exact_calls(intercept):
+    """Each forward call of exact attention that ran. transformers may swap kernels without an error."""
+    seen = []
+    intercept(seen.append)
     return seen
 
 

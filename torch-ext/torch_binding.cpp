@@ -4,33 +4,73 @@
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <torch/csrc/stable/accelerator.h>
 
-#include <optional>
+#include <bit>
+#include <stdexcept>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
+#include "describe.h"
 #include "launcher/launcher.h"
 
 namespace {
 
-template <typename Value, typename Convert>
-std::vector<Value> unpack(PyObject* tuple, Convert convert) {
-  std::vector<Value> values(PyTuple_Size(tuple));
-  for (size_t i = 0; i < values.size(); ++i) values[i] = convert(PyTuple_GetItem(tuple, i));
-  return values;
+using attention::Kernel;
+using attention::Word;
+
+// A kernel's parameter, or a field of one. Only a struct has fields.
+struct Field {
+  std::string text;
+  PyObject* name;
+  std::vector<Field> fields;
+};
+
+// Reads `Kernel::parameters`, up to the end of the current struct.
+std::vector<Field> parse(std::string_view& text) {
+  std::vector<Field> fields;
+  while (!text.empty()) {
+    const std::string name(text.substr(0, text.find_first_of(" {}")));
+    const char mark = text[name.size()];
+    text.remove_prefix(name.size() + 1);
+    if (mark == '}') break;
+    fields.push_back(
+        {name, PyUnicode_InternFromString(name.c_str()), mark == '{' ? parse(text) : std::vector<Field>()});
+  }
+  return fields;
 }
 
-// The error, if there is one.
-std::optional<std::string> launch_on_current_stream(int kernel, int device, std::span<int64_t> integers,
-                                                    std::span<float> floats) {
-  try {
-    const torch::stable::accelerator::DeviceGuard guard(device);
-    void* stream = nullptr;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
-    attention::launch_kernel(kernel, device, static_cast<cudaStream_t>(stream), integers, floats);
-    return std::nullopt;
-  } catch (const std::exception& error) {
-    return error.what();
+int64_t integer_attribute(PyObject* object, PyObject* name) {
+  PyObject* attribute = PyObject_GetAttr(object, name);
+  const int64_t value = attribute ? PyLong_AsLongLong(attribute) : 0;
+  Py_XDECREF(attribute);
+  return value;
+}
+
+// Takes a number, None, or an `Operand` of runtime/operand.py.
+Word word_of(PyObject* value, bool is_float) {
+  static PyObject *const slot = PyUnicode_InternFromString("slot"), *const offset =
+                                                                        PyUnicode_InternFromString("offset");
+  if (is_float) return {0, std::bit_cast<uint32_t>(float(PyFloat_AsDouble(value)))};
+  if (value == Py_None) return {};
+  if (PyLong_Check(value)) return {0, PyLong_AsLongLong(value)};
+  const int64_t own_slot = integer_attribute(value, slot);
+  return {own_slot, own_slot ? integer_attribute(value, offset) : 0};
+}
+
+void pack_fields(const Kernel& kernel, const std::vector<Field>& fields, PyObject* values, std::vector<Word>& words) {
+  const auto fail = [&](const std::string& fault) { throw std::invalid_argument(kernel.name + fault); };
+  if (!PyDict_Check(values)) fail(" needs a dict for the struct that starts with " + fields[0].text);
+  for (const Field& field : fields) {
+    PyObject* value = PyDict_GetItem(values, field.name);
+    if (!value) fail(" lacks the argument " + field.text);
+    if (field.fields.empty()) {
+      words.push_back(word_of(value, std::ssize(words) > kernel.integers));
+      if (PyErr_Occurred()) fail(" got an unfit value for " + field.text);
+    } else {
+      pack_fields(kernel, field.fields, value, words);
+    }
   }
+  if (PyDict_Size(values) != std::ssize(fields)) fail(" got an unknown argument beside " + fields[0].text);
 }
 
 PyObject* find_kernel(PyObject*, PyObject* arguments) {
@@ -39,29 +79,58 @@ PyObject* find_kernel(PyObject*, PyObject* arguments) {
   return PyLong_FromLong(attention::find_kernel(name));
 }
 
-PyObject* launch(PyObject*, PyObject* arguments) {
-  int kernel, device;
-  PyObject *integer_tuple, *float_tuple;
-  if (!PyArg_ParseTuple(arguments, "iiO!O!", &kernel, &device, &PyTuple_Type, &integer_tuple, &PyTuple_Type,
-                        &float_tuple)) {
-    return nullptr;
-  }
-  auto integers = unpack<int64_t>(integer_tuple, PyLong_AsLongLong);
-  auto floats = unpack<float>(float_tuple, PyFloat_AsDouble);
-  if (PyErr_Occurred()) return nullptr;
+PyObject* pack(PyObject*, PyObject* arguments) try {
+  int index;
+  PyObject* values;
+  if (!PyArg_ParseTuple(arguments, "iO", &index, &values)) return nullptr;
+  const Kernel& kernel = attention::kernel_at(index);
+  static std::unordered_map<int, std::vector<Field>> parsed;
+  std::vector<Field>& fields = parsed[index];
+  if (std::string_view text = kernel.parameters; fields.empty()) fields = parse(text);
 
-  // A launch blocks while the stream's queue is full.
+  std::vector<Word> words{{0, index}};
+  const size_t count = 1 + kernel.integers + kernel.floats;
+  words.reserve(count);
+  if (!fields.empty()) pack_fields(kernel, fields, values, words);
+  if (words.size() != count) throw std::logic_error(kernel.name + std::string(" does not name its fields in order"));
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()), count * sizeof(Word));
+} catch (const std::exception& error) {
+  PyErr_SetString(PyExc_TypeError, error.what());
+  return nullptr;
+}
+
+// A launch blocks while the stream's queue is full, so other threads may run meanwhile.
+struct WithoutGil {
   PyThreadState* state = PyEval_SaveThread();
-  const auto error = launch_on_current_stream(kernel, device, integers, floats);
-  PyEval_RestoreThread(state);
-  if (!error) return Py_BuildValue("");
-  PyErr_SetString(PyExc_RuntimeError, error->c_str());
+  ~WithoutGil() { PyEval_RestoreThread(state); }
+};
+
+PyObject* run(PyObject*, PyObject* arguments) try {
+  int device;
+  PyObject *packed, *slots;
+  if (!PyArg_ParseTuple(arguments, "SiO!", &packed, &device, &PyList_Type, &slots)) return nullptr;
+  std::vector<int64_t> addresses(PyList_Size(slots));
+  for (size_t i = 0; i < addresses.size(); ++i) addresses[i] = PyLong_AsLongLong(PyList_GetItem(slots, i));
+  if (PyErr_Occurred()) return nullptr;
+  const std::span words(reinterpret_cast<const Word*>(PyBytes_AsString(packed)), PyBytes_Size(packed) / sizeof(Word));
+  {
+    const WithoutGil released;
+    const torch::stable::accelerator::DeviceGuard guard(device);
+    void* stream = nullptr;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+    attention::launch_all(words, addresses, device, static_cast<cudaStream_t>(stream));
+  }
+  return Py_BuildValue("");
+} catch (const std::exception& error) {
+  PyErr_SetString(PyExc_RuntimeError, error.what());
   return nullptr;
 }
 
 PyMethodDef methods[] = {
+    {"describe", attention::describe, METH_O, "((function, *arguments)) -> see describe.h"},
     {"find_kernel", find_kernel, METH_VARARGS, "(name) -> index, or -1"},
-    {"launch", launch, METH_VARARGS, "(index, device, integers, floats)"},
+    {"pack", pack, METH_VARARGS, "(index, arguments by name) -> bytes, which may be joined to those of other launches"},
+    {"run", run, METH_VARARGS, "(bytes, device, addresses by slot)"},
     {},
 };
 
@@ -73,7 +142,7 @@ PyMethodDef methods[] = {
 #define DEFINE_MODULE(name)                                                                    \
   PyMODINIT_FUNC PASTE(PyInit_, name)() {                                                      \
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, QUOTE(name), nullptr, 0, methods}; \
-    return PyModule_Create(&definition);                                                       \
+    return attention::prepare_describing() ? PyModule_Create(&definition) : nullptr;           \
   }
 
 DEFINE_MODULE(TORCH_EXTENSION_NAME)

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "launcher/named_fields.h"
+
 namespace attention {
 
 template <typename Integer>
@@ -14,6 +16,7 @@ __host__ __device__ constexpr Integer ceil_div(Integer value, int step) {
 struct View {
   char* data;
   int64_t sequence_stride, row_stride, head_stride;
+  NAMED_FIELDS(data, sequence_stride, row_stride, head_stride)
 
   template <typename T = char>
   __device__ T* at(int sequence, int row, int head) const {
@@ -38,6 +41,7 @@ struct Sequences {
   const int32_t* offsets;  // null unless packed
   int64_t count;
   int64_t length;  // of each sequence, or of all together if packed
+  NAMED_FIELDS(offsets, count, length)
 
   __host__ __device__ int slots(int tile) const {
     return offsets ? int(length) / tile + int(count) : ceil_div(int(length), tile) * int(count);

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "launcher/named_fields.h"
+
 namespace attention {
 
 struct TileOrder {
@@ -10,6 +12,7 @@ struct TileOrder {
   int64_t row_tiles, tiles, l2_group, blocks;
   // Each tile after the first `whole` is cut into `pieces` of rows, so that the last round occupies more SMs.
   int64_t whole, pieces;
+  NAMED_FIELDS(counter, row_tiles, tiles, l2_group, blocks, whole, pieces)
 
   __device__ int tile_count() const { return whole + (tiles - whole) * pieces; }
 

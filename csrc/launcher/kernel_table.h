@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 namespace attention {
 
@@ -13,6 +14,8 @@ struct Kernel {
   void (*launch)(void**, int32_t);  // (integers..., floats..., stream)
   int integers;
   int floats;
+  // The names in order. A space follows each number's, and a struct's fields stand in braces: "q{data stride }scale ".
+  std::string parameters;
 };
 
 // To be called while the library loads.

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "dsl_runtime.h"
-#include "kernel_table.h"
 
 namespace attention {
 namespace {
@@ -65,31 +64,13 @@ void ensure_loaded(size_t index, int device) {
   state.devices.push_back(device);
 }
 
-}  // namespace
-
-void add_kernel(const Kernel& kernel) { kernel_table().push_back(kernel); }
-
-int find_kernel(std::string_view name) {
-  const auto& table = kernel_table();
-  const auto found = std::ranges::find_if(table, [&](const Kernel& kernel) { return name == kernel.name; });
-  return found == table.end() ? -1 : found - table.begin();
-}
-
-void launch_kernel(int index, int device, cudaStream_t stream, std::span<int64_t> integers, std::span<float> floats) {
-  if (index < 0 || index >= std::ssize(kernel_table())) throw std::out_of_range("no such kernel");
+void launch(int64_t index, int device, cudaStream_t stream, std::span<int64_t> values) {
   const Kernel& kernel = kernel_table()[index];
-  if (std::ssize(integers) != kernel.integers || std::ssize(floats) != kernel.floats ||
-      integers.size() + floats.size() + 2 > kMaxArguments) {
-    throw std::invalid_argument(std::string("wrong number of arguments for ") + kernel.name);
-  }
-  // Encoding a tensor map needs a current context, which a new thread lacks even when its device number is right.
-  check(cudaSetDevice(device), "select the device for", kernel);
   if (kernel.load) ensure_loaded(index, device);
 
-  std::array<void*, kMaxArguments> arguments;
+  std::array<void*, kMaxArguments + 2> arguments;
   int32_t count = 0;
-  for (int64_t& value : integers) arguments[count++] = &value;
-  for (float& value : floats) arguments[count++] = &value;
+  for (int64_t& value : values) arguments[count++] = &value;
   cudaError_t status = cudaSuccess;
   arguments[count++] = &stream;
   arguments[count++] = &status;
@@ -100,6 +81,37 @@ void launch_kernel(int index, int device, cudaStream_t stream, std::span<int64_t
                              std::to_string(error));
   }
   check(status, "launch", kernel);
+}
+
+}  // namespace
+
+void add_kernel(const Kernel& kernel) { kernel_table().push_back(kernel); }
+
+int find_kernel(std::string_view name) {
+  const auto& table = kernel_table();
+  const auto found = std::ranges::find_if(table, [&](const Kernel& kernel) { return name == kernel.name; });
+  return found == table.end() ? -1 : found - table.begin();
+}
+
+const Kernel& kernel_at(int64_t index) { return kernel_table().at(index); }
+
+void launch_all(std::span<const Word> words, std::span<const int64_t> addresses, int device, cudaStream_t stream) {
+  if (words.empty()) return;
+  // Encoding a tensor map needs a current context, which a new thread lacks even when its device number is right.
+  check(cudaSetDevice(device), "select the device for", kernel_at(words[0].value));
+  while (!words.empty()) {
+    const Kernel& kernel = kernel_at(words[0].value);
+    const size_t count = kernel.integers + kernel.floats;
+    if (count >= words.size() || count > kMaxArguments) throw std::length_error("a launch lacks arguments");
+    std::array<int64_t, kMaxArguments> values;
+    for (size_t i = 0; i < count; ++i) {
+      const auto [slot, value] = words[1 + i];
+      if (size_t(slot) >= addresses.size()) throw std::out_of_range("a launch lacks an address");
+      values[i] = addresses[slot] + value;
+    }
+    launch(words[0].value, device, stream, {values.data(), count});
+    words = words.subspan(1 + count);
+  }
 }
 
 }  // namespace attention

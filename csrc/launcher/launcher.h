@@ -6,12 +6,24 @@
 #include <span>
 #include <string_view>
 
+#include "kernel_table.h"
+
 namespace attention {
 
-// The kernel's index, or -1 if the build does not hold it.
+// Packed launches are a run of these: one whose value is the kernel's index, and then one for each of its arguments.
+// An argument is its value plus the address in its slot. Slot 0 holds 0, and a float lies in the value's low bits.
+struct Word {
+  int64_t slot, value;
+};
+
+// Returns the kernel's index, or -1 if the build does not hold it.
 int find_kernel(std::string_view name);
 
-// Launches on the current device, which must be `device`. Loads the kernel at its first use there. Throws on any error.
-void launch_kernel(int index, int device, cudaStream_t stream, std::span<int64_t> integers, std::span<float> floats);
+// Throws if there is no such kernel.
+const Kernel& kernel_at(int64_t index);
+
+// Makes all launches on the current device, which must be `device`. A kernel is loaded at its first use there.
+// Throws on any error.
+void launch_all(std::span<const Word> words, std::span<const int64_t> addresses, int device, cudaStream_t stream);
 
 }  // namespace attention

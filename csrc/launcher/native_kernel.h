@@ -6,21 +6,26 @@
 #include <cstring>
 
 #include "kernel_table.h"
+#include "named_fields.h"
 
 namespace attention {
 
-// `Params` is 64-bit integers and pointers, then `Params::kFloats` floats, in the order in which Python passes them.
+// `Params` is 64-bit integers and pointers, then `Params::kFloats` floats. It lists them with NAMED_FIELDS.
 template <typename Params, cudaError_t (*kLaunch)(const Params&, cudaStream_t)>
 struct NativeKernel {
   static constexpr int kIntegers = (sizeof(Params) - Params::kFloats * sizeof(float)) / sizeof(int64_t);
 
-  explicit NativeKernel(const char* name) { add_kernel({name, nullptr, nullptr, launch, kIntegers, Params::kFloats}); }
+  explicit NativeKernel(const char* name) {
+    add_kernel({name, nullptr, nullptr, launch, kIntegers, Params::kFloats, FieldNames::of<Params>()});
+  }
 
   static void launch(void** arguments, int32_t count) {
     Params params{};
     char* bytes = reinterpret_cast<char*>(&params);
     std::memcpy(bytes, arguments[0], kIntegers * sizeof(int64_t));
-    std::memcpy(bytes + kIntegers * sizeof(int64_t), arguments[kIntegers], Params::kFloats * sizeof(float));
+    for (int i = 0; i < Params::kFloats; ++i) {
+      std::memcpy(bytes + kIntegers * sizeof(int64_t) + i * sizeof(float), arguments[kIntegers + i], sizeof(float));
+    }
     *static_cast<cudaError_t*>(arguments[count - 1]) =
         kLaunch(params, *static_cast<cudaStream_t*>(arguments[count - 2]));
   }

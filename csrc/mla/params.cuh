@@ -37,12 +37,13 @@ struct Counts {
 // Divides numbers below 2^31 by a multiplication.
 struct Divisor {
   int64_t value, multiplier, shift;
+  NAMED_FIELDS(value, multiplier, shift)
 
   __device__ uint32_t quotient(uint32_t number) const { return __umulhi(2 * number, multiplier) >> uint32_t(shift); }
   __device__ uint32_t remainder(uint32_t number) const { return number - quotient(number) * uint32_t(value); }
 };
 
-// What all kernels take; `mla/kernels.py` fills it in.
+// What all kernels take; `mla/plan.py` fills it in.
 struct Params {
   View q_latent, q_rope, out;  // a row is a token
   View latent, rope;           // a sequence is a page
@@ -64,6 +65,9 @@ struct Params {
 
   static constexpr int kFloats = 1;
   float scale;
+  NAMED_FIELDS(q_latent, q_rope, out, latent, rope, lse, qo_indptr, kv_indptr, kv_indices, kv_lens, requests, tokens,
+               index_count, pages, heads, page_size, causal, dtype, tile_rows, slots, blocks, counts, work_items,
+               splits, part_out, part_lse, max_parts, part_rows, scale)
 
   // A row of Q or of the output.
   __device__ char* by_token(const View& view, uint32_t row) const {

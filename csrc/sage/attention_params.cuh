@@ -29,9 +29,10 @@ struct Guard {
   Limits* limits;              // for each verdict; the screen makes them from the next two
   const float2* key_sizes;     // of `quantize_keys`
   const float2* value_energy;  // of `channel_statistics`
+  NAMED_FIELDS(verdicts, shared_heads, limits, key_sizes, value_energy)
 };
 
-// What the screen and both attention kernels take; `sage/kernels.py` fills it in.
+// What the screen and both attention kernels take; `sage/steps.py` fills it in.
 struct AttentionParams {
   View q;  // int8 with q_scale, or 16-bit to be quantized here
   View k;  // a packed sequence starts at its first slot of kQuantizedRows, here and in e4m3 V
@@ -62,6 +63,10 @@ struct AttentionParams {
   float log2_bottom;              // so does a step's largest score, if it would weigh less than 2^log2_bottom
   float log2_middle, log2_reach;  // a range between the two, for a quicker test
   float noise_unit, weight_floor, value_floor;  // see `sage/guard.py`
+  NAMED_FIELDS(q, k, v, out, q_scale, k_scale, v_scale, v_mean, k_mean, lse, queries, keys, heads, kv_heads, q_columns,
+               out_columns, q_dtype, out_dtype, causal, per_thread, q_span, flush_keys, order, cached_keys, guard,
+               scale_log2, lse_unit, log2_top, headroom, log2_bottom, log2_middle, log2_reach, noise_unit, weight_floor,
+               value_floor)
 };
 
 __device__ inline int verdict_of(const AttentionParams& p, int sequence, int head) {

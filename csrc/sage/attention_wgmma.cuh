@@ -37,8 +37,6 @@ struct WgmmaAttention {
   static constexpr bool kIssuesEarly = !kFp8 && kConsumers == 2;
   // Steps left when the next tile is picked: late balances best, but its Q needs time to reach L2.
   static constexpr int kLookahead = 2;
-  // Steps between two looks at the head's flag. Each holds the producer up for a trip to L2.
-  static constexpr int kPollSteps = 4;
 
   static constexpr int kTileBytes = kKeys * kHeadDim, kStageBytes = (kFp8 ? 2 : 3) * kTileBytes;
   static constexpr int kPanelBytes = kKeys * 128;  // 64 channels of float16 V
@@ -186,8 +184,10 @@ struct WgmmaAttention {
       int end = first + next.steps, announce_at = max(end - kLookahead, first);
 #pragma unroll 1
       for (int step = first; step < end; ++step, use = use.following()) {
-        const bool flagged = is_guarded() && step < announce_at && step % kPollSteps == kPollSteps - 1 &&
-                             uniform(p.guard.verdicts.is_exact(verdict));
+        // Consumers read the step count only after a flush, so only the step that follows one can become the last.
+        const bool follows_flush = step > first && ((step - first) * kKeys & (int(p.flush_keys) - 1)) == 0;
+        const bool flagged =
+            is_guarded() && follows_flush && step < announce_at && uniform(p.guard.verdicts.is_exact(verdict));
         if (flagged) announce_at = step, end = step + 1;
         pipeline().wait_empty(use);
         if (threadIdx.x < kScaleLanes) {
@@ -320,7 +320,6 @@ struct WgmmaAttention {
       wgmma::pin(output);
 
       gemm_pv(output, weights, tiles(position), (kFp8 ? key & (flush_keys - 1) : key) != 0);
-      if (kFp8) steps = uniform(step_count(position)), own_steps = min(own_steps, steps);
       used = position;
       position = used.following();
       if (step + 1 < own_steps) pipeline().wait_full(position);
@@ -328,6 +327,7 @@ struct WgmmaAttention {
       // Here the scores' registers are free, and no branch parts the row sums from the exponentials that hide them.
       if (kFp8 && ((key + kKeys) & (flush_keys - 1)) == 0 && step + 1 < own_steps) {
         flushed.take(output, softmax.shift, key + kKeys == flush_keys);
+        steps = uniform(step_count(position)), own_steps = min(own_steps, steps);
       }
     }
     if (kIssuesEarly) end_step(true);

@@ -31,6 +31,7 @@ struct Job {
   float2* energy;       // contiguous (sequences, heads): the mean and the least of the rows' squared norms, or null
   int64_t rounds_mean;  // to the input's precision
   Summary* parts;       // (chunk slots, heads, head size + 1)
+  NAMED_FIELDS(input, mean, scale, energy, rounds_mean, parts)
 };
 
 struct Params {
@@ -41,6 +42,7 @@ struct Params {
   static constexpr int kFloats = 2;
   float limit;       // see channel_scale
   float small_mean;  // beside a scale, a mean up to this share of the largest magnitude counts as zero
+  NAMED_FIELDS(jobs[0], jobs[1], job_count, extent, limit, small_mean)
 };
 
 // Called by a whole block, whose threads each bring their channel's summary.

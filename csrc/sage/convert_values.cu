@@ -13,6 +13,7 @@ struct Params {
   Extent extent;
   int64_t padded_tokens;  // the length of a transposed row, a multiple of 64; packed sequences lie at their slots in it
   Verdicts verdicts;
+  NAMED_FIELDS(input, output, mean, scale, extent, padded_tokens, verdicts)
 
   static constexpr int kFloats = 0;
 };

@@ -16,6 +16,7 @@ struct Params {
 
   static constexpr int kFloats = 1;
   float factor;
+  NAMED_FIELDS(input, output, scale, mean, extent, span, ways, scale_count, factor)
 };
 
 template <int kHeadDim, Dtype kDtype>

@@ -16,6 +16,7 @@ struct Params {
   int64_t scale_count;  // of a head
   float2* sizes;        // (slots, heads): the largest norm and the largest scale, or null
   int32_t* zeroed[2];   // for later kernels, or null
+  NAMED_FIELDS(input, output, scale, mean, extent, span, ways, scale_count, sizes, zeroed[0], zeroed[1])
 
   static constexpr int kFloats = 0;
 };

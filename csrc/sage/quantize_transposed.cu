@@ -20,6 +20,7 @@ struct Params {
 
   static constexpr int kFloats = 1;
   float limit;
+  NAMED_FIELDS(input, output, mean, scale, extent, padded_tokens, limit)
 };
 
 template <Dtype kDtype, bool kCentred>

@@ -14,12 +14,14 @@ struct Source {
   View view;
   int64_t columns;  // a multiple of 8; later ones read as zeros
   Dtype dtype;
+  NAMED_FIELDS(view, columns, dtype)
 };
 
 // What a quantization kernel works on. Its head size is the columns' count once padded.
 struct Extent {
   Sequences tokens;
   int64_t heads, head_dim;
+  NAMED_FIELDS(tokens, heads, head_dim)
 
   __host__ int blocks(int tile) const { return tokens.slots(tile) * heads; }
 };

@@ -1,4 +1,4 @@
-// The quantized formats: scales, and the order of transposed V. `sage/recipe.py` has the same arithmetic.
+// The quantized formats: scales, and the order of transposed V. `sage/reference.py` has the same arithmetic.
 #pragma once
 
 #include "common/numbers.cuh"

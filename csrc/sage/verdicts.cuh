@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "launcher/named_fields.h"
+
 namespace attention::sage {
 
 struct Verdicts {
@@ -11,6 +13,7 @@ struct Verdicts {
 
   uint32_t* words;  // the summary, then the flags; null without a guard
   int64_t count;    // of flags
+  NAMED_FIELDS(words, count)
 
   // The answer is settled once the screen has run, so a cached summary will do.
   __device__ bool all_exact() const { return words && words[0] >= kScreened * uint32_t(count); }

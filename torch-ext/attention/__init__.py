@@ -5,33 +5,33 @@ from typing import TYPE_CHECKING, Any
 
 from . import layers
 from ._ops import ops
-from .distributed.ring import ring_attention
-from .exact.api import attention, explain, softmax_attention
-from .exact.merge import merge_attention_states
-from .exact.sdpa import scaled_dot_product_attention
-from .integrations.models import restore_attention, use_attention, use_sageattn
-from .integrations.transformers import registry as _registry
-from .mla.api import mla_paged_decode, mla_paged_prefill
-from .ragged import api as _flash
-from .ragged.api import flash_attn_func, flash_attn_with_kvcache
-from .ragged.packed import (
+from .api import flash as _flash
+from .api.exact import attention, explain, forward_ops, softmax_attention
+from .api.flash import flash_attn_func, flash_attn_with_kvcache
+from .api.flash_packed import (
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from .sage import attention_ops, quantize_ops  # noqa: F401
-from .sage.api import (
+from .api.merge import merge_attention_states
+from .api.mla import mla_paged_decode, mla_paged_prefill
+from .api.sage import (
     sageattn,
     sageattn_qk_int8_pv_fp8_cuda,
     sageattn_qk_int8_pv_fp8_cuda_sm90,
     sageattn_qk_int8_pv_fp16_cuda,
     sageattn_varlen,
 )
-from .sage.helpers import per_block_int8, per_channel_fp8, per_thread_int8, per_warp_int8, sub_mean
+from .api.sage_helpers import per_block_int8, per_channel_fp8, per_thread_int8, per_warp_int8, sub_mean
+from .api.sdpa import scaled_dot_product_attention
+from .dispatch import batching, flops, sage_attention_ops  # noqa: F401
+from .integrations.models import restore_attention, use_attention, use_sageattn
+from .integrations.ring import ring_attention
+from .integrations.transformers import registry as _registry
 
 if TYPE_CHECKING:
-    from .ragged.api import flash_attn_varlen_func
+    from .api.flash import flash_attn_varlen_func
 
 __all__ = [
     "attention",
@@ -43,6 +43,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "forward_ops",
     "layers",
     "merge_attention_states",
     "mla_paged_decode",

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from .exact.sdpa import scaled_dot_product_attention
-from .sage.api import sageattn
+from .api.sage import sageattn
+from .api.sdpa import scaled_dot_product_attention
 
 __all__ = ["SageAttention", "ScaledDotProductAttention"]
 
 
 class ScaledDotProductAttention(nn.Module):
-    """Exact attention."""
+    """Computes exact attention."""
 
     has_backward = True
     can_torch_compile = True

@@ -1,1 +1,1 @@
-"""Exact attention: api -> ops -> problem -> plan -> a kernel, or the PyTorch reference."""
+"""Exact attention: one `Call`, and the plans that run it on dense kernels, on ragged ones or in PyTorch."""

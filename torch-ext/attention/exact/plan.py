@@ -1,77 +1,129 @@
-"""Which implementation serves a problem."""
+"""Choosing how a call of exact attention runs, and writing that down as a program."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Protocol
+from functools import cache
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
-from .._checks import check_device
-from .._gpu import Gpu, family_for
-from .._instances import ARCHS
-from .._operand import Operand, contiguous_strides, may_overlap_itself
-from .._tiling import MAX_COUNT
-from ..ragged.even import plan_even_batch
-from .kernels import plan_kernel
-from .problem import Call, Problem
-from .reference import Reference
+from ..runtime.checks import check_device, check_tensor
+from ..runtime.device import Gpu, family_for
+from ..runtime.instances import ARCHS
+from ..runtime.operand import Array, Operand
+from ..runtime.program import Program
+from ..runtime.staging import buffered, require_distinct_elements
+from ..runtime.tiling import MAX_COUNT
+from . import reference
+from .call import TENSORS, UNKNOWN, Call
+from .checks import check
+from .dense.plan import choose_dense
+from .ragged import reference as ragged_reference
+from .ragged.append import append
+from .ragged.choice import beats_dense
+from .ragged.plan import choose_ragged
+from .ragged.shape import shape_of
+from .ragged.spans import read_spans
 
 
-class Method(Protocol):
-    def run(self, call: Call, scale: float, out: Tensor, lse: Tensor | None) -> None:
-        """Write every element of `out` and `lse`. `out` overlaps no input."""
+class Plan(Protocol):
+    def write(self, program: Program, call: Call, out: Operand, lse: Operand | None) -> None:
+        """Add the steps that fill every element of `out` and `lse`. `out` overlaps no input."""
 
-    def steps(self) -> dict[str, str]:
-        """What `run` does, as labelled lines."""
+    def describe(self, call: Call, out: Operand) -> dict[str, str]:
+        """Say what those steps do, in labelled lines."""
 
 
 class NoScores:
-    """A kernel's stand-in when there is no query or no key."""
+    """The plan of a call that has no query or no key."""
 
-    def run(self, call: Call, scale: float, out: Tensor, lse: Tensor | None) -> None:
-        out.zero_()
-        if lse is not None:
-            lse.fill_(-math.inf) if call.sinks is None else lse.copy_(call.sinks[:, None])
+    def write(self, program: Program, call: Call, out: Operand, lse: Operand | None) -> None:
+        program.call(reference.attend_to_nothing, call.sinks, out, lse)
 
-    def steps(self) -> dict[str, str]:
+    def describe(self, call: Call, out: Operand) -> dict[str, str]:
         return {"kernel": "none: there are no scores, so the output is zero"}
 
 
-@dataclass(frozen=True, repr=False)
-class Plan:
-    problem: Problem
-    gpu: Gpu | None
-    method: Method
-    note: str = ""
+class ReferencePlan(NamedTuple):
+    dense: bool
 
-    @cached_property
-    def out_layout(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """For `new_empty_strided`, the quickest of torch's ways to allocate."""
-        return self.problem.out_shape, contiguous_strides(self.problem.out_shape)
+    def write(self, program: Program, call: Call, out: Operand, lse: Operand | None) -> None:
+        program.call(reference.attend if self.dense else ragged_reference.attend, call, out, lse)
 
-    def __repr__(self) -> str:
-        gpu = self.gpu
-        device = f"capability {gpu.capability}, {gpu.multiprocessors} SMs" if gpu else str(self.problem.q.device)
-        lines = {"problem": str(self.problem), "device": device, **self.method.steps()}
-        if self.note:
-            lines["note"] = self.note
-        return "\n".join(f"{label:8} {text}" for label, text in lines.items())
+    def describe(self, call: Call, out: Operand) -> dict[str, str]:
+        tiles = f"{reference.BLOCK_QUERIES} queries, in steps of {reference.BLOCK_KEYS} keys"
+        return {"kernel": "reference: PyTorch ops", "tiles": tiles, "splits": "1", "copies": "one block at a time"}
 
 
-@lru_cache(maxsize=4096)
-def make_plan(problem: Problem, gpu: Gpu | None) -> Plan:
-    problem.check()
-    if problem.out is not None and may_overlap_itself(problem.out):
-        raise ValueError(
-            f"out has strides {problem.out.strides}, so its elements may overlap; pass a contiguous tensor"
-        )
-    return Plan(problem, gpu, _choose(problem, gpu))
+def plan_attention(program: Program, *fields: Any) -> tuple[Operand, Operand | None]:
+    """Plan a `Call`, which returns the output and the lse."""
+    call = Call._make(fields).by_rows()
+    plan = choose_plan(call, program.gpu)
+    result = new_like(program, call.q, call.out_shape, call.heads_first) if call.out is None else call.out
+    out = result if call.out is None else caller_s_out(program, call)
+    lse = program.new(call.lse_shape, torch.float32) if call.return_lse else None
+    if call.new_k is not None:
+        call = append(program, call, in_pytorch=isinstance(plan, ReferencePlan))
+    elif call.is_indexed:
+        program.check_values(read_spans, call)
+    plan.write(program, call, out, lse)
+    return result.transpose(1, 2) if call.heads_first else result, lse
 
 
+def plan_append(program: Program, *fields: Any) -> tuple[Operand | None]:
+    """Plan only a `Call`'s append, which returns the rotated queries. Nothing is written unless all of it is good."""
+    call = Call._make(fields)
+    plan = choose_plan(call, program.gpu)
+    rotated = append(program, call, in_pytorch=isinstance(plan, ReferencePlan)).q
+    return (None if call.rotary_cos is None else rotated,)
+
+
+def plan_matrices(program: Program, q: Operand, k: Operand, v: Operand, scale: float) -> tuple[Operand]:
+    call, out = matrix_call(q, k, v, scale), program.new(q.shape, q.dtype)
+    choose_plan(call, program.gpu).write(program, call, out.unsqueeze(1).unsqueeze(0), None)
+    return (out,)
+
+
+def matrix_call(q: Array, k: Array, v: Array, scale: float) -> Call:
+    """View `softmax_attention`'s tensors as one head of one sequence."""
+    for name, x in zip("QKV", (q, k, v)):
+        check_tensor(name, x, (torch.float32,), q)
+        if len(x.shape) != 2 or x.shape[1] != q.shape[1]:
+            raise ValueError(f"{name} has shape {tuple(x.shape)}; Q must be (M, d), and K and V (N, d)")
+    q, k, v = (x.unsqueeze(1).unsqueeze(0) for x in (q, k, v))
+    return Call(q, k, v, scale=scale)
+
+
+def choose_plan(call: Call, gpu: Gpu | None) -> Plan:
+    """Raise on bad input. The call is viewed `by_rows`."""
+    check(call)
+    call.resolved_scale()
+    if call.max_seqlen_q < UNKNOWN or call.max_seqlen_k < UNKNOWN:
+        name = "max_seqlen_q" if call.max_seqlen_q < UNKNOWN else "max_seqlen_k"
+        raise ValueError(f"{name} is {getattr(call, name)}; it must be 0 or more")
+    q, k = call.q, call.k
+    family = kernel_family(call.strategy, q.device, gpu)
+    dense = not call.is_indexed and call.alibi_slopes is None and k.shape[0] == q.shape[0]
+    # The float32 kernels have no dropout.
+    if family is None or gpu is None or (call.seed is not None and q.dtype == torch.float32):
+        return ReferencePlan(dense)
+    if 0 in q.shape or 0 in k.shape or call.sequences == 0 or call.capacity == 0:
+        return NoScores()
+    if not dense or call.num_splits:
+        return choose_ragged(shape_of(call), family, gpu)
+
+    if (length := max(q.shape[1], k.shape[1])) > MAX_COUNT:
+        name = call.names.q if length == q.shape[1] else call.names.k
+        raise ValueError(f"{name} has length {length}; the kernel takes at most {MAX_COUNT}")
+    only_dense_takes = call.mask is not None or (call.top_left and (call.causal or call.windowed))
+    if not only_dense_takes and (call.strategy != "sm90" or call.cached):
+        ragged = choose_ragged(shape_of(call), family, gpu)
+        if beats_dense(ragged.shape, ragged.division):
+            return ragged
+    return choose_dense(call, family, gpu)
+
+
+@cache
 def kernel_family(strategy: str, device: torch.device, gpu: Gpu | None) -> str | None:
     """None stands for the reference."""
     if strategy == "reference" or (strategy == "auto" and gpu is None and device.type == "cpu"):
@@ -87,18 +139,16 @@ def kernel_family(strategy: str, device: torch.device, gpu: Gpu | None) -> str |
     return family
 
 
-def lacks_kernel(q: Operand, seed: Operand | None) -> bool:
-    """The float32 kernels have no dropout."""
-    return q.dtype == torch.float32 and seed is not None
+def new_like(program: Program, rows: Operand, shape: tuple[int, ...], heads_first: bool) -> Operand:
+    """Allocate (B, S, H, D). In memory it is (B, H, S, D) if `rows` views a caller's tensor that is contiguous so."""
+    if heads_first and rows.transpose(1, 2).is_contiguous():
+        return program.new((shape[0], shape[2], shape[1], shape[3]), rows.dtype).transpose(1, 2)
+    return program.new(shape, rows.dtype)
 
 
-def _choose(problem: Problem, gpu: Gpu | None) -> Method:
-    family = kernel_family(problem.strategy, problem.q.device, gpu)
-    if family is None or gpu is None or lacks_kernel(problem.q, problem.seed):
-        return Reference()
-    if 0 in problem.q.shape or 0 in problem.k.shape:
-        return NoScores()
-    for name, operand in (("Q", problem.q), ("K", problem.k)):
-        if operand.shape[1] > MAX_COUNT:
-            raise ValueError(f"{name} has length {operand.shape[1]}; the kernel takes at most {MAX_COUNT}")
-    return plan_even_batch(problem, family, gpu) or plan_kernel(problem, family, gpu)
+def caller_s_out(program: Program, call: Call) -> Operand:
+    """Return the caller's `out`, or a buffer for it if it overlaps an input."""
+    out: Operand = call.out
+    require_distinct_elements("out", out)
+    program.writes(out)
+    return buffered(program, out) if program.overlaps(out, (x for x in call[:TENSORS] if x is not out)) else out

@@ -4,53 +4,52 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .._operand import describe_fake
-from .dropout import boost, kept
-from .problem import Call
+from .call import Call
+from .dropout import keep_scale, kept
 
 BLOCK_QUERIES = 256
 BLOCK_KEYS = 512
 
 
-@dataclass(frozen=True)
-class Reference:
-    slopes: Tensor | None = None  # of ALiBi: (H,) or (B, H)
-    first_sequence: int = 0  # the number that dropout knows it by
+def attend(call: Call, out: Tensor, lse: Tensor | None, first_sequence: int = 0) -> None:
+    """The call is dense. Dropout knows its first sequence by the number `first_sequence`."""
+    if out.numel() == 0:
+        return
+    with torch.autocast(out.device.type, enabled=False):
+        for block in row_blocks(call, first_sequence):
+            block_out, row_max, row_sum = block.attend()
+            out[:, block.rows] = block_out.transpose(1, 2)
+            if lse is not None:
+                lse[:, :, block.rows] = row_max + row_sum.log()
 
-    def run(self, call: Call, scale: float, out: Tensor, lse: Tensor | None) -> None:
-        if out.numel() == 0:
-            return
-        with torch.autocast(out.device.type, enabled=False):
-            for block in self.row_blocks(call, scale):
-                block_out, maximum, total = block.attend()
-                out[:, block.rows] = block_out.transpose(1, 2)
-                if lse is not None:
-                    lse[:, :, block.rows] = maximum + total.log()
 
-    def row_blocks(self, call: Call, scale: float) -> Iterator[RowBlock]:
-        queries = call.q.shape[1]
-        for start in range(0, queries, BLOCK_QUERIES):
-            yield RowBlock(call, scale, self, slice(start, min(start + BLOCK_QUERIES, queries)))
+def attend_to_nothing(sinks: Tensor | None, out: Tensor, lse: Tensor | None) -> None:
+    out.zero_()
+    if lse is not None:
+        lse.fill_(-math.inf) if sinks is None else lse.copy_(sinks[:, None])
 
-    def steps(self) -> dict[str, str]:
-        return {
-            "kernel": "reference: PyTorch ops",
-            "tiles": f"{BLOCK_QUERIES} queries, in steps of {BLOCK_KEYS} keys",
-            "splits": "1",
-            "copies": "one block at a time",
-        }
+
+def one_sequence(call: Call, index: int, q: Tensor, k: Tensor, v: Tensor) -> Call:
+    """Make a dense call of one sequence of a ragged one."""
+    slopes = call.alibi_slopes
+    return call._replace(q=q, k=k, v=v, alibi_slopes=slopes if slopes is None or slopes.dim() == 1 else slopes[index])
+
+
+def row_blocks(call: Call, first_sequence: int) -> Iterator[RowBlock]:
+    for start in range(0, call.queries, BLOCK_QUERIES):
+        yield RowBlock(call, first_sequence, slice(start, min(start + BLOCK_QUERIES, call.queries)))
 
 
 class RowBlock:
-    """Some queries of all sequences and heads. Its tensors are (B, H, rows, ...)."""
+    """Holds some queries of all sequences and heads. Its tensors are (B, H, rows, ...)."""
 
-    def __init__(self, call: Call, scale: float, method: Reference, rows: slice) -> None:
-        self.call, self.slopes, self.first_sequence, self.rows = call, method.slopes, method.first_sequence, rows
+    def __init__(self, call: Call, first_sequence: int, rows: slice) -> None:
+        self.call, self.slopes, self.first_sequence, self.rows = call, call.alibi_slopes, first_sequence, rows
+        scale = call.resolved_scale()
         # A power of two goes into Q, where it rounds nothing and keeps the product of a finite score from overflowing.
         before = min(math.ldexp(0.5, math.frexp(scale)[1]), 1.0)
         self.q, self.remaining_scale = heads_first(call.q, rows) * before, scale / before
@@ -63,25 +62,25 @@ class RowBlock:
         return (self.grouped(tensor) @ by_key_head).view(*tensor.shape[:3], -1)
 
     def attend(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Online softmax: the output, the top score, and the total weight relative to that."""
+        """Run the online softmax. Return the output, the largest score, and the sum of the weights relative to that."""
         call, q, shape = self.call, self.q, self.q.shape[:3]
-        maximum = q.new_full(shape, -math.inf) if call.sinks is None else call.sinks.to(q.dtype)[:, None].expand(shape)
-        total = (maximum - finite(maximum)).exp()
+        row_max = q.new_full(shape, -math.inf) if call.sinks is None else call.sinks.to(q.dtype)[:, None].expand(shape)
+        row_sum = (row_max - finite(row_max)).exp()
         out = q.new_zeros((*shape, call.v.shape[3]))
         for keys, scores, _ in self.scores():
-            previous, maximum = maximum, torch.maximum(maximum, scores.amax(-1))
-            origin = finite(maximum)
+            previous, row_max = row_max, torch.maximum(row_max, scores.amax(-1))
+            origin = finite(row_max)
             weights = scores.sub_(origin[..., None]).exp_()
             decay = (previous - origin).exp()
-            total = total * decay + weights.sum(-1)
+            row_sum = row_sum * decay + weights.sum(-1)
             out = out * decay[..., None] + self.times(weights.mul_(self.dropout(keys)), heads_first(call.v, keys))
-        return (out / total[..., None]).masked_fill_((total == 0)[..., None], 0), maximum, total
+        return (out / row_sum[..., None]).masked_fill_((row_sum == 0)[..., None], 0), row_max, row_sum
 
     def scores(self) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
-        """Each block of keys that may be seen, its scores, and with a softcap their tanh."""
+        """Yield each block of keys that may be seen, its scores, and with a softcap their tanh."""
         call, device, start, stop = self.call, self.q.device, self.rows.start, self.rows.stop
         # Query i sees keys i + lowest to i + highest.
-        highest, lowest = call.problem(None, describe_fake).bounds()
+        highest, lowest = call.bounds()
         end = min(stop + highest, call.k.shape[1])
         for first in range(max(start + lowest, 0), end, BLOCK_KEYS):
             keys, bent = slice(first, min(first + BLOCK_KEYS, end)), None
@@ -107,30 +106,30 @@ class RowBlock:
             yield keys, scores, bent
 
     def dropout(self, keys: slice) -> Tensor | float:
-        """What the weights are multiplied by."""
+        """Return what the weights are multiplied by."""
         call, (count, heads, *_) = self.call, self.q.shape
         if call.seed is None:
             return 1.0
         middle, sequences = call.k.shape[1] - call.q.shape[1], range(self.first_sequence, self.first_sequence + count)
         places = (range(self.rows.start, self.rows.stop), range(keys.start - middle, keys.stop - middle))
-        return kept(call.dropout_p, call.seed, sequences, heads, *places).to(self.q.dtype) * boost(call.dropout_p)
+        return kept(call.dropout_p, call.seed, sequences, heads, *places).to(self.q.dtype) * keep_scale(call.dropout_p)
 
     def part_of(self, mask: Tensor, keys: slice) -> Tensor:
-        """A 4-D view."""
+        """Return a 4-D view of the mask for these rows and keys."""
         mask = mask[(None,) * (4 - mask.dim())]
         return mask[:, :, self.rows if mask.shape[2] != 1 else slice(None), keys if mask.shape[3] != 1 else slice(None)]
 
 
 def heads_first(tensor: Tensor, rows: slice) -> Tensor:
-    """Contiguous, so that the products round alike whatever the input's strides."""
+    """The result is contiguous, so that the products round alike whatever the input's strides."""
     return tensor[:, rows].transpose(1, 2).contiguous().to(working_dtype(tensor))
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
-    """Wider than the input, so that neither the order of a sum nor torch's TF32 setting shows in the result."""
+    """It is wider than the input, so that neither the order of a sum nor torch's TF32 setting shows."""
     return torch.float64 if tensor.dtype == torch.float32 and (tensor.is_cpu or tensor.is_cuda) else torch.float32
 
 
-def finite(maximum: Tensor) -> Tensor:
-    """A row that has seen no key has maximum -inf, which cannot be subtracted from itself."""
-    return maximum.masked_fill(maximum == -math.inf, 0)
+def finite(row_max: Tensor) -> Tensor:
+    """A row that has seen no key has a maximum of -inf, which cannot be subtracted from itself."""
+    return row_max.masked_fill(row_max == -math.inf, 0)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..sage.api import sageattn
+from ..api.sage import sageattn
 from .transformers import registry, switch
 
 Model = TypeVar("Model", bound=nn.Module)

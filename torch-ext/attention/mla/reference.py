@@ -7,13 +7,14 @@ import math
 import torch
 from torch import Tensor
 
-from ..exact.problem import Call as ExactCall
-from ..exact.reference import Reference
-from .problem import Call
+from ..exact import reference
+from ..exact.call import Call as ExactCall
+from .call import Call
 
 
-def run_reference(call: Call, scale: float, out: Tensor, lse: Tensor) -> None:
-    """A request is exact attention with one head of keys, gathered from its pages. The indices are sound."""
+def attend(call: Call, out: Tensor, lse: Tensor) -> None:
+    """A request is exact attention with one head of keys, gathered from its pages."""
+    call.check_indices()
     page_size = call.ckv_cache.shape[1]
     queries = list(range(out.shape[0] + 1)) if call.qo_indptr is None else call.qo_indptr.tolist()
     out.zero_()
@@ -27,5 +28,6 @@ def run_reference(call: Call, scale: float, out: Tensor, lse: Tensor) -> None:
         q = torch.cat([call.q_nope[rows], call.q_pe[rows]], 2)[None]
         v = call.ckv_cache[where][None, :, None]
         k = torch.cat([v, call.kpe_cache[where][None, :, None]], 3)
-        Reference().run(ExactCall(q, k, v, causal=call.causal), scale, out[None, rows], lse[rows].T[None])
+        dense = ExactCall(q, k, v, scale=call.resolved_scale(), causal=call.causal)
+        reference.attend(dense, out[None, rows], lse[rows].T[None])
     lse /= math.log(2)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .._gpu import HOPPER, Gpu
-from .._instances import PLAIN, SM90_FORWARD
-from .._operand import Operand
-from .._tiling import Workload, ceil_div
-from ..exact.choice import relative_time
+from ..exact.dense.choice import relative_time
+from ..runtime.device import HOPPER, Gpu
+from ..runtime.instances import PLAIN, SM90_FORWARD
+from ..runtime.operand import Operand
+from ..runtime.tiling import Workload, ceil_div
 from .formats import QUANTIZED_ROWS, Arithmetic
 from .tilings import OVERHEAD_KEYS, choose_tiling
 
@@ -29,7 +29,7 @@ class Packed(NamedTuple):
     longest_keys: int
 
     def typical(self, total: int, longest: int) -> int:
-        """The length of a token's sequence on average, if all but the longest are alike."""
+        """Estimate the length of a token's sequence on average, if all but the longest are alike."""
         longest = min(max(longest, ceil_div(total, self.sequences)), total)
         return ceil_div(longest**2 + (total - longest) ** 2 // max(self.sequences - 1, 1), total)
 

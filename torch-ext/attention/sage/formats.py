@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import FLOAT32
-from .._gpu import Capability
-from .._tiling import ceil_div
+from ..runtime.checks import FLOAT32
+from ..runtime.device import Capability
+from ..runtime.operand import Array
+from ..runtime.tiling import ceil_div
 
 FP8 = torch.float8_e4m3fn
 HALVES = (torch.float16, torch.bfloat16)
@@ -26,7 +27,7 @@ LOG2_E = math.log2(math.e)
 
 
 class Groups(NamedTuple):
-    """Which rows share an int8 scale: each `span` rows form `ways` groups, by their number modulo 8."""
+    """Says which rows share an int8 scale: each `span` rows form `ways` groups, by their number modulo 8."""
 
     span: int
     ways: int = 1
@@ -35,7 +36,7 @@ class Groups(NamedTuple):
         return rows // self.span * self.ways + rows % 8 * self.ways // 8
 
     def scales(self, rows: int, block: int) -> int:
-        """How many scales a head has, when its rows are padded to whole blocks."""
+        """Count a head's scales, when its rows are padded to whole blocks."""
         return ceil_div(rows, block) * (block // self.span * self.ways)
 
 
@@ -75,44 +76,44 @@ class Arithmetic(NamedTuple):
 class Packing(NamedTuple):
     """The int32 offsets of sequences that lie end to end in a batch of one."""
 
-    queries: Tensor
-    keys: Tensor
+    queries: Array
+    keys: Array
     total_keys: int
 
 
-def slots(rows: Tensor, offsets: Tensor | None, tile: int) -> int:
-    """The tiles that all sequences may have. Packed sequence b starts at slot offsets[b] // tile + b."""
+def slots(rows: Array, offsets: Array, tile: int) -> int:
+    """Count the tiles that all sequences may have. Packed sequence b starts at slot offsets[b] // tile + b."""
     sequences, tokens = rows.shape[:2]
-    return sequences * ceil_div(tokens, tile) if offsets is None else tokens // tile + len(offsets) - 1
+    return int(sequences * ceil_div(tokens, tile) if offsets is None else tokens // tile + offsets.shape[0] - 1)
 
 
 class Guard(NamedTuple):
     """The guard's tensors. All but the first are contiguous float32."""
 
-    verdicts: Tensor  # int32: a summary for the kernels, then a flag for each sequence and head, or group of heads
-    limits: Tensor  # (flags, 4)
-    key_sizes: Tensor  # (tiles of all sequences, Hkv, 2): the largest norm and the largest scale
-    value_energy: Tensor  # see `Statistics`
+    verdicts: Array  # int32: a summary for the kernels, then a flag for each sequence and head, or group of heads
+    limits: Array  # (flags, 4)
+    key_sizes: Array  # (tiles of all sequences, Hkv, 2): the largest norm and the largest scale
+    value_energy: Array  # see `Statistics`
 
 
 class Operands(NamedTuple):
     arithmetic: Arithmetic
-    q: Tensor  # int8, or 16-bit to be quantized on the way
-    k: Tensor
-    v: Tensor
-    out: Tensor
-    lse: Tensor | None  # contiguous (B, Hq, Sq)
-    q_scale: Tensor | None  # (B, Hq, groups)
-    k_scale: Tensor
+    q: Array  # int8, or 16-bit to be quantized on the way
+    k: Array
+    v: Array
+    out: Array
+    lse: Array  # contiguous (B, Hq, Sq)
+    q_scale: Array  # (B, Hq, groups)
+    k_scale: Array
     q_groups: Groups
-    v_scale: Tensor | None  # these three are contiguous float32 (B, Hkv, D)
-    v_mean: Tensor | None
-    k_mean: Tensor | None  # what smoothing took from K, to be given back to the lse
+    v_scale: Array  # these three are contiguous float32 (B, Hkv, D)
+    v_mean: Array
+    k_mean: Array  # what smoothing took from K, to be given back to the lse
     causal: bool
     scale: float
     natural_lse: bool
     packing: Packing | None = None
-    counter: Tensor | None = None  # a zeroed int32 for the tile order, which spares a launch
+    counter: Array = None  # a zeroed int32 for the tile order, which spares a launch
     guard: Guard | None = None
 
     @property
@@ -124,12 +125,12 @@ class Operands(NamedTuple):
         return key_groups(self.arithmetic.key_block, self.per_thread)
 
     @property
-    def key_offsets(self) -> Tensor | None:
+    def key_offsets(self) -> Array:
         return None if self.packing is None else self.packing.keys
 
     @property
     def headroom(self) -> float:
-        """By how many powers of two a weight may pass its row's reference before it becomes the reference."""
+        """A weight may pass its row's reference by this many powers of two before it becomes the reference."""
         if not self.arithmetic.wgmma:
             return 0.0
         # Headroom spares rescaling, but more weights underflow. Those lose their share of V's mean, unless it is apart.
@@ -157,9 +158,9 @@ class Operands(NamedTuple):
 class Statistics(NamedTuple):
     """A tensor, and where its channels' means and scales go: contiguous float32 (B, H, padded head size)."""
 
-    source: Tensor
-    mean: Tensor | None  # without one, the scale is around zero
-    scale: Tensor | None
+    source: Array
+    mean: Array  # without one, the scale is around zero
+    scale: Array
     # (B, H, 2): the mean and the least of the rows' squared norms. With it, means are left in if a row is near zero.
-    energy: Tensor | None = None
+    energy: Array = None
     rounds_mean: bool = False  # to the source's precision

@@ -1,48 +1,30 @@
-"""The whole quantized call: two passes over K and V, then attention, which quantizes Q on the way.
+"""The quantized steps of a call: two passes over K and V, then attention, which quantizes Q on the way.
 
 With a guard, a screen comes between the passes, and the exact kernel last.
 """
 
 from __future__ import annotations
 
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._gpu import Gpu, gpu_of
-from .._launches import Launch, Layout, Recording, layout_of, stand_in
-from .._staging import readable
-from .._tiling import round_up
-from ..ragged.problem import Call as ExactCall
-from .exact_heads import recompute, recompute_on_cpu
-from .formats import (
-    FP8,
-    QUANTIZED_ROWS,
-    V_PADDING,
-    Arithmetic,
-    Groups,
-    Guard,
-    Operands,
-    Packing,
-    Statistics,
-    key_groups,
-    slots,
-)
-from .kernels import Kernels
-from .steps import Steps, steps_for
+from ..exact import reference
+from ..exact.call import Call
+from ..exact.ragged.choice import undivided
+from ..exact.ragged.plan import RaggedPlan
+from ..exact.ragged.shape import shape_of
+from ..runtime.operand import Operand
+from ..runtime.program import Program
+from ..runtime.staging import readable, writable
+from ..runtime.tiling import round_up
+from . import formats
+from .formats import Arithmetic, Groups, Guard, Operands, Packing, Statistics, key_groups, slots
+from .steps import steps_for
 
 # Q's scales cost nothing to keep, so "per thread" gives each row its own.
 EACH_ROW, EACH_WARP = Groups(8, 8), Groups(16)
-
-
-class Results(NamedTuple):
-    """Views of new tensors."""
-
-    out: Tensor
-    lse: Tensor | None = None
-    quantized: Tensor | None = None  # contiguous bool (B, Hq)
 
 
 class Recipe(NamedTuple):
@@ -52,71 +34,51 @@ class Recipe(NamedTuple):
     smooth_k: bool
     smooth_v: bool
     small_mean: float  # see `Steps.summarize`
-    causal: bool
     exact_family: str | None  # of the kernels for what the guard refuses; None for no guard
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, scale: float, results: Results, *offsets: Tensor) -> None:
-        """No input is empty. On a GPU, a batch of one may be packed by the int32 `offsets` of queries and keys."""
-        q, k, v = readable(q), readable(k), readable(v)
-        (out, lse, quantized), gpu = results, gpu_of(q.device)
-        padded = out if out.shape[3] == v.shape[3] else out.new_zeros((*out.shape[:3], v.shape[3]))
-        verdicts = self._new_verdicts(q, k, offsets[0].shape[0] - 1 if offsets else q.shape[0])
-        others: tuple[Any, ...] = (k, v, padded, lse, verdicts, *offsets)
+    def write(self, program: Program, given: Call, lse: Operand | None, quantized: Operand | None) -> None:
+        """The call is the exact one, with an `out`. Its tensors are 4-D even with offsets, and not empty."""
+        q, k, v = (readable(program, x) for x in given[:3])
+        call = given._replace(q=q, k=k, v=v, scale=given.resolved_scale(), out=writable(program, given.out))
+        if self.exact_family is None:
+            self._write_steps(program, call, lse, None)
+            return
+        # The exact mma.sync kernel takes a group of heads in one tile, so they share a verdict.
+        count = 1 + call.sequences * (q if self.exact_family == "sm90" else k).shape[2]
+        verdicts = (program.scratch if quantized is None else program.new)((count,), torch.int32)
+        self._write_steps(program, call, lse, verdicts)
+
+        call, gpu = as_exact_takes_it(call), program.gpu
         if gpu is None:
-            self.take_steps(steps_for(q), scale, q, *others)
+            program.call(_recompute_flagged, call, call.out, lse, verdicts)
         else:
-            record(self, scale, gpu, *map(layout_of, (q, *others))).replay(q, others)
+            # The ragged kernels read the verdicts themselves, so the host never waits.
+            plan = RaggedPlan(shape := shape_of(call), undivided(shape, self.exact_family, gpu), gpu)
+            plan.write(program, call, call.out, lse, verdicts)
+        if quantized is not None:
+            program.call(_find_quantized, quantized, verdicts)
 
-        if verdicts is not None and self.exact_family is not None:
-            rows = (q[0], k[0], v[0]) if offsets else (q, k, v)
-            call = ExactCall(*rows, *offsets, causal=self.causal, top_left=True)  # type: ignore[misc,arg-type]
-            if gpu is None:
-                recompute_on_cpu(call, scale, padded, lse, verdicts)
-            else:
-                recompute(call, scale, padded[0] if offsets else padded, lse, verdicts, self.exact_family, gpu)
-            if quantized is not None:
-                quantized.view(len(verdicts) - 1, -1).copy_(((verdicts[1:] == 0) & (verdicts[0] >= 0))[:, None])
-        if padded is not out:
-            out.copy_(padded[..., : out.shape[3]])
-
-    def take_steps(
-        self,
-        steps: Steps,
-        scale: float,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor | None,
-        verdicts: Tensor | None,
-        *offsets: Tensor,
-    ) -> None:
-        arithmetic, head_dim = self.arithmetic, self.head_dim
+    def _write_steps(self, program: Program, call: Call, lse: Operand | None, verdicts: Operand | None) -> None:
+        arithmetic, head_dim, steps = self.arithmetic, self.head_dim, steps_for(program)
+        q, k, v, sequences, key_offsets = call.q, call.k, call.v, call.sequences, call.cu_seqlens_k
         batch, keys, heads, _ = k.shape
-        key_offsets = offsets[1] if offsets else None
-        sequences = batch if key_offsets is None else len(key_offsets) - 1
-        tiles = slots(k, key_offsets, QUANTIZED_ROWS)
-        stored = keys if key_offsets is None else tiles * QUANTIZED_ROWS
+        tiles = slots(k, key_offsets, formats.QUANTIZED_ROWS)
+        stored = keys if key_offsets is None else tiles * formats.QUANTIZED_ROWS
 
-        def floats(*shape: int) -> Tensor:
-            return k.new_empty(shape, dtype=torch.float32)
+        def floats(*shape: int) -> Operand:
+            return program.scratch(shape, torch.float32)
 
-        def per_channel(wanted: bool) -> Tensor | None:
+        def per_channel(wanted: bool) -> Operand | None:
             return floats(sequences, heads, head_dim) if wanted else None
 
-        def by_head(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-            strides = (heads * rows * columns, columns, rows * columns, 1)
-            return k.new_empty_strided((batch, rows, heads, columns), strides, dtype=dtype)
+        def by_head(rows: int, columns: int, dtype: torch.dtype) -> Operand:
+            return program.scratch((batch, heads, rows, columns), dtype).transpose(1, 2)
 
         # float16 holds float16, and float32 any sum of it. All else is scaled into range.
         scales_v = arithmetic[:2] != ("fp16", "fp32") or v.dtype != torch.float16 or self.smooth_v
-        reads_v, energy = scales_v or verdicts is not None, floats(sequences, heads, 2)
-        of_v = Statistics(
-            v,
-            per_channel(self.smooth_v),
-            per_channel(reads_v),
-            energy if self.smooth_v or verdicts is not None else None,
-        )
+        reads_v = scales_v or verdicts is not None
+        energy = floats(sequences, heads, 2) if self.smooth_v or verdicts is not None else None
+        of_v = Statistics(v, per_channel(self.smooth_v), per_channel(reads_v), energy)
         # Any vector may be taken from all keys. One of K's own precision is taken without rounding.
         of_k = Statistics(k, per_channel(self.smooth_k), None, rounds_mean=True)
         if jobs := [of_v] * reads_v + [of_k] * self.smooth_k:
@@ -124,25 +86,25 @@ class Recipe(NamedTuple):
 
         values = v
         if arithmetic.fp8:
-            values = by_head(head_dim, round_up(stored, V_PADDING), FP8)
+            values = by_head(head_dim, round_up(stored, formats.V_PADDING), formats.FP8)
         elif scales_v or v.shape[3] != head_dim:
             values = by_head(keys, head_dim, torch.float16)
         groups, guard = key_groups(arithmetic.key_block, self.per_thread), None
         if verdicts is not None:
-            guard = Guard(verdicts, floats(len(verdicts) - 1, 4), floats(tiles, heads, 2), energy)
+            guard = Guard(verdicts, floats(verdicts.shape[0] - 1, 4), floats(tiles, heads, 2), energy)
         operands = Operands(
-            *(arithmetic, q, by_head(stored, head_dim, torch.int8), values, out, lse),
+            *(arithmetic, q, by_head(stored, head_dim, torch.int8), values, call.out, lse),
             q_scale=None,
             k_scale=floats(batch, heads, groups.scales(stored, groups.span)),
             q_groups=EACH_ROW if self.per_thread else EACH_WARP,
             v_scale=of_v.scale if scales_v else None,
             v_mean=of_v.mean,
             k_mean=of_k.mean,
-            causal=self.causal,
-            scale=scale,
+            causal=call.causal,
+            scale=call.resolved_scale(),
             natural_lse=True,
-            packing=Packing(offsets[0], offsets[1], keys) if offsets else None,
-            counter=k.new_empty(1, dtype=torch.int32) if arithmetic.wgmma else None,
+            packing=Packing(call.cu_seqlens_q, key_offsets, keys) if call.varlen else None,
+            counter=program.scratch((1,), torch.int32) if arithmetic.wgmma else None,
             guard=guard,
         )
         steps.quantize_keys(k, operands)
@@ -152,18 +114,26 @@ class Recipe(NamedTuple):
             steps.quantize_values(v, operands)
         steps.attend(operands)
 
-    def _new_verdicts(self, q: Tensor, k: Tensor, sequences: int) -> Tensor | None:
-        """The exact mma.sync kernel takes a group of heads in one tile, so they share a verdict."""
-        if self.exact_family is None:
-            return None
-        heads = q.shape[2] if self.exact_family == "sm90" else k.shape[2]
-        return q.new_empty(1 + sequences * heads, dtype=torch.int32)
+
+def as_exact_takes_it(call: Call) -> Call:
+    """With offsets, exact attention's tensors have no batch."""
+    if not call.varlen:
+        return call
+    return call.with_inputs(*(x.squeeze(0) for x in call[:3]))._replace(out=call.out.squeeze(0))
 
 
-@lru_cache(maxsize=1024)
-def record(recipe: Recipe, scale: float, gpu: Gpu, *layouts: Layout | None) -> Recording:
-    """Taking the steps costs the host more than a short call's kernels run, so it is done once for each layout."""
-    operands: list[Any] = [stand_in(layout) for layout in layouts]
-    launches: list[Launch] = []
-    recipe.take_steps(Kernels(gpu, launches.append), scale, *operands)
-    return Recording(launches, operands, gpu)
+def _find_quantized(quantized: Tensor, verdicts: Tensor) -> None:
+    """Heads that share a verdict lie side by side."""
+    quantized.view(len(verdicts) - 1, -1).copy_(((verdicts[1:] == 0) & (verdicts[0] >= 0))[:, None])
+
+
+def _recompute_flagged(call: Call, out: Tensor, lse: Tensor | None, verdicts: Tensor) -> None:
+    quantized = out.new_empty((len(out), call.heads), dtype=torch.bool)
+    _find_quantized(quantized, verdicts)
+    if quantized.all():
+        return
+    exact, exact_lse = torch.empty_like(out), out.new_empty(call.lse_shape, dtype=torch.float32)
+    reference.attend(call, exact, exact_lse)
+    out.copy_(torch.where(quantized[:, None, :, None], out, exact))
+    if lse is not None:
+        lse.copy_(torch.where(quantized[..., None], lse, exact_lse))

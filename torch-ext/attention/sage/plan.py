@@ -1,123 +1,90 @@
-"""What the quantized functions run: which arithmetic, or for the guarded ones perhaps the exact kernel."""
+"""A quantized call as a program."""
 
 from __future__ import annotations
 
-from functools import lru_cache
-from typing import NamedTuple
+from typing import Any
 
-from .._arguments import require_choice
-from .._checks import check_device, check_mask, check_shapes
-from .._gpu import HOPPER, OLDEST, Capability, Gpu
-from .._operand import Operand, dtype_name
-from ..exact.plan import kernel_family
-from ..exact.problem import MAX_HEAD_DIM
-from .costs import Packed, quantizing_pays
-from .formats import HALVES, HEAD_DIMS, Arithmetic
-from .pipeline import Recipe
-from .tensors import check_size
+import torch
+from torch import Tensor
 
-AUTOMATIC = "sageattn"
-FP16_FUNCTION = "sageattn_qk_int8_pv_fp16_cuda"
-FP8_FUNCTION = "sageattn_qk_int8_pv_fp8_cuda"
-SM90_FUNCTION = "sageattn_qk_int8_pv_fp8_cuda_sm90"
-VARLEN_FUNCTION = "sageattn_varlen"
-GUARDED = (AUTOMATIC, VARLEN_FUNCTION)
-
-_FP8_SUMS = {"fp32": "fp32", "fp32+fp32": "fp32_flushed", "fp32+fp16": "fp16_flushed"}
-# V's type, the capability needed, and how each `pv_accum_dtype` sums.
-_FUNCTIONS = {
-    FP16_FUNCTION: ("fp16", OLDEST, {"fp32": "fp32", "fp16": "fp16", "fp16+fp32": "fp16_flushed"}),
-    FP8_FUNCTION: ("fp8", Capability(8, 9), _FP8_SUMS),
-    SM90_FUNCTION: ("fp8", HOPPER, _FP8_SUMS),
-}
-_WGMMA = (Arithmetic("fp16", "fp32"), Arithmetic("fp8", "fp32_flushed"))
-
-# Around zero, the rounding errors of 16-bit values cancel. Around another centre they leave a bias, which shows in a
-# long average unless the mean dwarfs it. So a mean of V up to this share of the channel's largest magnitude is left in.
-SMALL_MEAN = 1 / 64
-# The functions without `smooth_v` take out large means, which lets the FP8 accumulator run longer between flushes.
-# Taking out more would cost accuracy where most weight is on a token whose V is near zero, as in language models.
-SMALL_MEAN_UNASKED = 1 / 4
+from ..exact.call import UNKNOWN
+from ..exact.call import Call as ExactCall
+from ..exact.plan import choose_plan
+from ..runtime.checks import check_offsets, resolve_scale
+from ..runtime.execute import execute
+from ..runtime.operand import Operand
+from ..runtime.program import Program
+from ..runtime.staging import contiguous
+from .call import Call
+from .choice import choose_recipe
+from .pipeline import Recipe, as_exact_takes_it
+from .tensors import check_size, rows_of
 
 
-class Problem(NamedTuple):
-    q: Operand
-    k: Operand
-    v: Operand
-    function: str
-    causal: bool
-    granularity: str = "per_thread"
-    accumulator: str = ""
-    smooth_k: bool = True
-    smooth_v: bool = False
-    mask: Operand | None = None
-    packed: Packed | None = None
+def plan_sageattn(program: Program, *fields: Any) -> tuple[Operand, Operand | None, Operand | None]:
+    """Plan a `Call`, which returns the output, the lse, and which heads were quantized."""
+    given = Call._make(fields)
+    call = given.by_rows()
+    q, k, v = call[:3]
+    _, queries, heads, head_dim = q.shape
+    if call.is_causal and call.attn_mask is None and call.cu_seqlens_q is None and k.shape[1] > queries:
+        # No query sees the later keys, so they must not reach the means and scales.
+        k, v = k.narrow(1, 0, queries), v.narrow(1, 0, queries)
+        call = call._replace(k=k, v=v)
+    check_size("q", q.shape)
+    check_size("k", k.shape)
+    recipe, scale = choose_recipe(call, program.gpu), resolve_scale("sm_scale", call.sm_scale, head_dim)
 
-    @property
-    def out_shape(self) -> tuple[int, ...]:
-        return (*self.q.shape[:3], self.v.shape[3])
-
-    @property
-    def lse_shape(self) -> tuple[int, ...]:
-        return self.q.shape[0], self.q.shape[2], self.q.shape[1]
-
-    def check(self) -> None:
-        """Raise on bad input. Sizes may be symbolic."""
-        q = self.q
-        if q.dtype not in HALVES:
-            raise TypeError(f"q is {dtype_name(q.dtype)}; it must be float16 or bfloat16")
-        for name, other in (("k", self.k), ("v", self.v)):
-            if other.dtype != q.dtype:
-                raise TypeError(f"{name} is {dtype_name(other.dtype)}; it must be {dtype_name(q.dtype)}, like q")
-            if other.device != q.device:
-                raise ValueError(f"{name} is on {other.device}; it must be on {q.device}, like q")
-        check_shapes(q, self.k, self.v, MAX_HEAD_DIM if self.function in GUARDED else HEAD_DIMS[-1], "qkv")
-        require_choice("qk_quant_gran", self.granularity, ("per_thread", "per_warp"))
-        require_choice("function", self.function, (*GUARDED, *_FUNCTIONS))
-        if self.mask is not None:
-            require_choice("function", self.function, (AUTOMATIC,))
-            check_mask("attn_mask", self.mask, q, (q.shape[0], q.shape[2], q.shape[1], self.k.shape[1]))
-        if self.function in _FUNCTIONS:
-            require_choice("pv_accum_dtype", self.accumulator, tuple(_FUNCTIONS[self.function][2]))
-
-
-@lru_cache(maxsize=4096)
-def make_plan(problem: Problem, gpu: Gpu | None) -> Recipe | None:
-    """None stands for exact attention. CPU tensors get the arithmetic that a Hopper GPU would use."""
-    problem.check()
-    function, capability = problem.function, gpu.capability if gpu else HOPPER
-    check_device(function, problem.q.device, gpu, _FUNCTIONS[function][1] if function in _FUNCTIONS else OLDEST)
-    check_size("q", problem.q.shape)
-    check_size("k", problem.k.shape)
-    widest = max(problem.q.shape[3], problem.v.shape[3])
-    if widest > HEAD_DIMS[-1] or problem.mask is not None:
-        return None
-    head_dim = min(size for size in HEAD_DIMS if size >= widest)
-
-    exact_family = None
-    if function in GUARDED:
-        arithmetic = _fastest_arithmetic(capability)
-        sizes = (problem.q, problem.v, problem.causal, problem.packed)
-        if gpu is not None and not quantizing_pays(*sizes, gpu, head_dim, arithmetic):
-            return None
-        exact_family = kernel_family("auto", problem.q.device, gpu) or "sm90"
-    else:
-        values, _, sums = _FUNCTIONS[function]
-        arithmetic = Arithmetic(values, sums[problem.accumulator])
-    if capability == HOPPER and arithmetic in _WGMMA:
-        arithmetic = arithmetic._replace(wgmma=True)
-    smooth_v = problem.smooth_v or (arithmetic.fp8 and function in (*GUARDED, SM90_FUNCTION))
-    small_mean = SMALL_MEAN if problem.smooth_v else SMALL_MEAN_UNASKED
-    per_thread = problem.granularity == "per_thread"
-    return Recipe(
-        arithmetic, head_dim, per_thread, problem.smooth_k, smooth_v, small_mean, problem.causal, exact_family
+    result = program.new((*given.q.shape[:-1], v.shape[3]), q.dtype)
+    lse = program.new((call.sequences, heads, queries), torch.float32) if call.return_lse else None
+    quantized = program.zero(program.new((call.sequences, heads), torch.bool)) if call.return_quantized else None
+    out = result.unsqueeze(0) if call.cu_seqlens_q else rows_of("", result, call.heads_first)
+    exact = ExactCall(
+        q, k, v, call.attn_mask, out=out, scale=scale, causal=call.is_causal, caller="flash", top_left=True
     )
+    exact = exact._replace(**_sequences(program, call)) if call.cu_seqlens_q else exact
+    if recipe is None or 0 in (q.numel(), k.numel(), call.sequences):
+        exact = as_exact_takes_it(exact)
+        choose_plan(exact, program.gpu).write(program, exact, exact.out, lse)
+    elif exact.varlen and program.gpu is None:
+        program.zero(out)
+        program.call(_run_one_by_one, recipe, exact, quantized)
+    else:
+        recipe.write(program, exact, lse, quantized)
+    return result, lse, quantized
 
 
-def _fastest_arithmetic(capability: Capability) -> Arithmetic:
-    if capability == HOPPER:
-        return Arithmetic("fp8", "fp32_flushed")
-    # Only these have FP8 instructions for mma.sync, and their GeForce cards sum in float16 twice as fast.
-    if capability == (8, 9) or capability.major == 12:
-        return Arithmetic("fp8", "fp16_flushed")
-    return Arithmetic("fp16", "fp32")
+def _sequences(program: Program, call: Call) -> dict[str, Any]:
+    """Return the exact call's offsets, which are int32, and its hints."""
+    fields: dict[str, Any] = {name: max(getattr(call, name), UNKNOWN) for name in ("max_seqlen_q", "max_seqlen_k")}
+    for name, offsets, rows in zip(call._fields[4:6], call[4:6], call[:2]):
+        # Each sequence may add a tile.
+        check_size(name, (offsets.shape[0], 1, call.q.shape[2], 0))
+        program.check_values(check_offsets, name, offsets, rows.shape[1])
+        if offsets.dtype == torch.int32:
+            fields[name] = contiguous(program, offsets)
+        else:
+            fields[name] = program.new(offsets.shape, torch.int32)
+            program.call(_narrow_offsets, fields[name], offsets, rows.shape[1])
+    return fields
+
+
+def _narrow_offsets(narrow: Tensor, offsets: Tensor, total: int) -> None:
+    """An offset that is out of bounds stays so."""
+    narrow.copy_(offsets.clamp(-1, total + 1))
+
+
+def _run_one_by_one(recipe: Recipe, call: ExactCall, quantized: Tensor | None) -> None:
+    starts, key_starts = call.cu_seqlens_q.tolist(), call.cu_seqlens_k.tolist()
+    for index in range(call.sequences):
+        rows, keys = slice(*starts[index : index + 2]), slice(*key_starts[index : index + 2])
+        if rows.start < rows.stop and keys.start < keys.stop:
+            tensors = (call.q[:, rows], call.k[:, keys], call.v[:, keys], call.out[:, rows])
+            own = None if quantized is None else quantized[index]
+            execute(_plan_sequence, (*tensors, own), (recipe, call.scale, call.causal))
+
+
+def _plan_sequence(program: Program, *arguments: Any) -> tuple[()]:
+    q, k, v, out, quantized, recipe, scale, causal = arguments
+    recipe.write(program, ExactCall(q, k, v, out=out, scale=scale, causal=causal, top_left=True), None, quantized)
+    return ()

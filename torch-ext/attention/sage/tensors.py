@@ -4,40 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torch import Tensor
+import torch
 
-from .._arguments import require_choice, require_tensor
-from .._checks import check_tensor
-from .._library import autocast_inputs
-from .._no_gradients import refuse_tangents
-from .._staging import readable
-from .._tiling import MAX_COUNT, ceil_div
+from ..runtime.checks import check_tensor, require_choice
+from ..runtime.operand import Array, Operand
+from ..runtime.program import Program
+from ..runtime.staging import contiguous, readable
+from ..runtime.tiling import MAX_COUNT, ceil_div
 from .formats import HALVES, HEAD_DIMS, QUANTIZED_ROWS
 
 
-def inputs_of(function: str, **tensors: Tensor) -> tuple[Tensor, ...]:
-    """A public function's tensors, cast as autocast asks."""
-    for name, tensor in tensors.items():
-        require_tensor(name, tensor)
-    refuse_tangents(function, *tensors.values())
-    return autocast_inputs(*tensors.values())
-
-
-def heads_first(layout: str) -> bool:
-    require_choice("tensor_layout", layout, ("HND", "NHD"))
-    return layout == "HND"
-
-
-def rows_of(name: str, tensor: Tensor, layout: int) -> Tensor:
-    """A view in layout 0, NHD, of a tensor in layout 0 or 1, HND."""
+def rows_of(name: str, tensor: Array, layout: int) -> Array:
+    """View a tensor in layout 0, NHD, or 1, HND, as NHD."""
     require_choice("tensor_layout", layout, (0, 1))
-    if tensor.dim() != 4:
+    if len(tensor.shape) != 4:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be 4-D")
     return tensor.transpose(1, 2) if layout else tensor
 
 
-def checked_rows(name: str, tensor: Tensor, layout: int, beside: Tensor) -> Tensor:
-    """`rows_of` a 16-bit tensor that is to be quantized."""
+def checked_rows(name: str, tensor: Array, layout: int, beside: Array) -> Array:
+    """Check a 16-bit tensor that is to be quantized, and view it as NHD."""
     rows = rows_of(name, tensor, layout)
     check_tensor(name, tensor, HALVES, beside)
     check_head_dim(name, rows.shape[3])
@@ -54,13 +40,13 @@ def check_head_dim(name: str, head_dim: int) -> None:
 
 
 def check_size(name: str, shape: Sequence[int]) -> None:
-    """Not for symbolic sizes."""
+    """The sizes must not be symbolic."""
     sequences, tokens, heads, _ = shape
     tiles = sequences * heads * ceil_div(tokens, QUANTIZED_ROWS)
     if max(tokens, tiles) > MAX_COUNT:
         raise ValueError(f"{name} has length {tokens} and makes {tiles} tiles; each may be at most {MAX_COUNT}")
 
 
-def channels(tensor: Tensor | None) -> Tensor | None:
-    """Means or scales as the `Steps` read them."""
-    return None if tensor is None else readable(tensor.float().contiguous())
+def channels(program: Program, operand: Operand | None) -> Operand | None:
+    """Return means or scales as the `Steps` read them."""
+    return None if operand is None else readable(program, contiguous(program, operand, torch.float32))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import NamedTuple
 
-from .._gpu import Gpu
-from .._instances import WARPGROUP_ROWS
-from .._tail import Cutter, Tail
-from .._tiling import Schedule, Workload
+from ..runtime.device import Gpu
+from ..runtime.instances import WARPGROUP_ROWS
+from ..runtime.tail import Cutter, Tail
+from ..runtime.tiling import Schedule, Workload
 
 # More than an exact tile's, because Q is quantized first.
 OVERHEAD_KEYS = 320
@@ -49,7 +48,6 @@ TILINGS = (
 )
 
 
-@lru_cache(maxsize=4096)
 def choose_tiling(values: str, head_dim: int, work: Workload, gpu: Gpu) -> tuple[Tiling, Schedule, Tail]:
     fitting = (tiling for tiling in TILINGS if (tiling.values, tiling.head_dim) == (values, head_dim))
     tiling = min(fitting, key=lambda tiling: tiling.microseconds(work, gpu))
@@ -57,5 +55,5 @@ def choose_tiling(values: str, head_dim: int, work: Workload, gpu: Gpu) -> tuple
 
 
 def packed_tiling(head_dim: int) -> Tiling:
-    """The fastest on long sequences, since the host does not know the lengths."""
+    """Choose the fastest on long sequences, since the host does not know the lengths."""
     return max((x for x in TILINGS if (x.values, x.head_dim) == ("fp8", head_dim)), key=lambda x: x.scores_per_us)

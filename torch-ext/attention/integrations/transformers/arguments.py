@@ -10,7 +10,7 @@ from .introspection import is_for_other_parts
 
 
 class Options(NamedTuple):
-    """Those that can change the result, by transformers' names."""
+    """Holds the keywords that can change the result, by transformers' names."""
 
     dropout: float = 0.0
     scaling: float | None = None

@@ -8,17 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._library import autocast_inputs, needs_gradients
-from ...exact.dispatch import dispatch
-from ...exact.dropout import draw_seed
-from ...exact.problem import Call
-from ...ragged.api import flash_attn_func, flash_attn_with_kvcache
-from ...sage.api import sageattn
+from ...api.arguments import optional_number
+from ...api.flash import flash_attn_func, flash_attn_with_kvcache
+from ...api.sage import sageattn
+from ...dispatch import exact
+from ...dispatch.autocast import autocast_inputs
+from ...dispatch.autograd import needs_gradients
+from ...dispatch.dropout import draw_seed
+from ...exact.call import Call
 from .arguments import read_options
 from .layer import Layer, layer_pattern, score_mask
 from .paged import attend_paged
 from .pattern import NO_WINDOW, Pattern
-from .sequence_ops import attend_sequences_op
+from .sequence_ops import attend_sequences
 
 Result = tuple[Tensor, None]
 
@@ -70,16 +72,14 @@ def _attend(layer: Layer, pattern: Pattern, quantized: bool) -> Tensor:
     if layer.changes_scores:
         return _attend_masked(Layer(module, q, k, v, options), score_mask(layer, pattern), pattern)
     keywords = layer.keywords(pattern.causal, pattern.window)
-    trains = bool(options.dropout) or needs_gradients(q, k, v, *([] if layer.sinks is None else [layer.sinks]))
+    trains = bool(options.dropout) or needs_gradients(q, k, v, layer.sinks)
     training: dict[str, Any] = {"dropout_p": options.dropout, "deterministic": bool(options.deterministic)}
 
     out: Any
     if layer.has_offsets(pattern):
         return torch.unflatten(layer.attend_by_offsets(k, v, **keywords, **training), 0, q.shape[:2])
     if pattern.sequences is not None:
-        share, seed = draw_seed(options.dropout, q)
-        given = (q, k, v, layer.sinks, *pattern.sequences, pattern.kept, seed, share, options.scaling, pattern.causal)
-        out = attend_sequences_op(*given, *pattern.window, options.softcap or 0.0, bool(options.deterministic))[0]
+        out = attend_sequences(_call(Layer(module, q, k, v, options), pattern), *pattern.sequences, pattern.kept)
     elif pattern.spans is not None and not trains:
         starts, stops = pattern.spans
         out = flash_attn_with_kvcache(q, k, v, cache_seqlens=stops, cache_leftpad=starts, **keywords)
@@ -89,7 +89,7 @@ def _attend(layer: Layer, pattern: Pattern, quantized: bool) -> Tensor:
         out = sageattn(q, k, v, "NHD", pattern.causal and q.shape[1] > 1, options.scaling)
     else:
         out = flash_attn_func(q, k, v, **keywords, **training)
-    return out  # type: ignore[no-any-return]
+    return out
 
 
 def _sageattn_takes(layer: Layer, pattern: Pattern) -> bool:
@@ -99,14 +99,31 @@ def _sageattn_takes(layer: Layer, pattern: Pattern) -> bool:
     return aligned and plain and layer.q.dtype != torch.float32
 
 
-def _attend_masked(layer: Layer, mask: Tensor | None, pattern: Pattern) -> Tensor:
-    (_, q, k, v, options), sinks = layer, layer.sinks
-    by_query = sinks is not None and sinks.dim() > 1
-    scores = (options.scaling, pattern.causal, mask, *pattern.window, options.softcap or None)
-    out, lse = dispatch(
-        Call(q, k, v, *scores, None if by_query else sinks, by_query, "auto", False, *draw_seed(options.dropout, q))
+def _call(layer: Layer, pattern: Pattern, mask: Tensor | None = None, sinks_by_query: bool = False) -> Call:
+    options = layer.options
+    share = optional_number("dropout", options.dropout) or 0.0
+    return Call(
+        *layer[1:4],
+        mask,
+        None if sinks_by_query else layer.sinks,
+        seed=draw_seed(layer.q) if share else None,
+        scale=optional_number("scaling", options.scaling),
+        causal=pattern.causal,
+        window_left=pattern.window[0],
+        window_right=pattern.window[1],
+        softcap=optional_number("softcap", options.softcap) or None,
+        dropout_p=share,
+        return_lse=sinks_by_query,
+        # With a mask, the deterministic kernels are the only ones.
+        deterministic=bool(options.deterministic) and mask is None,
     )
-    if sinks is None or lse is None or not by_query:
-        return out
-    # A sink leaves the keys this share of the weight.
-    return (out * (lse[..., None] - sinks).sigmoid().transpose(1, 2)).to(out.dtype).contiguous()
+
+
+def _attend_masked(layer: Layer, mask: Tensor | None, pattern: Pattern) -> Tensor:
+    sinks = layer.sinks
+    by_query = sinks is not None and sinks.dim() > 1
+    out, lse = exact.attend(_call(layer, pattern, mask, by_query))
+    if by_query:
+        # A sink leaves the keys this share of the weight.
+        out = (out * (lse[..., None] - sinks).sigmoid().transpose(1, 2)).to(out.dtype).contiguous()
+    return out

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._library import constant_when_compiled
+from ...runtime.torch_private import constant_when_compiled
 
 
 def asks_interface(kind: type) -> bool:
@@ -68,7 +68,7 @@ def _defined_beside(kind: type) -> list[Any]:
 
 
 def _methods(kind: type) -> Iterator[CodeType]:
-    """Without those that every module or every model has."""
+    """Leave out the methods that every module or every model has."""
     for base in kind.__mro__:
         if base is not nn.Module and base.__name__ not in ("PreTrainedModel", "GenerationMixin"):
             functions = (inspect.unwrap(x) for x in vars(base).values() if inspect.isfunction(x))

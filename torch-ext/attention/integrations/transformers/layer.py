@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...ragged.api import flash_attn_varlen_func
+from ...api.flash import flash_attn_varlen_func
 from .arguments import Options
 from .introspection import trusts_causal_flag
 from .mask import LazyMask
@@ -39,7 +39,7 @@ class Layer(NamedTuple):
         return any(x is not None for x in tensors) or (sinks is not None and sinks.dim() > 1)
 
     def is_causal(self) -> bool:
-        """For a call without a mask that says so."""
+        """This decides where no mask says so."""
         if self.options.is_causal is not None:
             return bool(self.options.is_causal)
         return bool(getattr(self.module, "is_causal", False)) and trusts_causal_flag(type(self.module))
@@ -52,15 +52,9 @@ class Layer(NamedTuple):
         return (size - 1, size - 1) if size else NO_WINDOW
 
     def keywords(self, causal: bool, window: tuple[int, int]) -> dict[str, Any]:
-        """For the `flash_attn_*` functions, which are quicker without a window among them."""
-        options = self.options
-        found = {
-            "softmax_scale": options.scaling,
-            "causal": causal,
-            "softcap": options.softcap or 0.0,
-            "s_aux": self.sinks,
-        }
-        return found if window == NO_WINDOW else {**found, "window_size": window}
+        """Return the keywords for the `flash_attn_*` functions."""
+        scores = {"softmax_scale": self.options.scaling, "softcap": self.options.softcap, "s_aux": self.sinks}
+        return {**scores, "causal": causal, "window_size": window}
 
     def has_offsets(self, pattern: Pattern) -> bool:
         """Whether the caller's own offsets divide the batch. Padding, chunks and dense masks take their place."""

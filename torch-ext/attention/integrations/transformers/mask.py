@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._library import is_exporting
+from ...runtime.torch_private import is_exporting, without_torch_function
 from .pattern import Pattern, can_read, cut_at_restarts
 from .request import Request
 
@@ -92,7 +92,7 @@ class LazyMask(Tensor):
             if target.is_floating_point() and not kwargs.get("copy"):
                 return source.converted(target.dtype, target.device).as_tensor()
         if _needs_no_values(func):
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_torch_function():
                 return func(*args, **kwargs)
         return func(*_values(args), **{name: _values(value) for name, value in kwargs.items()})
 

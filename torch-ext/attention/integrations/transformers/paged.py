@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...exact.problem import UNBOUNDED
-from ...ragged.api import flash_attn_with_kvcache
+from ...api.flash import flash_attn_with_kvcache
+from ...exact.call import UNBOUNDED
 from .layer import Layer
 from .pattern import NO_WINDOW
 
@@ -39,7 +39,7 @@ def attend_paged(layer: Layer) -> Tensor:
         keywords = {**keywords, "cache_seqlens": lengths, "block_table": options.block_table}
         new_k, new_v = k.transpose(0, 1), v.transpose(0, 1)
         out = flash_attn_with_kvcache(q.transpose(0, 1), options.k_cache, options.v_cache, new_k, new_v, **keywords)
-    return out.view(*q.shape[:3], -1)[..., :value_dim]  # type: ignore[no-any-return]
+    return out.view(*q.shape[:3], -1)[..., :value_dim]
 
 
 def _through_cache(layer: Layer) -> Layer:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...exact.problem import UNBOUNDED
+from ...exact.call import UNBOUNDED
 from .sequences import Sequences, find_sequences_op, lay_out, measure_rows
 
 NO_WINDOW = (UNBOUNDED, UNBOUNDED)
@@ -40,7 +40,7 @@ class Pattern(NamedTuple):
         return Pattern(self.keys, self.causal, self.window, kept, ids, dense, spans, sequences)
 
     def mask(self) -> Tensor | None:
-        """One tensor for `kept`, `sequence_ids` and `dense`."""
+        """Make one tensor of `kept`, `sequence_ids` and `dense`."""
         mask, ids = self.dense, self.sequence_ids
         if self.kept is not None:
             mask = restrict(mask, self.kept[:, None, None])

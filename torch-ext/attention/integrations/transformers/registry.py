@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..._gpu import NAMESPACE
+from ...runtime.device import NAMESPACE
 from .forward import attend, attend_like_flash, attend_quantized
 from .mask import make_mask
 
@@ -38,7 +38,7 @@ def claim_repository_names() -> None:
 
 
 def _register(name: str, function: Callable[..., Any]) -> None:
-    """For every instance of the interfaces, since some models have their own."""
+    """Register with every instance of the interfaces, since some models have their own."""
     transformers = sys.modules["transformers"]
     transformers.AttentionInterface.register(name, function)
     transformers.AttentionMaskInterface.register(name, make_mask)

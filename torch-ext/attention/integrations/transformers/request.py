@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
-from ...exact.problem import UNBOUNDED
+from ...exact.call import UNBOUNDED
 from .pattern import NO_WINDOW, Pattern, with_lengths
 
 
@@ -100,7 +100,7 @@ class Request(NamedTuple):
         return pattern if holds else None
 
     def _agrees_with(self, pattern: Pattern, places: Tensor) -> bool:
-        """At distances of all orders of size. Blocks of image tokens show in that a query sees the key after it."""
+        """Probe distances of all orders of size. Blocks of image tokens show in that a query sees the key after it."""
         left, right = (self.q_length if side == UNBOUNDED else side for side in pattern.window)
         right, steps = 0 if self.causal else right, [2**bit for bit in range(self.q_length.bit_length())]
         distances = places.new_tensor([0, -left, -left - 1, right, right + 1, *steps, *(-step for step in steps)])

@@ -2,101 +2,81 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._library import define_op
-from ..._no_gradients import refuse_backward
-from ...backward.autograd import register_backward, saved_values
-from ...backward.ops import dense_gradients, ragged_gradients
-from ...exact import ops as dense_ops
-from ...exact.problem import Call as DenseCall
-from ...ragged import ops as ragged_ops
-from ...ragged.problem import Call as RaggedCall
-from ...ragged.reference import dense_call
+from ...dispatch.autograd import Recording
+from ...dispatch.backward import without_mask
+from ...dispatch.flops import count_flops
+from ...dispatch.library import define_op, or_empty
+from ...dispatch.schemas import RAGGED_FIELDS, RAGGED_OPTIONS, op_arguments, ragged_call
+from ...exact.backward.call import BackwardCall
+from ...exact.backward.plan import plan_backward
+from ...exact.call import TENSORS, Call
+from ...exact.plan import plan_attention
+from ...runtime.execute import execute
 from .sequences import NEEDS_MASK, WHOLE_ROWS
 
-_ARGUMENTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? s_aux, Tensor offsets, Tensor summary, Tensor? kept, Tensor? seed, "
-    "float dropout_p, float? softmax_scale, bool causal, SymInt window_left, SymInt window_right, float softcap, "
-    "bool deterministic"
-)
+# After the sequences come the arguments of `ragged_attention`, for the batch as it lies: (B, S, H, D).
+_ARGUMENTS = f"Tensor offsets, Tensor summary, Tensor? kept, Tensor q, Tensor k, Tensor v, {RAGGED_OPTIONS}"
+_FIELDS = ("offsets", "summary", "kept", *RAGGED_FIELDS)
 
 
-class BatchCall(NamedTuple):
-    """The ops' arguments. Q, K and V are (B, S, H, D), and the first four get gradients."""
+def attend_sequences(call: Call, offsets: Tensor, summary: Tensor, kept: Tensor | None) -> Tensor:
+    return _attend_op(offsets, summary, kept, *op_arguments(call, RAGGED_FIELDS, True))[0]
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    s_aux: Tensor | None
-    offsets: Tensor
-    summary: Tensor
-    kept: Tensor | None
-    seed: Tensor | None
-    dropout_p: float
-    softmax_scale: float | None
-    causal: bool
-    window_left: int
-    window_right: int
-    softcap: float
-    deterministic: bool
 
-    def resolve(self) -> RaggedCall | DenseCall:
-        count, most_queries, most_keys = self.summary.tolist()
-        options = {name: value for name, value in zip(self._fields, self) if name in RaggedCall._fields}
-        call = RaggedCall(**options, return_lse=True)  # type: ignore[arg-type]
-        if count == WHOLE_ROWS:
-            return call
-        if count == NEEDS_MASK:
-            assert self.kept is not None
-            return dense_call(call, *call[:3])._replace(mask=self.kept[:, None, None])
-        q, k, v = (x.flatten(0, 1) for x in call[:3])
-        packed = RaggedCall(q, k, v, *self.offsets[:, : count + 1], *call[5:])  # type: ignore[call-arg]
-        return packed._replace(max_seqlen_q=most_queries, max_seqlen_k=most_keys, top_left=True)
+def _resolve(offsets: Tensor, summary: Tensor, kept: Any, *arguments: Any) -> Call:
+    call, (count, most_queries, most_keys) = ragged_call(*arguments), summary.tolist()
+    if count == WHOLE_ROWS:
+        return call
+    if count == NEEDS_MASK:
+        return call._replace(mask=kept[:, None, None])
+    (q, k, v), (starts, key_starts) = (x.flatten(0, 1) for x in call[:3]), offsets[:, : count + 1]
+    lengths = {"max_seqlen_q": most_queries, "max_seqlen_k": most_keys}
+    return call._replace(q=q, k=k, v=v, cu_seqlens_q=starts, cu_seqlens_k=key_starts, top_left=True, **lengths)
 
 
 def _attend(*arguments: Any) -> tuple[Tensor, Tensor]:
     """The lse is flat, since its order depends on the kernel."""
-    given = BatchCall(*arguments)
-    call = given.resolve()
-    out, lse = dense_ops.compute(call) if isinstance(call, DenseCall) else ragged_ops.compute(call)
-    assert lse is not None
-    return out.view(*given.q.shape[:3], out.shape[-1]), lse.flatten()
+    call = _resolve(*arguments)
+    out, lse = execute(plan_attention, call[:TENSORS], call[TENSORS:])
+    return out.view(*arguments[3].shape[:3], out.shape[-1]), lse.flatten()
 
 
-def _attend_fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    batch, queries, heads, _ = q.shape  # type: ignore[assignment]
-    return q.new_empty(batch, queries, heads, v.shape[3]), q.new_empty(batch * queries * heads, dtype=torch.float32)
+def _attend_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = ragged_call(*arguments[3:])
+    rows = call.sequences * call.queries * call.heads
+    return call.q.new_empty(call.out_shape), call.q.new_empty(rows, dtype=torch.float32)
 
 
 def _differentiate(grad_out: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    call = BatchCall(*arguments).resolve()
-    *batch, queries, heads, _ = call.q.shape
-    shape = (*batch, queries, heads, out.shape[-1])
-    results = (grad_out.reshape(shape), None, out.reshape(shape), lse.view(*batch, heads, queries))
-    found = (
-        dense_gradients(*results, False, False, *call)
-        if isinstance(call, DenseCall)
-        else ragged_gradients(*results, *call)
-    )
-    return (*(grad.view(x.shape) for grad, x in zip(found, arguments[:3])), found[-1])
+    call = _resolve(*arguments)
+    results = (grad_out.reshape(call.out_shape), None, out.reshape(call.out_shape), lse.view(call.lse_shape))
+    *grads, sinks = without_mask(execute(plan_backward, *BackwardCall(*results, False, False, call).split()))
+    return (*(grad.view(x.shape) for grad, x in zip(grads, arguments[3:])), or_empty(sinks, out))
 
 
 def _differentiate_fake(grad_out: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(dense_ops.or_empty(x if x is None else x.new_empty(x.shape), out) for x in arguments[:4])
+    call = ragged_call(*arguments[3:])
+    return tuple(or_empty(x if x is None else x.new_empty(x.shape), out) for x in (*call[:3], call.sinks))
 
 
-def _backward(ctx: Any, grad_out: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    *inputs, out, lse = saved_values(ctx)
-    found = _backward_op(torch.zeros_like(out) if grad_out is None else grad_out, out, lse, *inputs)
-    return tuple(found[index] if needed else None for index, needed in enumerate(ctx.needs_input_grad))
+def _formula(recording: Recording, saved: Any, needed: Any, grads: Any) -> list[Tensor | None]:
+    arguments, (out, lse) = recording.with_tensors(saved)
+    found = _backward_op(torch.zeros_like(out) if grads[0] is None else grads[0], out, lse, *arguments)
+    gradients = dict(zip(("q", "k", "v", "sinks"), found))
+    return [gradients[_FIELDS[place]] if need else None for place, need in zip(recording.places, needed)]
 
 
-attend_sequences_op = define_op(
-    f"_attend_sequences({_ARGUMENTS}) -> (Tensor out, Tensor lse)", _attend, _attend_fake, torch.Tag.cudagraph_unsafe
+_attend_op = define_op(
+    f"_attend_sequences({_ARGUMENTS}) -> (Tensor out, Tensor lse)",
+    _attend,
+    _attend_fake,
+    torch.Tag.cudagraph_unsafe,
+    formula_for=lambda *_: _formula,
 )
 _backward_op = define_op(
     f"_attend_sequences_backward(Tensor grad_out, Tensor out, Tensor lse, {_ARGUMENTS}) "
@@ -105,5 +85,5 @@ _backward_op = define_op(
     _differentiate_fake,
     torch.Tag.cudagraph_unsafe,
 )
-register_backward("_attend_sequences", _backward)
-refuse_backward("_attend_sequences_backward")
+count_flops(_attend_op, lambda *arguments: ragged_call(*arguments[3:]))
+count_flops(_backward_op, lambda *arguments: ragged_call(*arguments[6:]), backward=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from ..._library import define_op
+from ...dispatch.library import define_op
 
 # In place of a count of sequences.
 WHOLE_ROWS, NEEDS_MASK = 0, -1

@@ -56,7 +56,7 @@ def restore(model: nn.Module) -> None:
 
 
 def _name(config: Any, name: str | None) -> None:
-    """As `set_attn_implementation` does. The property would pass the name on to all sub-configs."""
+    """Do as `set_attn_implementation` does. The property would pass the name on to all sub-configs."""
     config._attn_implementation_internal = name
 
 
@@ -70,7 +70,7 @@ def _held_configs(holder: object) -> dict[str, Any]:
 
 
 def _configs(holder: object) -> Iterator[Any]:
-    """With their sub-configs."""
+    """Sub-configs count too."""
     for config in _held_configs(holder).values():
         yield config
         yield from _configs(config)

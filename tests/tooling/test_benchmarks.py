@@ -1,0 +1,147 @@
+"""The benchmarks' own arithmetic and reports. Nothing is timed."""
+
+import json
+import re
+import sys
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+
+from benchmarks import host, options, peers, report, serving
+from benchmarks.__main__ import main
+from benchmarks.shapes import GRID
+
+MACHINE = {"machine": {"gpu": "G", "torch": "T", "cudnn": "C"}}
+H100 = {"machine": MACHINE["machine"] | {"gpu": "NVIDIA H100 80GB HBM3"}}
+
+
+def test_a_peer_is_carried_over_only_where_it_was_recorded_and_not_timed(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H100")
+    timed = {"ours": 900, "cuDNN": 810}
+    row = peers.with_carried(GRID[6], timed, "backward")
+    assert (row["carried"], row["tflops"]["FA3"]) == (["FA3"], pytest.approx(898))
+    assert peers.with_carried(GRID[6], timed | {"FA3": 1}, "forward")["carried"] == ["FA4"]
+    for shape in (GRID[0], replace(GRID[6], batch=1)):
+        assert peers.with_carried(shape, timed, "backward")["tflops"] == timed
+    text = report.tables(MACHINE | {"shapes": [[{"model": "M", **row}]] * 2})
+    assert text.count(r"ours / FA3\*: 1.00") == text.count("| M | 32 | 1024 |") == 2
+
+
+def test_the_best_peer_is_each_row_s_own_and_is_marked_if_any_was_carried():
+    speeds = [{"ours": 600, "cuDNN": 150, "FA3": 100}, {"ours": 600, "cuDNN": 300, "FA3": 600}]
+    for carried, mark in (([], ""), (["FA3"], r"\*")):
+        rows = [{**asdict(GRID[0]), "tflops": x, "carried": carried} for x in speeds]
+        assert f"- ours / best peer{mark}: 2.00, worst row 1.00" in report.tables(MACHINE | {"shapes": [rows]})
+
+
+def test_float32_is_compared_with_the_faster_route():
+    rows = [
+        {"sizes": [1, 2, 3], "ours": 10, "efficient": efficient, "matmuls": 80, "error": 3e-7, "scratch": 0}
+        for efficient in (20, 500)
+    ]
+    masks = [{"name": "M", "ours": 2, "cuDNN": 5, "operations": 0.4 * 989e6 * 2}]
+    windows = [{"head_dim": 64, "window": 1, "causal": 8, "operations": 0.7 * 989e6}]
+    results = {"masks": masks, "windows": windows, "float32": rows, "float32_odd": rows}
+    text = report.tables(MACHINE | {"options": results})
+    assert all(part in text for part in ("the faster of those: 4.00, worst row 2.00", "cuDNN: 2.50", "| 0.125 |"))
+    # 30 GFLOP in float16 products, and then 6.7 MB of K and V, each in 100 µs.
+    results["float32"] = [rows[0] | {"sizes": sizes, "ours": 100} for sizes in ([5000, 5000, 100], [1, 8375, 100])]
+    assert re.findall(r"(\d+)% \|", report.tables(H100 | {"options": results}))[:4] == ["40", "70", "30", "2"]
+
+
+def test_masks_and_windows_count_only_the_visible_pairs():
+    mask = torch.arange(8) < 2
+    assert options.masked_operations(mask) * 4 == options.masked_operations(mask.float()) == options.MASKED.operations
+    shape = options.WINDOWED[0]
+    pairs = sum(min(row, options.WINDOW) + 1 for row in range(shape.length))
+    expected = 4 * pairs * shape.batch * shape.heads * shape.head_dim
+    assert options.windowed_operations(shape) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_share_of_the_peak_is_of_the_busier_of_tensor_cores_and_memory():
+    row = {**asdict(GRID[0]), "carried": []}
+    speeds = {"FP8": 989, "fp16": 1, "sageattn": 1, "exact": 1, "cuDNN": 989}
+    quantized = [row | {"tflops": speeds}]
+    served = [
+        {"name": name, "us": 1, "tflops": 98.9, "cache_tb_per_s": x} for name, x in (("busy", 0.1), ("reading", 2.68))
+    ]
+    results = {
+        "sm80": [row | {"tflops": {"sm80": 989 / 4, "FA2": 989 / 8}}],
+        "quantized": {"grid": quantized, "models": quantized, "guard": [], "bandwidths": {"op": 2.01}, "scratch": {}},
+        "mla": {"workloads": [served[0] | {"requests": 1, "queries": 1, "keys": 1, "peer_us": 1}], "serving": served},
+    }
+    text = report.tables(H100 | results)
+    assert re.findall(r"(\d+)% \|", text) == ["25", "50", "50", "60", "10", "10", "80"]
+    assert "Of peak" not in report.tables(MACHINE | results)
+
+
+def test_a_batch_s_work_counts_the_visible_pairs_and_the_cache_once():
+    work = serving.Batch([(1, 300), (3, 5)], (8, 2, 64), "cpu").work()
+    assert work == {"operations": (300 + 3 + 4 + 5) * 8 * 4 * 64, "cache_bytes": 305 * 2 * 64 * 2 * 2}
+
+
+def test_redraws_a_run(monkeypatch, tmp_path):
+    speeds = [{"FP8": fp8, "fp16": 1, "sageattn": 400, "exact": 400, "cuDNN": 200, "Sage2": 100} for fp8 in (200, 800)]
+    rows = [{**asdict(shape), "tflops": x, "carried": ["Sage2"]} for shape, x in zip(GRID[:6:3], speeds)]
+    quantized = {"grid": rows, "models": [{"model": "M", **rows[0]}], "bandwidths": {"op": 2.5}, "scratch": {"FP8": 2}}
+    times = {"FP8": 100, "sageattn": 102, "varlen": 153, "large scores": 144, "exact, large scores": 120}
+    times |= {"sink": 130, "exact, sink": 100}
+    quantized["guard"] = [{**asdict(GRID[2]), "us": times}]
+    run = tmp_path / "run.json"
+    run.write_text(json.dumps(MACHINE | {"quantized": quantized}))
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "--redraw", str(run), "--output", str(tmp_path)])
+    main()
+    text = (tmp_path / "speed.md").read_text()
+    assert r"FP8 / Sage2\*: 4.00, worst row 2.00" in text
+    assert "sageattn / the faster of FP8 and exact: 0.71, worst row 0.50" in text
+    assert "| 2 | 16384 | 32 | 64 | no | 100 | 100 | 1.020 | 1.500 | 1.200 | 1.300 |" in text
+    assert (tmp_path / "quantized.png").stat().st_size > 0
+
+
+def test_the_serving_suite_checks_each_call_and_reports_it(lib, monkeypatch):
+    times = {"attention": 10, "kvcache": 20, "varlen": 20, "pages of 16": 25, "pages of 256": 20, peers.BASELINE: 30}
+    monkeypatch.setattr(serving, "microseconds", lambda calls: {name: times[name] for name in calls})
+
+    def rows(lengths, calls):
+        batch = serving.Batch(lengths, (8, 2, 64), "cpu")
+        return [{"name": "N", **batch.work(), "us": batch.times(calls(lib, batch))}]
+
+    decode, even = rows([(1, 300)] * 3, serving.decode_calls), rows([(90, 90)] * 2, serving.even_calls)
+    uneven = rows([(1, 300), (5, 17), (70, 270)], serving.varlen_calls)
+    uneven[0]["us"]["FA2"] = 80
+    results = {"decode": decode, "decode_others": decode, "even": even, "uneven": uneven}
+    text = report.tables(MACHINE | {"serving": results})
+    parts = ("kvcache / cuDNN: 1.50", "pages of 16 / kvcache: 0.80", "varlen / attention: 0.50", "varlen / FA2: 4.00")
+    assert all(part in text for part in parts)
+    decode[0]["cache_bytes"], even[0]["operations"] = 0.9 * 3.35e6 * 10, 0.7 * 989e6 * 20
+    assert re.findall(r"(\d+)% \|", report.tables(H100 | {"serving": results}))[:3] == ["90", "90", "70"]
+    with pytest.raises(RuntimeError, match="attention is wrong"):
+        rows([(90, 90)], lambda lib, batch: {"attention": lambda: lib.attention(*batch.dense())})
+
+
+def test_the_host_suite_pairs_calls_that_agree(lib):
+    pairs = host.contenders(lib, "cpu")
+    for ours, theirs in pairs.values():
+        torch.testing.assert_close(ours(), theirs(), rtol=0.05, atol=0.05)
+    calls = [{"name": name, "ours": 10, "sdpa": 20} for name in pairs]
+    results = {
+        "calls": calls,
+        "new_lengths_us": {"growing": 50, "scattered": 60},
+        "growth_mb": 0,
+        "longest_collection_ms": 0,
+    }
+    assert "Speed-up: 2.00, worst row 2.00" in report.tables(MACHINE | {"host": results})
+
+
+def test_the_model_suite_runs_our_op_in_every_job(exact_calls, monkeypatch):
+    model = pytest.importorskip("benchmarks.model")
+    sizes = {"vocab_size": 99, "hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 1}
+    monkeypatch.setattr(model, "SIZES", {kind: own | sizes for kind, own in model.SIZES.items()})
+    monkeypatch.setattr(model, "COMPILED_NEW_TOKENS", 2)
+    monkeypatch.setattr(model, "DOCUMENT", 7)
+    for name, job in dict(model.JOBS).items():
+        monkeypatch.setattr(model, "JOBS", {name: job._replace(batch=min(job.batch, 2), length=20)})
+        exact_calls.clear()
+        assert f"| {name} |" in report.tables(MACHINE | {"model": model.measure("cpu")})
+        assert exact_calls

@@ -1,0 +1,214 @@
+"""What the compiler made of the kernels. None of this needs a GPU."""
+
+import re
+import shutil
+import subprocess
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from local_build import EXPORTED, TARGET, built_here
+
+from builder.extension import objects_of, tree_of
+from cute_kernels.instances import (
+    BACKWARD,
+    FLOAT32_FORWARD,
+    FLOAT32_RAGGED,
+    FUSED_BACKWARD,
+    INSTANCES,
+    SM80_FORWARD,
+    SM80_RAGGED,
+    SM90_FORWARD,
+    SM90_RAGGED,
+)
+
+pytestmark = built_here
+# Bytes: room for some addresses, but not for an accumulator.
+FEW_SPILLS = 124
+
+
+def each(instances):
+    return pytest.mark.parametrize("instance", instances, ids=lambda instance: instance.name)
+
+
+def tool(name):
+    return shutil.which(name) or Path(find_spec("triton").origin).parent / "backends/nvidia/bin" / name
+
+
+def disassemble(cubin):
+    return subprocess.run([tool("nvdisasm"), "-c", cubin], capture_output=True, text=True, check=True).stdout
+
+
+def kernels_of(source, arch, directory):
+    """The machine code of each kernel in a CUDA C++ file, by its mangled name."""
+    compiled = objects_of(TARGET.cuda, TARGET.portable) / f"{source.replace('/', '_')}.o"
+    subprocess.run([tool("cuobjdump"), "-xelf", "all", compiled], cwd=directory, capture_output=True, check=True)
+    cubin = next(directory.glob(f"*.sm_{arch}.cubin"), None) or pytest.skip(f"the build left out {arch}")
+    return {code.partition(":")[0]: code for code in disassemble(cubin).split("\n.text.")[1:]}
+
+
+def between_products(code):
+    """From the first matrix instruction to the last: the main loop."""
+    return code[code.index("MMA") : code.rindex("MMA")]
+
+
+def cubin_of(instance):
+    if not (tree_of(TARGET.cuda) / "exported" / f"{instance.name}.o").exists():
+        pytest.skip(f"the build left out {instance.arch}")
+    return EXPORTED / f"{instance.name}.cubin"
+
+
+def spilled_bytes(instance):
+    usage = subprocess.run(
+        [tool("cuobjdump"), "-res-usage", cubin_of(instance)], capture_output=True, text=True, check=True
+    )
+    return max(map(int, re.findall(r"STACK:(\d+)", usage.stdout)))
+
+
+def test_the_build_holds_each_instance_of_its_architectures(internal):
+    built = {
+        instance.arch for instance in INSTANCES if internal("runtime.device").extension.find_kernel(instance.name) >= 0
+    }
+    assert built
+    for instance in INSTANCES:
+        assert (
+            instance.arch not in built
+            or internal("runtime.device").find_kernel(instance.name, internal("runtime.device").HOPPER) >= 0
+        )
+
+
+@each(SM80_FORWARD + SM80_RAGGED)
+def test_uses_mma_sync_and_asynchronous_copies(instance):
+    code = disassemble(cubin_of(instance))
+    assert set(re.findall(r"H\w?MMA[.\w]+", code)) == {"HMMA.16816.F32" + ".BF16" * (instance.dtype == "bfloat16")}
+    assert all(instruction in code for instruction in ("LDGSTS", "LDSM"))
+    assert spilled_bytes(instance) <= FEW_SPILLS
+
+
+@each([x for x in SM80_RAGGED if x.general])
+def test_a_general_ragged_kernel_has_a_second_loop_for_calls_without_options(instance):
+    code, each_loop = disassemble(cubin_of(instance)), 2 * instance.head_dim * instance.tile_keys // (16 * 8)
+    assert code.count("HMMA") == 2 * each_loop
+    # Some versions of ptxas give a copy with a cache policy an odd descriptor, which is an illegal instruction.
+    assert not re.search(r"desc\[UR(\d*[13579]|Z)\]", code)
+
+
+@each(FLOAT32_FORWARD + FLOAT32_RAGGED)
+def test_float32_takes_three_float16_products(instance):
+    code, depth = disassemble(cubin_of(instance)), instance.head_dim + instance.value_dim
+    if instance.wgmma:
+        assert len(re.findall(r"HGMMA\.64x\d+x16\.F32 ", code)) == 3 * (instance.head_dim + instance.tile_keys) // 16
+        assert code.count("WARPGROUP.DEPBAR") == 2
+    else:
+        assert code.count("HMMA.16816.F32 ") == 3 * depth * instance.tile_keys // (16 * 8)
+    assert spilled_bytes(instance) <= (0 if instance.stages else FEW_SPILLS)
+
+
+@each(SM90_FORWARD + SM90_RAGGED)
+def test_uses_tma_and_asynchronous_wgmma_without_spills(instance):
+    code = disassemble(cubin_of(instance))
+    products = re.findall(r"HGMMA\.64x(\d+)x16\.F32(\.BF16)?", code)
+    kind = ".BF16" if instance.dtype == "bfloat16" else ""
+    assert set(products) == {(str(instance.tile_keys), kind), (str(instance.value_dim), kind)}
+    assert "UTMALDG" in code
+    assert "USETMAXREG" in code
+    assert spilled_bytes(instance) <= (FEW_SPILLS if instance.general or (instance.ragged and instance.scope) else 0)
+    # When ptxas gives up on overlapping them, it waits after every single wgmma.
+    assert code.count("WARPGROUP.DEPBAR") < len(products) / 2
+
+
+@each(BACKWARD)
+def test_backward_kernels_use_their_family_s_products(instance):
+    code = disassemble(cubin_of(instance))
+    if instance.family == "sm90":
+        assert all(instruction in code for instruction in ("HGMMA", "UTMALDG", "USETMAXREG"))
+        assert code.count("WARPGROUP.DEPBAR") == 2 * len(instance.kernels)
+    else:
+        assert all(instruction in code for instruction in ("HMMA.16816.F32", "LDGSTS", "LDSM"))
+    assert spilled_bytes(instance) <= FEW_SPILLS
+
+
+@each(FUSED_BACKWARD)
+def test_the_fused_backward_kernel_overlaps_its_products_without_spills(instance):
+    code = disassemble(cubin_of(instance))
+    assert all(instruction in code for instruction in ("HGMMA", "UTMALDG", "F32x4"))
+    assert code.count("WARPGROUP.DEPBAR") == (10 if instance.wide else 8)
+    assert spilled_bytes(instance) == 0
+
+
+@each([x for x in INSTANCES if x.module.startswith("ragged") and x.arch != "8.0"])
+def test_ragged_kernels_wait_for_the_one_before_they_touch_memory(instance):
+    code = disassemble(cubin_of(instance))
+    # Merging and decoding first read indices that are two kernels old.
+    reads_early = instance.module == "ragged.merge" or getattr(instance, "warps", 0) == 1
+    access = r"\b(LDGSTS|LDG\.E\.64|STG)" if reads_early else r"\b(LDG|STG|ATOMG|UTMALDG)"
+    assert code.index("ACQBULK") < re.search(access, code).start()
+
+
+@each([x for x in INSTANCES if x.module in ("backward.fused", "backward.sm80") and x.arch != "8.0"])
+def test_backward_kernels_wait_for_the_one_before_they_touch_memory(instance):
+    kernels = disassemble(cubin_of(instance)).split("\n.text.")[1:]
+    assert len(kernels) >= 2
+    for code in kernels:
+        assert code.index("ACQBULK") < re.search(r"\b(LDG|STG|ATOMG|UTMALDG)", code).start()
+
+
+def test_quantized_wgmma_kernels(internal, tmp_path):
+    kernels, tilings = kernels_of("sage/attention_wgmma.cu", "90a", tmp_path), internal("sage.tilings").TILINGS
+    assert len(kernels) == len(tilings)
+    for tiling in tilings:
+        assert internal("runtime.device").find_kernel(tiling.name, internal("runtime.device").HOPPER) >= 0
+        fp8 = tiling.values == "fp8"
+        (code,) = (
+            code for name, code in kernels.items() if f"Li{tiling.head_dim}ELb{fp8:d}ELi{tiling.rows // 64}E" in name
+        )
+        values = f"QGMMA.64x{tiling.head_dim}x32.F32.E4M3.E4M3" if fp8 else f"HGMMA.64x{tiling.head_dim}x16.F32"
+        assert all(instruction in code for instruction in ("IGMMA.64x128x32.S8.S8", values, "UTMALDG", "USETMAXREG"))
+        assert code.count("WARPGROUP.DEPBAR") == 2
+        assert not re.search(r"\b(STL|LDL)\b", between_products(code)), "registers spill"
+
+
+@pytest.mark.parametrize(
+    ("values", "arch", "products"),
+    [
+        *(("fp16", arch, {"HMMA.16816.F32": 2, "HMMA.16816.F16": 4}) for arch in ("80", "89", "90a", "100", "120")),
+        *(("fp8", arch, {"QMMA.16832.F32.E4M3.E4M3": 4, "QMMA.16832.F16.E4M3.E4M3": 2}) for arch in ("89", "120")),
+    ],
+)
+def test_quantized_mma_kernels_sum_in_the_types_that_they_name(tmp_path, values, arch, products):
+    kernels = kernels_of(f"sage/attention_mma_{values}.cu", arch, tmp_path).values()
+    assert all("IMMA.16832.S8.S8" in code for code in kernels)
+    # Before the first score, products rotate Q.
+    loops = (code.partition("IMMA")[2] for code in kernels)
+    assert Counter(name for code in loops for name in set(re.findall(r"[HQ]MMA[.\w]+", code))) == products
+
+
+@pytest.mark.parametrize(
+    "source", ["attention_wgmma", "channel_statistics", "convert_values", "quantize_int8", "quantize_keys", "screen"]
+)
+def test_kernels_that_start_early_wait_before_they_load(tmp_path, source):
+    for code in kernels_of(f"sage/{source}.cu", "90a", tmp_path).values():
+        assert code.index("ACQBULK") < code.index("LDG.")
+
+
+def test_mla_kernels(tmp_path):
+    (tmp_path / "mma").mkdir()
+    hopper, older = (
+        kernels_of("mla/attention_wgmma.cu", "90a", tmp_path),
+        kernels_of("mla/attention_mma.cu", "80", tmp_path / "mma"),
+    )
+    assert (len(hopper), len(older)) == (2, 2)
+    for code in hopper.values():
+        assert all(instruction in code for instruction in ("HGMMA.64x64x16", "HGMMA.64x128x16", "LDGSTS", "USETMAXREG"))
+        assert code.count("WARPGROUP.DEPBAR") == 3
+    for code in (*hopper.values(), *older.values()):
+        assert not re.search(r"\b(STL|LDL)\b", between_products(code)), "registers spill"
+
+
+def test_the_few_token_mla_kernels_do_not_spill(tmp_path):
+    kernels = kernels_of("mla/attention_tokens.cu", "90a", tmp_path)
+    assert len(kernels) == 4
+    for code in kernels.values():
+        assert "HMMA.16816.F32" in code
+        assert not re.search(r"\b(STL|LDL)\b", code)

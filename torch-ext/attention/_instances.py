@@ -1,1 +1,0 @@
-../../cute_kernels/instances.py

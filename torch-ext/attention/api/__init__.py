@@ -1,0 +1,1 @@
+"""The public functions. They check Python types, cast as autocast asks, and build a call."""

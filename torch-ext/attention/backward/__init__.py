@@ -1,1 +1,0 @@
-"""Gradients of exact attention."""

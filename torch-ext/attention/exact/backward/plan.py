@@ -1,0 +1,186 @@
+"""A backward pass as a program."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.device import Gpu
+from ...runtime.instances import FLOATS, BackwardInstance, FusedBackward
+from ...runtime.operand import Operand, dtype_name
+from ...runtime.program import Arguments, Program
+from ...runtime.staging import contiguous, readable
+from ...runtime.tiling import ceil_div
+from ..arguments import check_count, divisor, dropout, lse_view, slope_stride, view, window
+from ..call import Call
+from ..dense.masks import readable_mask, with_four_dims
+from ..plan import kernel_family, new_like
+from . import reference
+from .call import BackwardCall, Gradients
+from .choice import BackwardPlan, batch_size, choose_backward, slots
+
+# These two are those of cute_kernels/backward/arguments.py.
+BOOL_MASK, ROW_STATS_FLOATS = -1, 4
+_SCORE_STRIDES = ("sequence_stride", "head_stride", "query_stride", "key_stride")
+
+
+def plan_backward(program: Program, *fields: Any) -> tuple[Operand | None, ...]:
+    """Plan a `BackwardCall`, which returns its `Gradients`."""
+    backward = BackwardCall.join(fields).by_rows()
+    call, gpu = backward.forward, program.gpu
+    family = kernel_family(call.strategy, call.q.device, gpu)
+    call.resolved_scale()
+    q, k, v = (new_like(program, x, x.shape, call.heads_first) for x in call[:3])
+    mask, sinks = (
+        x and program.new(x.shape, x.dtype) for x in (call.mask if backward.mask_gradient else None, call.sinks)
+    )
+    grads = Gradients(q, k, v, mask, sinks)
+    if family is None or gpu is None or not _kernels_take(backward):
+        program.call(reference.differentiate, backward, grads)
+    else:
+        _write(program, backward, grads, family, gpu)
+    return (*(x.transpose(1, 2) if call.heads_first else x for x in (q, k, v)), mask, sinks)
+
+
+def _kernels_take(backward: BackwardCall) -> bool:
+    call = backward.forward
+    if call.q.dtype == torch.float32 or 0 in (*call.q.shape, *call.k.shape, call.sequences):
+        return False
+    # The kernels sum a broadcast mask's gradient in any order.
+    broadcast = backward.mask_gradient and call.mask.numel() < math.prod(call.lse_shape) * call.capacity
+    return not (broadcast and call.deterministic)
+
+
+def _write(program: Program, backward: BackwardCall, grads: Gradients, family: str, gpu: Gpu) -> None:
+    given = backward.forward
+    q, k, v, out, grad_out = (readable(program, x) for x in (*given[:3], backward.out, backward.grad_out))
+    offsets = {name: contiguous(program, x) for name, x in given.indices.items()}
+    call = given._replace(q=q, k=k, v=v, scale=given.resolved_scale(), **offsets)
+    plan = choose_backward(call, family, gpu)
+    lse, grad_lse = contiguous(program, backward.lse), contiguous(program, backward.grad_lse)
+    mask = call.mask and readable_mask(program, call.mask)
+    args = {
+        **{name: view(x) for name, x in zip(("q", "k", "v", "out", "grad_out"), (q, k, v, out, grad_out))},
+        "lse": lse_view(lse, call),
+        "grad_lse": grad_lse,
+        "sinks": contiguous(program, call.sinks, torch.float32),
+        "slopes": contiguous(program, call.alibi_slopes, torch.float32),
+        "slope_stride": slope_stride(call),
+        "row_stats": _row_stats(program, call, lse, grad_lse, grads.sinks),
+        "grad_q": view(_target(program, call, grads.q, q, 1)),
+        "grad_k": view(_target(program, call, grads.k, k, plan.parts)),
+        "grad_v": view(_target(program, call, grads.v, v, plan.parts)),
+        "large_lse": program.scratch((1,), torch.int32) if plan.fused else None,
+        "sequences": call.sequences,
+        "heads": call.heads,
+        "group": call.group // plan.parts,
+        "parts": plan.parts,
+        **window(call),
+        "top_left": call.top_left,
+        "partial": backward.partial,
+        "mask_kind": FLOATS.index(dtype_name(mask.dtype)) if mask and mask.dtype.is_floating_point else BOOL_MASK,
+        "mask": _scores(mask),
+        "grad_mask": _scores(grads.mask and _mask_sums(program, grads.mask)),
+        "dropout": dropout(call),
+        "scale": call.scale,
+        "softcap": call.softcap or 0.0,
+    }
+    if plan.fused:
+        own = args | _sides(call, plan.fused.step_queries, plan.fused)
+        program.launch(plan.fused.name, {**_fused(program, call, plan.fused, plan, gpu), "args": own})
+    instance = plan.deterministic
+    program.launch(instance.name, {"args": args | _sides(call, instance.tile_rows, instance)})
+
+
+def _target(program: Program, call: Call, grad: Operand, staged: Operand, parts: int) -> Operand:
+    """Return where the kernels write a gradient: in place, or else in padded rows and in parts, to be summed."""
+    target = grad
+    if parts > 1 or staged.shape != grad.shape:
+        *outer, heads, columns = staged.shape
+        target = program.new((*outer, heads * parts, columns), grad.dtype)
+        program.call_last(_sum_parts, grad, target.narrow(-1, 0, grad.shape[-1]), parts)
+    # No block writes the rows outside the offsets.
+    return program.zero(target) if call.varlen else target
+
+
+def _sum_parts(grad: Tensor, written: Tensor, parts: int) -> None:
+    grad.copy_(written) if parts == 1 else torch.sum(written.unflatten(-2, (-1, parts)), -2, out=grad)
+
+
+def _mask_sums(program: Program, grad: Operand) -> Operand:
+    sums = grad
+    if grad.dtype != torch.float32:
+        sums = program.new(grad.shape, torch.float32)
+        program.call_last(Tensor.copy_, grad, sums)
+    return with_four_dims(program.zero(sums))
+
+
+def _row_stats(
+    program: Program, call: Call, lse: Operand, grad_lse: Operand | None, grad_sinks: Operand | None
+) -> Operand:
+    """The last of each query's floats is its term of the sink's gradient."""
+    shape = (*lse.shape, ROW_STATS_FLOATS)
+    if grad_sinks is None:
+        return program.scratch(shape, torch.float32)
+    stats = program.new(shape, torch.float32)
+    terms = stats.narrow(-1, ROW_STATS_FLOATS - 1, 1).squeeze(len(lse.shape))
+    if call.varlen:
+        program.call(_start_sink_terms, terms, lse, grad_lse)
+    program.call_last(_sum_sink_terms, grad_sinks, terms)
+    return stats
+
+
+def _start_sink_terms(terms: Tensor, lse: Tensor, grad_lse: Tensor | None) -> None:
+    """The kernels leave out the rows outside the offsets, whose lse is the sink itself."""
+    terms.zero_() if grad_lse is None else terms.copy_(grad_lse.masked_fill(lse == -torch.inf, 0))
+
+
+def _sum_sink_terms(grad_sinks: Tensor, terms: Tensor) -> None:
+    grad_sinks.copy_(terms.sum((0, 2) if terms.dim() == 3 else 1))
+
+
+def _fused(program: Program, call: Call, instance: FusedBackward, plan: BackwardPlan, gpu: Gpu) -> Arguments:
+    batch, grad_heads = batch_size(call), call.heads // call.group * plan.parts
+    key_tiles = slots(call, call.capacity, instance.tile_rows) // batch
+    head_slots = slots(call, call.queries, instance.step_queries) // batch
+    count, own_slots = batch * grad_heads, call.heads // grad_heads * head_slots
+    rows = own_slots * instance.step_queries
+    words = {
+        "terms": 2 * count * rows,
+        "targets": 4 * count * own_slots,
+        "sums": instance.head_dim * plan.held * rows,
+        "tile_counter": 1,
+        "slot_counter": 1,
+        "progress": 2 * count,
+    }
+    batch_heads = {
+        "total": count,
+        "held": divisor(plan.held),
+        "heads": grad_heads,
+        "key_tiles": key_tiles,
+        "head_slots": head_slots,
+        "slots": divisor(own_slots),
+    }
+    scratch = {name: program.scratch((size,), torch.float32) for name, size in words.items()}
+    grid = {"workers": min(gpu.multiprocessors, count * key_tiles), "l2_group": plan.l2_group}
+    return {"grid": grid, "scratch": {**scratch, "batch_heads": batch_heads}}
+
+
+def _sides(call: Call, slot_queries: int, instance: BackwardInstance) -> Arguments:
+    sides = {}
+    for name, offsets, rows, tile_rows in (
+        ("queries", call.cu_seqlens_q, call.queries, slot_queries),
+        ("keys", call.cu_seqlens_k, call.capacity, instance.tile_rows),
+    ):
+        sides[name] = {"offsets": offsets, "rows": rows, "slots": slots(call, rows, tile_rows)}
+        check_count("rows", rows)
+        check_count("tiles", sides[name]["slots"] * call.heads)
+        check_count("steps", call.heads * ceil_div(rows, instance.step_queries))
+    return sides
+
+
+def _scores(operand: Operand | None) -> Arguments:
+    return {"address": operand, **dict(zip(_SCORE_STRIDES, operand.byte_strides() if operand else (0,) * 4))}

@@ -1,0 +1,111 @@
+"""Which built instance serves a dense call, and into how many splits its keys go."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+from ...runtime.device import Gpu
+from ...runtime.instances import ARCHS, FORWARD, GENERAL, PLAIN, WINDOWED, Float32Forward, ForwardInstance, Sm90Forward
+from ...runtime.operand import dtype_name
+from ...runtime.tail import Cutter
+from ...runtime.tiling import MAX_COUNT, Workload, ceil_div
+from ..call import Call
+
+# What float32 calls cost on an H100: a block's start and end, in keys; a further launch; and moving a byte.
+BLOCK_OVERHEAD_KEYS, LAUNCH_NS, BYTE_NS = 48, 2500, 1 / 2500
+# A block that has its SM to itself leaves it idle while its Q arrives.
+START_NS = 1500
+# Splits stop at this many rounds of blocks, which bounds their memory.
+MAX_SPLIT_ROUNDS = 3
+# Rounding errors grow with the steps that one block sums, so longer sums are split even on a full GPU.
+ACCURATE_STEPS, MAX_ACCURACY_SPLITS = 2048, 8
+# The share of a Hopper tile's time that goes with its busy warpgroups.
+SCALING_SHARE = 0.7
+
+
+def workload(call: Call, tile_rows: int) -> Workload:
+    """A window counts as the keys that a tile of rows sees."""
+    sequences, queries, heads, _ = call.q.shape
+    _, keys, kv_heads, _ = call.k.shape
+    diagonal, lowest = call.bounds()
+    span = diagonal - lowest + tile_rows
+    windowed = lowest > -queries and span < keys
+    return Workload(
+        sequences * heads, heads // kv_heads, queries, span if windowed else keys, call.causal and not windowed
+    )
+
+
+def choose_instance(call: Call, family: str, gpu: Gpu) -> tuple[ForwardInstance, int]:
+    scope = WINDOWED if call.windowed or call.sinks is not None else PLAIN
+    scope = scope if call.mask is None and call.softcap is None and call.seed is None else GENERAL
+    kind = (family, ARCHS[gpu.capability.major], dtype_name(call.q.dtype), scope)
+    choices = []
+    for instance in _candidates(*kind, call.q.shape[3], call.v.shape[3]):
+        work = workload(call, instance.tile_rows)
+        if isinstance(instance, Float32Forward):
+            cost, splits = _best_split(instance, work, gpu)
+        else:
+            cost, splits = relative_time(instance, work, gpu), 1
+        choices.append((cost, instance, splits))
+    return min(choices, key=lambda choice: choice[0])[1:]
+
+
+def relative_time(instance: ForwardInstance, work: Workload, gpu: Gpu) -> float:
+    """Estimate the time without splits, in scores of a tiling whose speed is 1."""
+    time = work.busiest_scores(gpu, instance.tile_rows, instance.tile_keys) / instance.speed
+    cutter = cutter_of(instance)
+    return time * cutter.time_share(work, gpu) if cutter else time
+
+
+def cutter_of(instance: ForwardInstance) -> Cutter | None:
+    if isinstance(instance, Sm90Forward) and instance.cuts_tiles:
+        return Cutter(instance.warpgroups, SCALING_SHARE / instance.warpgroups)
+    return None
+
+
+@cache
+def _candidates(family: str, arch: str, dtype: str, scope: int, head_dim: int, value_dim: int) -> list[ForwardInstance]:
+    able = [x for x in FORWARD if (x.family, x.arch, x.dtype) == (family, arch, dtype) and x.scope >= scope]
+    return smallest_fitting(able, head_dim, value_dim)
+
+
+def smallest_fitting(able: list[ForwardInstance], head_dim: int, value_dim: int) -> list[ForwardInstance]:
+    """Return the tilings of the smallest head sizes that hold these."""
+    value_dim = min(value_dim, max(x.value_dim for x in able))
+    fitting = [x for x in able if x.head_dim >= head_dim and x.value_dim >= value_dim]
+    smallest = min((x.head_dim + x.value_dim, x.scope) for x in fitting)
+    return [x for x in fitting if (x.head_dim + x.value_dim, x.scope) == smallest]
+
+
+def _best_split(instance: Float32Forward, work: Workload, gpu: Gpu) -> tuple[float, int]:
+    """Return the shortest time, in nanoseconds, and the splits that give it."""
+    tiles, steps = (
+        work.batch_heads * ceil_div(work.queries, instance.tile_rows),
+        ceil_div(work.keys, instance.tile_keys),
+    )
+    sms, fewest = gpu.multiprocessors, min(ceil_div(steps, ACCURATE_STEPS), MAX_ACCURACY_SPLITS)
+    presplit_bytes = work.batch_heads // work.group * steps * 2 * instance.presplit_bytes
+    presplitting = LAUNCH_NS + 2 * presplit_bytes * BYTE_NS if instance.stages else 0
+    idle = START_NS if instance.blocks_per_sm == 1 else 0
+
+    def time(splits: int) -> float:
+        blocks = ceil_div(tiles * splits, sms)
+        scores = blocks * instance.tile_rows * (ceil_div(steps, splits) * instance.tile_keys + BLOCK_OVERHEAD_KEYS)
+        # Blocks that share an SM fill one another's waits.
+        slowdown = math.sqrt(instance.blocks_per_sm / min(blocks, instance.blocks_per_sm))
+        part_bytes = splits * work.batch_heads * work.queries * instance.value_dim * 4
+        return (
+            presplitting
+            + (blocks - 1) * idle
+            + scores / instance.speed * slowdown
+            + (splits > 1) * (LAUNCH_NS + part_bytes * BYTE_NS)
+        )
+
+    counts = (min(blocks * sms // tiles, steps) for blocks in range(1, MAX_SPLIT_ROUNDS * instance.blocks_per_sm + 1))
+    # Equal shares of whole steps may leave the last splits empty.
+    options = {ceil_div(steps, ceil_div(steps, max(count, fewest))) for count in (1, *counts)}
+    # The merge numbers each four columns of its rows.
+    if work.batch_heads * work.queries * instance.value_dim // 4 > MAX_COUNT:
+        options = {1}
+    return min((time(splits), splits) for splits in options)

@@ -1,0 +1,1 @@
+"""The kernels for sequences of different lengths, for caches, and for few queries."""

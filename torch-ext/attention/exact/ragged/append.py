@@ -1,0 +1,70 @@
+"""Writing new keys and values into a cache, with rotary embeddings for the keys and the queries."""
+
+from __future__ import annotations
+
+from ...runtime.instances import APPENDED_HEADS, ARCHS, FLOATS, Append
+from ...runtime.operand import Operand, dtype_name
+from ...runtime.program import Arguments, Program
+from ...runtime.staging import contiguous, copied, require_distinct_elements
+from ...runtime.tiling import MAX_COUNT, ceil_div
+from ..arguments import check_count
+from ..call import Call
+from . import reference
+from .batch import batch, with_dense_indices
+from .spans import read_spans, rotates_each_query
+
+_STRIDES = ("sequence_stride", "row_stride", "head_stride", "column_stride")
+
+
+def append(program: Program, call: Call, in_pytorch: bool) -> Call:
+    """Add the steps, and return the call that then attends, with its rotated queries."""
+    caches = (call.k, call.v)
+    for name, cache in zip(call.names[1:], caches):
+        require_distinct_elements(name, cache)
+    program.check_values(read_spans, call)
+    program.writes(*caches)
+    k, v = (copied(program, x) if program.overlaps(x, caches) else x for x in (call.new_k, call.new_v))
+    rotated = None if call.rotary_cos is None else program.new(call.q.shape, call.q.dtype)
+    if in_pytorch:
+        program.call(reference.append, call, k, v, rotated)
+    else:
+        call = with_dense_indices(program, call)
+        _launch(program, call, {"q": _move(call.q, rotated), "k": _move(k, call.k), "v": _move(v, call.v)})
+    return call if rotated is None else call.with_inputs(rotated, *caches)
+
+
+def _launch(program: Program, call: Call, moves: dict[str, Arguments]) -> None:
+    assert program.gpu is not None
+    blocks, cos = sum(move["blocks"] for move in moves.values()), contiguous(program, call.rotary_cos)
+    check_count("new rows", blocks)
+    check_count("keys", call.capacity)
+    rotary = {
+        "cos": cos,
+        "sin": contiguous(program, call.rotary_sin),
+        "positions": 0 if cos is None else cos.shape[0],
+        "pairs": 0 if cos is None else cos.shape[1],
+        "kind": 0 if cos is None else _kind(cos),
+        "interleaved": call.rotary_interleaved,
+        "advancing": rotates_each_query(call),
+    }
+    # The window has no bearing on where the new rows go.
+    whole = batch(call) | {"left": MAX_COUNT, "right": MAX_COUNT}
+    if blocks:
+        arguments = {"batch": whole, **moves, "rotary": rotary, "kind": _kind(call.q)}
+        program.launch(Append(ARCHS[program.gpu.capability.major]).name, arguments)
+
+
+def _move(source: Operand, target: Operand | None) -> Arguments:
+    sequences, rows, heads, columns = source.shape
+    blocks = 0 if target is None else sequences * rows * ceil_div(heads, APPENDED_HEADS)
+    places = {"source": _strided(source), "target": _strided(target)}
+    return {**places, "rows": rows, "heads": heads, "columns": columns, "blocks": blocks}
+
+
+def _strided(operand: Operand | None) -> Arguments:
+    strides = (0,) * 4 if operand is None else (stride * operand.dtype.itemsize for stride in operand.strides)
+    return {"address": operand, **dict(zip(_STRIDES, strides))}
+
+
+def _kind(operand: Operand) -> int:
+    return FLOATS.index(dtype_name(operand.dtype))

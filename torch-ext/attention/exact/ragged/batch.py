@@ -1,0 +1,38 @@
+"""The `Batch` of cute_kernels/ragged/batch.py, which says where each sequence lies."""
+
+from __future__ import annotations
+
+from ...runtime.program import Arguments, Program
+from ...runtime.staging import copied
+from ..arguments import divisor, window
+from ..call import Call
+
+
+def with_dense_indices(program: Program, call: Call) -> Call:
+    """Copy each index tensor whose last dimension has gaps."""
+    if not call.is_indexed:
+        return call
+    copies = {name: copied(program, x) for name, x in call.indices.items() if x.strides[-1] != 1}
+    return call._replace(**copies) if copies else call  # type: ignore[arg-type]
+
+
+def batch(call: Call) -> Arguments:
+    table, shape = call.block_table, call.k.shape
+    return {
+        "query_offsets": call.cu_seqlens_q,
+        "key_offsets": call.cu_seqlens_k,
+        "lengths": call.cache_seqlens,
+        "left_pads": call.cache_leftpad,
+        "slots": call.cache_batch_idx,
+        "table": table,
+        "table_stride": 0 if table is None else table.strides[0],
+        "sequences": call.sequences,
+        "queries": call.queries,
+        "capacity": call.capacity,
+        "stored": shape[0] if len(shape) == 4 else 1,
+        "appended": call.appended,
+        "top_left": call.top_left and (call.varlen or call.causal or call.windowed),
+        "alignment": 1,
+        "page": divisor(None if table is None else shape[1]),
+        **window(call),
+    }

@@ -1,1 +1,0 @@
-"""Exact attention where each sequence has its own lengths: varlen, decoding and KV caches."""

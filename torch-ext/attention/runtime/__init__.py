@@ -1,0 +1,1 @@
+"""What every family of kernels shares: programs and their cache, operands, the device, and common checks."""

@@ -1,0 +1,1 @@
+../../../cute_kernels/instances.py

@@ -1,0 +1,83 @@
+"""Every private name of torch that the package uses. A new torch can break only this file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import _C, Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+is_profiling = _C._autograd._profiler_enabled
+is_torch_function_enabled = _C._is_torch_function_enabled
+without_autocast = _C._DisableAutocast
+without_torch_function = _C.DisableTorchFunctionSubclass
+disabled_torch_function = _C._disabled_torch_function_impl
+builtin_sdpa = _C._nn.scaled_dot_product_attention
+
+
+def is_observed() -> bool:
+    """Say whether a compiler, a tracer, a mode or a transform must see each op."""
+    return bool(
+        torch.compiler.is_compiling()
+        or _C._len_torch_dispatch_stack()
+        or _C._len_torch_function_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """Do as `torch.compiler.assume_constant_result` does, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
+def is_exporting() -> bool:
+    """This is called as a constant, since in torch 2.11 the compiler answers True to torch's own function."""
+    return torch.compiler.is_exporting()
+
+
+def check_when_run(condition: Any) -> None:
+    """Make a compiled graph check a condition on a value that the compiler does not know."""
+    torch._check(condition)
+
+
+def written_arguments(op: Any) -> dict[int, str]:
+    return {index: argument.name for index, argument in enumerate(op._schema.arguments) if argument.is_write}
+
+
+def redispatch_below_autograd(op: Any, keys: Any, arguments: tuple[Any, ...]) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & _C._after_autograd_keyset, *arguments)
+
+
+class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
+    """An autograd function that `torch.func` does not take over, and whose `apply` has no slow wrapper."""
+
+    apply: ClassVar[Callable[..., Any]]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+def record_at_this_level(record: Callable[[Callable[[], Any]], Any], run: Callable[[], Any]) -> Any:
+    """Call `record(run)` from an op's autograd kernel, which `torch.func` enters once for each level of gradients."""
+    if not _C._are_functorch_transforms_active():
+        return record(run)
+
+    def run_for_outer_levels() -> Any:
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            return run()
+
+    with enable_single_level_autograd_function():
+        return record(run_for_outer_levels)
