@@ -6,7 +6,8 @@
 //   so that P can reuse S's registers. One consumer's softmax runs under the others' products.
 // Guard
 //   Every head's first tile comes before all others, so that a head which fails is flagged before most of its work is
-//   dealt. The producer passes over flagged heads, and cuts a tile short if its head is flagged on the way.
+//   dealt. That reads K and V once more, so a dense call does it only if the screen has found a suspect head.
+//   The producer passes over flagged heads, and cuts a tile short if its head is flagged on the way.
 // Shared memory
 //   the bias tile | work slots | barriers | stages of K's scales | stages of the tile's step count |
 //   stages of K then V | Q | the flushed output, if registers cannot hold it
@@ -103,8 +104,9 @@ struct WgmmaAttention {
   }
 
   __device__ Work dense_work(int tile_index) const {
+    const bool probes = kFp8 && p.guard.verdicts.has_suspect();
     const auto [tile, piece] = p.order.cut(tile_index);
-    const auto [batch_head, row_tile] = is_guarded() ? p.order.locate_first_rows_first(tile) : p.order.locate(tile);
+    const auto [batch_head, row_tile] = probes ? p.order.locate_first_rows_first(tile) : p.order.locate(tile);
     const int rows = piece < 0 ? kRows : p.order.pieces < kConsumers ? 128 : 64;
     const int first = row_tile * kRows + max(piece, 0) * rows;
     const int end = min(min(first + rows, (row_tile + 1) * kRows), int(p.queries.length));

@@ -11,6 +11,8 @@ namespace {
 constexpr int kWarps = 4;
 // No output passes whose squares underflow.
 constexpr float kLeastFloor = 0x1p-100f;
+// A row of V is near zero below this share of the rows' mean squared norm.
+constexpr float kSuspectEnergy = 1.0f / 16;
 
 __device__ KeyLimits key_limits(const AttentionParams& p, const Sequence& keys, int kv_head) {
   const float2* sizes = p.guard.key_sizes + p.keys.first_slot(keys, kQuantizedRows) * p.kv_heads + kv_head;
@@ -57,6 +59,8 @@ __global__ __launch_bounds__(32 * kWarps) void screen(const __grid_constant__ At
   p.guard.limits[blockIdx.x] = limits;
   words[1 + blockIdx.x] = exact;
   if (exact) atomicAdd(words, Verdicts::kScreened);
+  const float2 energy = p.guard.value_energy[queries.index * p.kv_heads + kv_head];
+  if (!exact && energy.y < kSuspectEnergy * energy.x) atomicOr(words, Verdicts::kSuspect);
   // The exact kernel also fills the rows outside every sequence, and knows what bad offsets give.
   if (!p.queries.offsets || head > 0) return;
   if (p.queries.offsets[0] != 0 || p.queries.offsets[p.queries.count] != p.queries.length) {

@@ -144,6 +144,17 @@ def test_a_known_call_gets_the_gradients_that_it_now_needs(lib, device):
         assert [x.grad is not None and bool(x.grad.any()) for x in leaves] == [i in wanted for i in range(5)]
 
 
+@pytest.mark.gpu
+def test_results_are_ordinary_tensors(lib):
+    q, k, v = make_qkv("cuda")
+    with torch.inference_mode():
+        assert lib.attention(q, k, v).is_inference()
+    out, expected = lib.attention(q, k, v), lib.attention(q, k, v) * 2
+    assert (out.is_inference(), out._version, out.device) == (False, 0, q.device)
+    assert torch.equal(out.mul_(2), expected)
+    assert out._version == 1
+
+
 def test_known_layouts_do_not_excuse_bad_arguments(lib, device):
     q, k, v = make_qkv(device, 1, 8, 8, 4, 2, 64)
     lib.attention(q, k, v, 1.0, causal=True)

@@ -11,6 +11,7 @@ import torch
 
 from . import device
 from .program import Program
+from .torch_private import quick_allocator
 
 # The oldest program makes way for a new one, so that ever new lengths leave the memory and the garbage collector alone.
 MAX_PROGRAMS = 1024
@@ -25,7 +26,7 @@ class Executable(NamedTuple):
     allocations: list[Any]
     steps: list[Any]
     pick_results: Callable[[list[Any]], tuple[Any, ...]]
-    device_index: int
+    device_index: int | None  # None without a GPU
     overlap_guards: list[tuple[int, int, int, int, bool]]
     # If the call needs gradients: what autograd keeps of it, and the slots of the tensors that it sees.
     recording: tuple[Any, list[int]] | None
@@ -87,8 +88,9 @@ def find_known(origin: tuple[Any, ...]) -> tuple[Executable, list[Any], list[int
 
 def run(executable: Executable, slots: list[Any], addresses: list[int]) -> tuple[Any, ...]:
     allocations, steps, pick_results, device_index, _, _ = executable
+    new = quick_allocator(device_index)
     for shape, strides, dtype in allocations:
-        tensor = slots[1].new_empty_strided(shape, strides, dtype=dtype)
+        tensor = new(shape, strides, dtype) if new else slots[1].new_empty_strided(shape, strides, dtype=dtype)
         slots.append(tensor)
         addresses.append(tensor.data_ptr())
     for step in steps:
@@ -114,4 +116,5 @@ def _prepare(program: Program, planner: Planner, options: tuple[Any, ...]) -> Ex
         packed = device.extension.pack(device.find_kernel(step[0], program.gpu.capability), step[1])
         steps.append(steps.pop() + packed if steps and type(steps[-1]) is bytes else packed)
     pick = itemgetter(*results) if len(results) > 1 else lambda slots: tuple(slots[slot] for slot in results)
-    return Executable(program.allocations, steps, pick, program.device.index, program.overlap_guards, None)
+    index = program.device.index if program.device.type == "cuda" else None
+    return Executable(program.allocations, steps, pick, index, program.overlap_guards, None)

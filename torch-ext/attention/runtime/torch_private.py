@@ -24,13 +24,20 @@ builtin_sdpa = _C._nn.scaled_dot_product_attention
 def is_observed() -> bool:
     """Say whether a compiler, a tracer, a mode or a transform must see each op."""
     return bool(
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
         or _C._len_torch_dispatch_stack()
         or _C._len_torch_function_stack()
         or _C._are_functorch_transforms_active()
         or _C._is_tracing()
         or forward_ad._current_level >= 0
     )
+
+
+def quick_allocator(device_index: int | None) -> Callable[..., Tensor] | None:
+    """Return Inductor's `empty_strided`, which takes half the time, if it can serve. It knows only the current GPU."""
+    if device_index is None or device_index != _C._cuda_getDevice() or _C._get_deterministic_algorithms():
+        return None
+    return _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def has_tangent(tensor: Tensor) -> bool:
