@@ -2,6 +2,7 @@
 
 import gc
 import random
+import weakref
 from functools import partial
 
 import pytest
@@ -198,15 +199,18 @@ def test_all_launches_of_a_call_cross_into_the_extension_once(lib, emulated, emu
 def test_the_cache_is_bounded_and_its_programs_need_no_garbage_collector(lib, internal, patch_plans):
     patch_plans("runtime.execute", "MAX_PROGRAMS", 5)
     q, k, v = make_qkv("cpu", 1, 1, 40)
-    gc.collect()
+    programs = internal("runtime.execute").programs
     gc.disable()
     try:
-        for length in range(1, 41):
+        lib.attention(q, k, v)
+        # A program in a cycle would outlive its place in the cache.
+        step = weakref.ref(next(iter(programs.values())).steps[0])
+        for length in range(1, 40):
             lib.attention(q, k[:, :length], v[:, :length])
-        assert gc.collect() == 0
+        assert step() is None
     finally:
         gc.enable()
-    assert len(internal("runtime.execute").programs) == 5
+    assert len(programs) == 5
 
 
 @pytest.mark.parametrize(

@@ -48,9 +48,9 @@ def kernels_of(source, arch, directory):
     return {code.partition(":")[0]: code for code in disassemble(cubin).split("\n.text.")[1:]}
 
 
-def between_products(code):
-    """From the first matrix instruction to the last: the main loop."""
-    return code[code.index("MMA") : code.rindex("MMA")]
+def between_products(code, instruction="MMA"):
+    """From the first such matrix instruction to the last: the main loop."""
+    return code[code.index(instruction) : code.rindex(instruction)]
 
 
 def cubin_of(instance):
@@ -166,7 +166,8 @@ def test_quantized_wgmma_kernels(internal, tmp_path):
         values = f"QGMMA.64x{tiling.head_dim}x32.F32.E4M3.E4M3" if fp8 else f"HGMMA.64x{tiling.head_dim}x16.F32"
         assert all(instruction in code for instruction in ("IGMMA.64x128x32.S8.S8", values, "UTMALDG", "USETMAXREG"))
         assert code.count("WARPGROUP.DEPBAR") == 2
-        assert not re.search(r"\b(STL|LDL)\b", between_products(code)), "registers spill"
+        # Q's rotation, on mma.sync, comes once a tile and before the loop.
+        assert not re.search(r"\b(STL|LDL)\b", between_products(code, "GMMA")), "registers spill"
 
 
 @pytest.mark.parametrize(
