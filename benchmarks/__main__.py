@@ -8,7 +8,7 @@ import torch
 
 from builder.local import load_build
 
-from . import host, plot, report
+from . import changes, host, plot, report
 from .shapes import EXACT_MODELS, GRID, GUARDED, MODELS, OFF_GRID
 
 SUITES = ("host", "exact", "backward", "shapes", "options", "sm80", "serving", "model", "quantized", "mla")
@@ -84,8 +84,10 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("results"), help="where the figures and plots go")
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES, help="by default, all")
     parser.add_argument("--redraw", type=Path, metavar="JSON", help="report an earlier run; needs no GPU")
+    parser.add_argument("--against", type=Path, metavar="JSON", help="also say what changed since that run")
     arguments = parser.parse_args()
 
+    earlier = json.loads(arguments.against.read_text()) if arguments.against else None
     results = json.loads(arguments.redraw.read_text()) if arguments.redraw else measure(arguments.suites)
     arguments.output.mkdir(parents=True, exist_ok=True)
     (arguments.output / "speed.json").write_text(json.dumps(results, indent=1) + "\n")
@@ -95,6 +97,8 @@ def main() -> None:
         title = f"{PLOTS[suite]}, bfloat16, {results['machine']['gpu']}"
         plot.draw(results[suite]["grid"], title, arguments.output / f"{suite}.png")
     print(text)
+    if earlier:
+        print(changes.table_of_changes(earlier, results))
 
 
 if __name__ == "__main__":

@@ -72,6 +72,7 @@ class Job(NamedTuple):
     batch: int
     length: int
     layout: str = "whole"  # or "left" or "right" for padding to lengths from a quarter on, or "packed"
+    new_lengths: bool = False  # whether each round starts where the last one's generation ended
 
     def inputs(self, vocabulary: int, device: str) -> Inputs:
         places = torch.arange(self.length, device=device)
@@ -93,11 +94,15 @@ JOBS = {
     "BERT, 32 x 512 padded": Job("bert", _encode, 32, 512, "right"),
     "Llama generate, static cache, 8 x 4096 padded": Job("llama", _generate_compiled, 8, 4096, "left"),
 }
+JOBS |= {f"{name}, new lengths": job._replace(new_lengths=True) for name, job in JOBS.items() if job.run is _generate}
 
 
 def measure(device: str = "cuda") -> list[dict[str, Any]]:
     models = {kind: {name: _build(kind, x, device) for name, x in IMPLEMENTATIONS.items()} for kind in SIZES}
-    return [{"name": name, **_milliseconds(job, models[job.model], device)} for name, job in JOBS.items()]
+    return [
+        {"name": name, "new_lengths": job.new_lengths, **_milliseconds(job, models[job.model], device)}
+        for name, job in JOBS.items()
+    ]
 
 
 def _build(kind: str, implementation: str, device: str) -> Any:
@@ -114,8 +119,7 @@ def _milliseconds(job: Job, models: dict[str, Any], device: str) -> dict[str, fl
     times: dict[str, list[float]] = {name: [] for name in models}
     for turn in range(WARM_UP_ROUNDS + ROUNDS):
         results = []
-        if job.run is _generate:
-            # Users' lengths are ever new, so no round may find them warm.
+        if job.new_lengths:
             inputs = job._replace(length=job.length + turn * NEW_TOKENS).inputs(vocabulary, device)
         for name in list(models)[:: (-1) ** turn]:
             start = _finished(device)

@@ -44,7 +44,9 @@ def tables(results: dict[str, Any]) -> str:
         parts += ["## Decode", *_cached(serving["decode"], peak), *_cached(serving["decode_others"], peak)]
         parts += ["## Varlen and paged prefill", *_varlen(serving["even"], serving["uneven"], peak)]
     if model := results.get("model"):
-        parts += ["## Whole models", _model(model)]
+        # What "sdpa" pays for a new length would swamp the mean of all other jobs.
+        groups = ([row for row in model if row["new_lengths"] == new] for new in (False, True))
+        parts += ["## Whole models", *(_model(rows) for rows in groups if rows)]
     if quantized := results.get("quantized"):
         parts.append("## Quantized attention\n\n![Quantized attention on the grid](quantized.png)")
         for rows in (quantized["grid"], quantized["models"]):

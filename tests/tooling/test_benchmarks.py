@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
-from benchmarks import host, options, peers, report, serving
+from benchmarks import changes, host, options, peers, report, serving
 from benchmarks.__main__ import main
 from benchmarks.shapes import GRID
 
@@ -99,6 +99,54 @@ def test_redraws_a_run(monkeypatch, tmp_path):
     assert (tmp_path / "quantized.png").stat().st_size > 0
 
 
+def run_of_every_kind_of_row(ours, theirs):
+    """Our calls take `ours` µs, and the peers' take `theirs`."""
+    grid = [{**asdict(GRID[0]), "tflops": {"ours": 1 / ours} | dict.fromkeys(peers.PEERS, 1 / theirs), "carried": []}]
+    return MACHINE | {
+        "host": {"calls": [{"name": "N", "ours": ours, "sdpa": theirs}], "new_lengths_us": {"growing": ours}},
+        "exact": {"overheads": {"scratch_bytes": theirs}, "grid": grid},
+        "shapes": [grid, grid],
+        "options": {
+            "windows": [{"head_dim": 64, "window": ours, "causal": float(ours)}],
+            "float32": [{"sizes": [1, 2, 3], "ours": ours, "efficient": theirs}],
+        },
+        "serving": {"decode": [{"name": "N", "us": {"attention": ours, "kvcache": ours, "cuDNN": theirs}}]},
+        "quantized": {"bandwidths": {"op": 1 / ours}},
+        "mla": {"workloads": [{"requests": 1, "queries": 2, "keys": 3, "us": ours, "tflops": 1 / ours}]},
+    }
+
+
+def test_two_runs_are_compared_by_our_speed_alone_in_every_kind_of_table():
+    text = changes.table_of_changes(run_of_every_kind_of_row(10, 1), run_of_every_kind_of_row(8, 50))
+    assert dict(re.findall(r"\| ([\w ]+) \| (\d) \| 1.250 \| 1.250 \|", text)) == {
+        **dict.fromkeys(["host calls", "host new_lengths_us", "exact grid", "shapes forward", "shapes backward"], "1"),
+        **dict.fromkeys(["options windows", "options float32", "quantized bandwidths", "mla workloads"], "1"),
+        "serving decode": "2",
+    }
+    assert len(text.splitlines()) == 12
+
+
+def test_rows_are_paired_by_what_they_time_and_the_worst_is_named(monkeypatch, tmp_path, capsys):
+    for file, times in (("earlier", {"A": 10, "B": 10, "gone": 1}), ("later", {"new": 1, "B": 20, "A": 1.25})):
+        rows = [{"name": name, "new_lengths": False, "ours": time, "sdpa": 1} for name, time in times.items()]
+        (tmp_path / file).write_text(json.dumps(MACHINE | {"model": rows}))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "--redraw", "later", "--against", "earlier"])
+    main()
+    assert "| model | 2 | 2.000 | 0.500 | ours: name=B |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("other", "error"), [(H100, "different machines"), (MACHINE, "no row in common")])
+def test_runs_that_cannot_be_compared_are_refused(other, error):
+    with pytest.raises(ValueError, match=error):
+        changes.table_of_changes(other, run_of_every_kind_of_row(1, 1))
+
+
+def test_jobs_at_new_lengths_have_a_mean_of_their_own():
+    rows = [{"name": "N", "new_lengths": new, "ours": 10, "sdpa": sdpa} for new, sdpa in ((True, 50), (False, 9))]
+    assert re.findall(r"ours / sdpa: ([\d.]+),", report.tables(MACHINE | {"model": rows})) == ["0.90", "5.00"]
+
+
 def test_the_serving_suite_checks_each_call_and_reports_it(lib, monkeypatch):
     times = {"attention": 10, "kvcache": 20, "varlen": 20, "pages of 16": 25, "pages of 256": 20, peers.BASELINE: 30}
     monkeypatch.setattr(serving, "microseconds", lambda calls: {name: times[name] for name in calls})
@@ -145,3 +193,6 @@ def test_the_model_suite_runs_our_op_in_every_job(exact_calls, monkeypatch):
         exact_calls.clear()
         assert f"| {name} |" in report.tables(MACHINE | {"model": model.measure("cpu")})
         assert exact_calls
+        if job.run is model._generate:
+            prompts = {call.q.shape[1] for call in exact_calls} - {1}
+            assert len(prompts) == (model.WARM_UP_ROUNDS + model.ROUNDS if job.new_lengths else 1)
