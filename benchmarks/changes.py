@@ -10,7 +10,16 @@ from .report import Row, table
 from .shapes import Shape
 
 # These say what a row timed, so they pair it with a row of the other run.
-_ROW_LABELS = ("name", "model", "sizes", "requests", "queries", "keys", *(field.name for field in fields(Shape)))
+_ROW_LABELS = (
+    "name",
+    "training",
+    "model",
+    "sizes",
+    "requests",
+    "queries",
+    "keys",
+    *(field.name for field in fields(Shape)),
+)
 # Rows without a table of contenders hold our time under one of these.
 _TIMES = ("ours", "us", "window")
 

@@ -29,7 +29,7 @@ class Contender(NamedTuple):
 BASELINE = "cuDNN"
 SAGE = "Sage2"
 _OPTIONAL_MODULES = {"FA3": "flash_attn_interface", "FA4": "flash_attn.cute"}
-PEERS = (BASELINE, "FA2", SAGE, *_OPTIONAL_MODULES)
+PEERS = (BASELINE, "FA2", SAGE, "sdpa", "flex", *_OPTIONAL_MODULES)
 
 
 def available_peers() -> dict[str, Contender]:

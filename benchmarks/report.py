@@ -1,6 +1,7 @@
 """Results as Markdown tables."""
 
 import statistics
+from collections import defaultdict
 from typing import Any
 
 from .peaks import PEAKS, Peak
@@ -38,6 +39,8 @@ def tables(results: dict[str, Any]) -> str:
     if options := results.get("options"):
         parts += ["## Masks and windows", *_masks(options["masks"], options["windows"], peak)]
         parts += ["## float32", _float32(options["float32"], peak), _float32(options["float32_odd"], peak)]
+    if masks := results.get("masks"):
+        parts += ["## Training with masks", _everyday(masks["everyday"]), "## Blocks", *_blocks(masks["blocks"])]
     if sm80 := results.get("sm80"):
         parts += ["## The mma.sync kernel", _throughput(sm80, [("sm80", "FA2")], ("sm80", "FA2"), peak)]
     if serving := results.get("serving"):
@@ -88,6 +91,31 @@ def _host(results: Row) -> list[str]:
         f"collection took {results['longest_collection_ms']:.1f} ms",
     )
     return [table(["Call", "ours, µs", "SDPA, µs", "Speed-up"], lines), "\n".join(notes)]
+
+
+def _pass(row: Row) -> str:
+    return "training" if row["training"] else "forward"
+
+
+def _everyday(rows: list[Row]) -> str:
+    times = [(row, row["us"]["ours"], row["us"]["sdpa"]) for row in rows]
+    lines = [[row["name"], _pass(row), f"{ours:.0f}", f"{peer:.0f}", f"{peer / ours:.2f}"] for row, ours, peer in times]
+    return table(["Call", "Pass", "ours, µs", "SDPA, µs", "Ratio"], lines)
+
+
+def _blocks(rows: list[Row]) -> list[str]:
+    lines, ratios = [], defaultdict(list)
+    for row in rows:
+        speeds = row["tflops"]
+        cells = [f"{speeds[name]:.0f}" if name in speeds else "" for name in ("ours", "sageattn", "flex")]
+        if "flex" in speeds:
+            ratios[_pass(row)].append(speeds["ours"] / speeds["flex"])
+        lines.append([row["name"], _pass(row), *cells, f"{ratios[_pass(row)][-1]:.2f}" if "flex" in speeds else ""])
+    means = (
+        f"- ours / flex, {name}: {statistics.geometric_mean(x):.2f}, worst row {min(x):.2f}"
+        for name, x in ratios.items()
+    )
+    return [table(["Mask", "Pass", "ours", "sageattn", "flex", "ours / flex"], lines), "\n".join(means)]
 
 
 def _guard_costs(rows: list[Row]) -> str:

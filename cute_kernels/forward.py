@@ -10,12 +10,12 @@ from cutlass import Float32, Int32, Int64
 from .common.access import Rows
 from .common.arguments import Forward
 from .common.dropout import Dropout
-from .common.mask import Mask
 from .common.output import Results
 from .common.tile_order import Tail, TileOrder
 from .common.visibility import Visibility
 from .float32 import forward as float32
 from .instances import Float32Forward, ForwardInstance, Sm80Forward, Sm90Forward
+from .masks.arguments import Lists, Mask
 from .sm80 import forward as sm80
 from .sm90 import forward as sm90
 
@@ -36,8 +36,9 @@ def launch(
     lse: Int64,
     scratch: Int64,
     sinks: Int64,
-    mask: Int64,
-    lists: Int64,
+    verdicts: Int64,
+    mask: Mask,
+    lists: Lists,
     dropout: Dropout,
     sequences: Int64,
     queries: Int64,
@@ -59,14 +60,6 @@ def launch(
     out_sequence_stride: Int64,
     out_row_stride: Int64,
     out_head_stride: Int64,
-    mask_kind: Int64,
-    mask_sequence_stride: Int64,
-    mask_head_stride: Int64,
-    mask_row_stride: Int64,
-    mask_key_stride: Int64,
-    list_sequence_stride: Int64,
-    list_head_stride: Int64,
-    list_row_stride: Int64,
     diagonal: Int64,
     lowest: Int64,
     splits: Int64,
@@ -85,7 +78,6 @@ def launch(
     `scratch` is the tile order's counter for a persistent kernel, and holds a staged float32 kernel's split K and V.
     """
     out_rows = Rows(out, out_sequence_stride, out_row_stride, out_head_stride, Int32(out_dim))
-    mask_strides = (mask_sequence_stride, mask_head_stride, mask_row_stride, mask_key_stride)
     drawn = cute.make_ptr(Int32, scratch, cutlass.AddressSpace.gmem)
     args = Forward(
         Rows(q, q_sequence_stride, q_row_stride, q_head_stride, Int32(head_dim)),
@@ -98,11 +90,14 @@ def launch(
         Int32(heads // kv_heads),
         scale,
         scale_log2,
-        Mask(mask, Int32(mask_kind), *mask_strides, lists, list_sequence_stride, list_head_stride, list_row_stride),
+        mask,
+        lists,
+        verdicts,
         softcap,
         sinks,
         dropout,
         Int32(splits),
         scratch,
+        None,
     )
     _STARTS[type(config)](config, args, Int32(blocks), stream)

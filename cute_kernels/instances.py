@@ -9,12 +9,18 @@ WARPGROUP_ROWS = 64
 HALVES = ("bfloat16", "float16")
 FLOATS = (*HALVES, "float32")
 APPENDED_HEADS = 8  # by one block
-MASK_DTYPES = ("bool", "float16", "bfloat16", "float32")
+MASK_DTYPES = (*FLOATS, "bool")
+# A cell of a mask is so many queries by so many keys, and has a bit for each pair.
+CELL, CELL_BYTES = 64, 512
+# The entries of a mask's table. A low cell has no value above LOW_VALUE, and is not all -inf.
+HIDDEN, FULL, LOW, FIRST_MIXED_ENTRY = range(4)
+# masks/summary.py explains these. A weight of exp(-VANISHING) leaves nothing of even the largest value of V.
+LOW_VALUE, ANCHOR_VALUE, VANISHING = -8192.0, -512.0, 256.0
 # What serves each major compute capability. Kernels that are not Hopper's own are built for all of them.
 ARCHS = {8: "8.0", 9: "9.0a", 10: "10.0", 12: "12.0"}
-# What a forward kernel takes: `causal` alone; a window and sinks too; a mask and a softcap as well. A ragged kernel
-# always takes sinks, and has ALiBi in place of a mask.
-PLAIN, WINDOWED, GENERAL = range(3)
+# What a forward kernel takes: `causal` alone; a window and sinks too; a mask's bits too; and all options. A ragged
+# kernel always takes sinks, and a general one ALiBi.
+PLAIN, WINDOWED, SPARSE, GENERAL = range(4)
 
 
 class _Scoped:
@@ -27,6 +33,12 @@ class _Scoped:
 
     @property
     def masked(self) -> bool:
+        """Whether it walks a mask's lists. Of the ragged kernels, only the 16-bit mma.sync ones have the registers."""
+        return self.scope >= SPARSE and (not self.ragged or isinstance(self, Sm80Forward))
+
+    @property
+    def stages_mask(self) -> bool:
+        """Whether a floating mask's values go through shared memory."""
         return self.general and not self.ragged
 
     @property
@@ -44,7 +56,6 @@ class Sm90Forward(_Scoped):
     arch: ClassVar[str] = "9.0a"
     module: ClassVar[str] = "forward"
     family: ClassVar[str] = "sm90"
-    blocks_per_sm: ClassVar[int] = 1
 
     dtype: str
     head_dim: int
@@ -62,6 +73,10 @@ class Sm90Forward(_Scoped):
     @property
     def tile_rows(self) -> int:
         return self.warpgroups * WARPGROUP_ROWS
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 2 if self.warpgroups == 1 else 1
 
     @property
     def opens_early(self) -> bool:
@@ -163,7 +178,7 @@ ForwardInstance = Union[Sm90Forward, Sm80Forward, Float32Forward]
 
 
 def _forward_name(x: ForwardInstance) -> str:
-    kind = ("forward", "windowed", "general")[x.scope] + "_ragged" * x.ragged
+    kind = ("forward", "windowed", "sparse", "general")[x.scope] + "_ragged" * x.ragged
     return f"{x.family}_{kind}_{x.dtype}_d{x.head_dim}_v{x.value_dim}_{x.tile_rows}x{x.tile_keys}"
 
 
@@ -178,8 +193,14 @@ class BackwardInstance:
     head_dim: int  # of Q, K and V alike
     step_keys: int  # of the kernel for Q
     step_queries: int  # of those for K and V
-    general: bool = True  # whether it takes a softcap, a mask, ALiBi and dropout
+    general: bool = True  # whether it takes a softcap, a mask's values, ALiBi and dropout
     v_step_queries: int = 0  # of a kernel for V alone, where that has room for more
+    masked: bool = True  # whether it walks a mask's lists, and applies its bits
+
+    @property
+    def stages_mask(self) -> bool:
+        """Whether a floating mask's values go through shared memory. The widest mma.sync kernels have no room."""
+        return self.general and (self.family == "sm90" or self.head_dim <= 128)
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -210,6 +231,7 @@ class FusedBackward(BackwardInstance):
     wide: ClassVar[bool] = False
 
     general: bool = False
+    masked: bool = False
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -217,7 +239,7 @@ class FusedBackward(BackwardInstance):
 
     @property
     def name(self) -> str:
-        return f"sm90_fused_backward_{self.dtype}_d{self.head_dim}"
+        return f"sm90_fused_backward{'_sparse' * self.masked}_{self.dtype}_d{self.head_dim}"
 
 
 class WideFusedBackward(FusedBackward):
@@ -243,8 +265,27 @@ class Helper:
         return f"{self.module.rpartition('.')[2]}_{_suffix(self.arch)}"
 
 
+class PackMask(Helper):
+    module = "masks.pack"
+
+
+class RowNorms(Helper):
+    module = "masks.norms"
+
+
 class ListTiles(Helper):
-    module = "list_tiles"
+    module = "masks.list_tiles"
+
+
+@dataclass(frozen=True)
+class MaskGradient(Helper):
+    module = "backward.mask_gradient"
+
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return f"mask_gradient_{self.dtype}_{_suffix(self.arch)}"
 
 
 class Combine(Helper):
@@ -281,6 +322,12 @@ SM90_FORWARD = tuple(
         Sm90Forward(dtype, 256, 256, 2, 80, staged_output=False),
         Sm90Forward(dtype, 64, 64, 4, 64, q_stages=2, k_stages=6, v_stages=6, scope=WINDOWED),
         Sm90Forward(dtype, 128, 128, 3, 64, k_stages=4, v_stages=4, scope=WINDOWED),
+        Sm90Forward(dtype, 64, 64, 2, 128, k_stages=4, v_stages=4, q_in_registers=True, scope=SPARSE),
+        Sm90Forward(dtype, 64, 64, 1, 64, k_stages=5, v_stages=5, q_in_registers=True, speed=0.7, scope=SPARSE),
+        Sm90Forward(dtype, 128, 128, 2, 128, q_in_registers=True, scope=SPARSE),
+        Sm90Forward(
+            dtype, 128, 128, 1, 64, k_stages=3, q_in_registers=True, staged_output=False, speed=0.6, scope=SPARSE
+        ),
         Sm90Forward(dtype, 64, 64, 2, 128, k_stages=3, v_stages=3, q_in_registers=True, scope=GENERAL),
         Sm90Forward(dtype, 128, 128, 2, 128, staged_output=False, scope=GENERAL),
         Sm90Forward(dtype, 256, 256, 2, 64, staged_output=False, scope=GENERAL),
@@ -331,7 +378,7 @@ FLOAT32_FORWARD = (
 )
 
 # The dense kernels' tilings. The first for a head size serves the calls whose results must not depend on their batch.
-SM90_RAGGED = tuple(Sm90Ragged(**vars(x)) for x in SM90_FORWARD)
+SM90_RAGGED = tuple(Sm90Ragged(**vars(x)) for x in SM90_FORWARD if x.scope != SPARSE)
 
 SM80_RAGGED = (
     *(Sm80Ragged(**vars(x)) for x in SM80_FORWARD),
@@ -363,7 +410,7 @@ BACKWARD = (
         Sm80Backward(arch, dtype, *sizes)
         for arch in ARCHS.values()
         for dtype in HALVES
-        for sizes in ((64, 64, 48), (128, 64, 32), (256, 16, 16))
+        for sizes in ((64, 64, 48), (128, 48, 32), (256, 16, 16))
     ),
 )
 
@@ -373,6 +420,8 @@ FUSED_BACKWARD = tuple(
     for instance in (
         FusedBackward("9.0a", dtype, 64, 128, 128),
         FusedBackward("9.0a", dtype, 128, 128, 64),
+        FusedBackward("9.0a", dtype, 64, 128, 128, masked=True),
+        FusedBackward("9.0a", dtype, 128, 128, 64, masked=True),
         WideFusedBackward("9.0a", dtype, 192, 96, 64),
         WideFusedBackward("9.0a", dtype, 256, 80, 64),
     )
@@ -380,5 +429,12 @@ FUSED_BACKWARD = tuple(
 
 FORWARD: tuple[ForwardInstance, ...] = (*SM90_FORWARD, *SM80_FORWARD, *FLOAT32_FORWARD)
 RAGGED: tuple[ForwardInstance, ...] = (*SM90_RAGGED, *SM80_RAGGED, *FLOAT32_RAGGED)
-HELPERS = tuple(kind(arch) for kind in (ListTiles, Combine, Append, Schedule, Merge) for arch in ARCHS.values())
+HELPERS = (
+    *(
+        kind(arch)
+        for kind in (PackMask, RowNorms, ListTiles, Combine, Append, Schedule, Merge)
+        for arch in ARCHS.values()
+    ),
+    *(MaskGradient(arch, dtype) for arch in ARCHS.values() for dtype in HALVES),
+)
 INSTANCES = (*FORWARD, *RAGGED, *BACKWARD, *FUSED_BACKWARD, *HELPERS)

@@ -152,6 +152,32 @@ def flash_kernels(request):
 
 
 @pytest.fixture
+def force(patch_plans):
+    """Fixes the result of one of the plan's functions."""
+    return lambda name, result: patch_plans("exact.backward.choice", name, lambda *arguments: result)
+
+
+@pytest.fixture
+def always_fused(force):
+    force("gains_by_fusing", True)
+
+
+@pytest.fixture
+def little_room(always_fused, force):
+    """So that small calls too must reuse the room for Q's sums."""
+    force("choose_l2_group", 1)
+    force("held_batch_heads", 1)
+
+
+@pytest.fixture(params=["cpu", *KERNELS, "emulated-fused", pytest.param("cuda-fused", marks=pytest.mark.gpu)])
+def trainer(request):
+    """Like `flash`, and also with the fused backward kernel at sizes that are too small to get it."""
+    if "fused" in request.param:
+        request.getfixturevalue("little_room")
+    return make_flash(request, request.param.replace("fused", "sm90"))
+
+
+@pytest.fixture
 def intercept(internal, patch_plans):
     """Passes each forward call of exact attention through a function, which may return another call to run."""
     execute, planner = internal("runtime.execute").execute, internal("exact.plan").plan_attention

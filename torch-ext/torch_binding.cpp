@@ -59,6 +59,13 @@ Word word_of(PyObject* value, bool is_float) {
 
 void pack_fields(const Kernel& kernel, const std::vector<Field>& fields, PyObject* values, std::vector<Word>& words) {
   const auto fail = [&](const std::string& fault) { throw std::invalid_argument(kernel.name + fault); };
+  // None stands for a struct of zeros.
+  if (values == Py_None) {
+    for (const Field& field : fields) {
+      field.fields.empty() ? words.push_back({}) : pack_fields(kernel, field.fields, values, words);
+    }
+    return;
+  }
   if (!PyDict_Check(values)) fail(" needs a dict for the struct that starts with " + fields[0].text);
   for (const Field& field : fields) {
     PyObject* value = PyDict_GetItem(values, field.name);

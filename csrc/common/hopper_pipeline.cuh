@@ -10,7 +10,7 @@
 
 namespace attention {
 
-// A `full` and a `empty` barrier for each stage. Each side keeps its own position.
+// A `full` and an `empty` barrier for each stage. Each side keeps its own position.
 template <int kStages>
 struct Pipeline {
   static constexpr int kBytes = 16 * kStages;

@@ -12,7 +12,7 @@
 namespace attention {
 namespace {
 
-constexpr size_t kMaxArguments = 128;
+constexpr size_t kMaxArguments = 160;
 
 std::vector<Kernel>& kernel_table() {
   static std::vector<Kernel> table;

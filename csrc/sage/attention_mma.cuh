@@ -27,6 +27,9 @@ struct KeyScales {
     current = __ldg(reinterpret_cast<const float*>(address));
   }
 
+  // For a mask's list, whose blocks are not in a row.
+  __device__ float at(int block) const { return __ldg(reinterpret_cast<const float*>(address + block * stride)); }
+
   __device__ float take(bool last) {
     const float taken = current;
     address += stride;
@@ -38,7 +41,7 @@ struct KeyScales {
 // Where P·V is summed. A flushed sum starts from zero at each step, and is then added to float32.
 enum class Summed { kFp32, kFp32Flushed, kFp16, kFp16Flushed };
 
-template <int kHeadDim, bool kFp8, Summed kSummed>
+template <int kHeadDim, bool kFp8, Summed kSummed, bool kMasked>
 struct MmaAttention {
   static constexpr int kThreads = 128, kRows = 128, kKeys = 64;
   static constexpr int kBands = 2;  // of 16 rows, in a warp
@@ -160,8 +163,14 @@ struct MmaAttention {
     const int stored = p.keys.stored_slot(keys, kQuantizedRows) * kQuantizedRows;
     const char* k = p.k.at(keys.index, stored, kv_head);
     const char* v = kFp8 ? p.v.at(keys.index, 0, kv_head) + stored : p.v.at(keys.index, keys.first, kv_head);
-    const auto fetch = [&](int key) {
-      const uint32_t stage = stages + key / kKeys % 2 * kStageBytes;
+    // `done` counts the keys of the steps so far. Without a mask's list, it is the step's first key.
+    const TileList list = p.mask.lists.of(keys.index, head, tile.index);
+    const int all_keys = kMasked ? list.count() * kKeys : block_end;
+    const auto entry = [&](int done) { return kMasked ? uniform(list.entry(done / kKeys)) : 0; };
+    const auto key_of = [&](int done) { return kMasked ? (entry(done) >> 1) * kKeys : done; };
+    const auto fetch = [&](int done) {
+      const uint32_t stage = stages + done / kKeys % 2 * kStageBytes;
+      const int key = key_of(done);
       KTile::fill(stage, k + key * p.k.row_stride, p.k.row_stride, keys.length - key);
       VTile::fill(stage + KTile::kBytes, v + key * (kFp8 ? 1 : p.v.row_stride), p.v.row_stride,
                   kFp8 ? kHeadDim : keys.length - key);
@@ -171,7 +180,7 @@ struct MmaAttention {
     const auto rows = [&](int band) { return Rows{tile.sequence, head, kv_head, warp_row + 16 * band}; };
     KeyScales<kKeys> k_scales(p, keys, kv_head);
     Query<kHeadDim> q[kBands];
-    Softmax<kFp8> softmax[kBands];
+    Softmax<kFp8, kMasked> softmax[kBands];
     float output[kBands][kHeadDim / 2] = {};
     const QueryWatch watch(p, rows(0));
 #pragma unroll
@@ -179,14 +188,16 @@ struct MmaAttention {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) watch.judge(p, rows(band), q[band]);
 
-    for (int key = 0; key < block_end; key += kKeys) {
-      const float k_scale = k_scales.take(key + kKeys >= block_end);
+    for (int done = 0; done < all_keys; done += kKeys) {
+      const int key = key_of(done);
+      const bool mixed = entry(done) & 1;
+      const float k_scale = kMasked ? k_scales.at(key / kKeys) : k_scales.take(key + kKeys >= block_end);
       wait_for_copies();
       __syncthreads();
-      if (key + kKeys < block_end) fetch(key + kKeys);
+      if (done + kKeys < all_keys) fetch(done + kKeys);
       if (key >= warp_end) continue;
 
-      const uint32_t stage = stages + key / kKeys % 2 * kStageBytes;
+      const uint32_t stage = stages + done / kKeys % 2 * kStageBytes;
       float scores[kBands][kKeys / 2];
       uint32_t weights[kBands][kWeightWords];
       gemm_qk(q, stage, scores);
@@ -194,7 +205,8 @@ struct MmaAttention {
       for (int band = 0; band < kBands; ++band) {
         const auto limit = [&](int half) { return key_limit(p, rows(band).row(half), keys.length) - key; };
         auto line = softmax[band].line(q[band].scale, k_scale);
-        softmax[band].settle(p, scores[band], line, key + kKeys > unmasked_end, limit, output[band]);
+        const auto bits = bits_of<kMasked, kKeys>(p, rows(band), mixed, key);
+        softmax[band].settle(p, scores[band], line, mixed || key + kKeys > unmasked_end, limit, bits, output[band]);
         softmax[band].softmax_step(scores[band], line, weights[band]);
       }
       gemm_pv(weights, stage + KTile::kBytes, output);
@@ -204,21 +216,21 @@ struct MmaAttention {
   }
 };
 
-template <int kHeadDim, bool kFp8, Summed kSummed>
+template <int kHeadDim, bool kFp8, Summed kSummed, bool kMasked>
 __global__ __launch_bounds__(128, kHeadDim == 64
                                       ? 3
                                       : 2) void sage_attention_mma(const __grid_constant__ AttentionParams p) {
-  MmaAttention<kHeadDim, kFp8, kSummed>::run(p);
+  MmaAttention<kHeadDim, kFp8, kSummed, kMasked>::run(p);
 }
 
-template <int kHeadDim, bool kFp8, Summed kSummed>
+template <int kHeadDim, bool kFp8, Summed kSummed, bool kMasked>
 cudaError_t launch_mma(const AttentionParams& p, cudaStream_t stream) {
-  using Kernel = MmaAttention<kHeadDim, kFp8, kSummed>;
-  return start(sage_attention_mma<kHeadDim, kFp8, kSummed>, p.queries.slots(Kernel::kRows) * p.heads, Kernel::kThreads,
-               2 * Kernel::kStageBytes, stream, p);
+  using Kernel = MmaAttention<kHeadDim, kFp8, kSummed, kMasked>;
+  return start(sage_attention_mma<kHeadDim, kFp8, kSummed, kMasked>, p.queries.slots(Kernel::kRows) * p.heads,
+               Kernel::kThreads, 2 * Kernel::kStageBytes, stream, p);
 }
 
-template <int kHeadDim, bool kFp8, Summed kSummed>
-using MmaInstance = NativeKernel<AttentionParams, launch_mma<kHeadDim, kFp8, kSummed>>;
+template <int kHeadDim, bool kFp8, Summed kSummed, bool kMasked = false>
+using MmaInstance = NativeKernel<AttentionParams, launch_mma<kHeadDim, kFp8, kSummed, kMasked>>;
 
 }  // namespace attention::sage

@@ -3,6 +3,7 @@
 #include "common/numbers.cuh"
 #include "common/tensors.cuh"
 #include "common/tile_order.cuh"
+#include "mask.cuh"
 #include "scales.cuh"
 #include "verdicts.cuh"
 
@@ -54,6 +55,7 @@ struct AttentionParams {
   TileOrder order;      // of packed sequences, only the number of tile indices
   int64_t cached_keys;  // for packed sequences: those that stay in L2, summed over the heads of K
   Guard guard;
+  Mask mask;  // only for the kernels that take one
 
   static constexpr int kFloats = 10;
   float scale_log2;
@@ -64,7 +66,7 @@ struct AttentionParams {
   float log2_middle, log2_reach;  // a range between the two, for a quicker test
   float noise_unit, weight_floor, value_floor;  // see `sage/guard.py`
   NAMED_FIELDS(q, k, v, out, q_scale, k_scale, v_scale, v_mean, k_mean, lse, queries, keys, heads, kv_heads, q_columns,
-               out_columns, q_dtype, out_dtype, causal, per_thread, q_span, flush_keys, order, cached_keys, guard,
+               out_columns, q_dtype, out_dtype, causal, per_thread, q_span, flush_keys, order, cached_keys, guard, mask,
                scale_log2, lse_unit, log2_top, headroom, log2_bottom, log2_middle, log2_reach, noise_unit, weight_floor,
                value_floor)
 };
@@ -90,6 +92,18 @@ struct Rows {
     return (sequence.index * p.kv_heads + kv_head) * kHeadDim;
   }
 };
+
+// Returns a function that gives each of a lane's two rows its bits for a tile.
+template <bool kMasked, int kKeys>
+__device__ auto bits_of(const AttentionParams& p, const Rows& rows, bool mixed, int key) {
+  return [&p, rows, mixed, key](int half) {
+    if constexpr (kMasked) {
+      return p.mask.row_bits<kKeys>(mixed, rows.sequence.index, rows.head, rows.row(half), key);
+    } else {
+      return AllSeen{};
+    }
+  };
+}
 
 // Keys 0 to limit - 1 are visible to a row. Causal masks are aligned top-left.
 __device__ inline int key_limit(const AttentionParams& p, int row, int keys) {

@@ -1,4 +1,5 @@
-// Quantized attention on Hopper, on a persistent grid of one block an SM. Packed sequences need e4m3 V and the guard.
+// Quantized attention on Hopper, on a persistent grid of one block an SM. Packed sequences and masks need e4m3 V
+// and the guard.
 //
 // Warps
 //   Warp 0 is the producer: it picks tiles, brings their Q into L2, and loads K and V by TMA, with K's scales.
@@ -10,6 +11,7 @@
 //   The producer passes over flagged heads, and cuts a tile short if its head is flagged on the way.
 // Shared memory
 //   the bias tile | work slots | barriers | stages of K's scales | stages of the tile's step count |
+//   stages of the entry in a mask's list |
 //   stages of K then V | Q | the flushed output, if registers cannot hold it
 // Barriers: a Pipeline for the work slots, released once read, and one for the stages, released after P·V or unread.
 #pragma once
@@ -26,10 +28,10 @@
 
 namespace attention::sage {
 
-template <int kHeadDim_, bool kFp8_, int kConsumers_>
+template <int kHeadDim_, bool kFp8_, int kConsumers_, bool kMasked_>
 struct WgmmaAttention {
   static constexpr int kHeadDim = kHeadDim_, kConsumers = kConsumers_, kKeys = 128;
-  static constexpr bool kFp8 = kFp8_;
+  static constexpr bool kFp8 = kFp8_, kMasked = kMasked_;
   static constexpr int kThreads = 128 * (kConsumers + 1), kRows = 64 * kConsumers;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32, kConsumerRegisters = kConsumers == 2 ? 232 : 160;
   // O twice, S, and some 32 others.
@@ -49,7 +51,7 @@ struct WgmmaAttention {
                        kPipelineAt = kWorkPipelineAt + Pipeline<2>::kBytes;
   // A stage has a scale for each of the four lanes that share a row.
   static constexpr int kScalesAt = 512, kScaleLanes = 4, kScalesBytes = 4 * kScaleLanes;
-  static constexpr int kStepCountsAt = kScalesAt + kStages * kScalesBytes;
+  static constexpr int kStepCountsAt = kScalesAt + kStages * kScalesBytes, kEntriesAt = kStepCountsAt + 4 * kStages;
   static constexpr int kStagesAt = 1024, kQueryAt = kStagesAt + kStages * kStageBytes,
                        kFlushedAt = kQueryAt + kQueryBytes;
   static constexpr int kSharedBytes = kFlushedAt + kFlushedBytes;
@@ -82,6 +84,10 @@ struct WgmmaAttention {
   __device__ Work& slot(WorkPosition at) const { return reinterpret_cast<Work*>(memory + kWorkAt)[at.stage]; }
   __device__ volatile int& step_count(Position at) const {
     return reinterpret_cast<int*>(memory + kStepCountsAt)[at.stage];
+  }
+  __device__ volatile int& entry(Position at) const { return reinterpret_cast<int*>(memory + kEntriesAt)[at.stage]; }
+  __device__ TileList list_of(const Work& work) const {
+    return p.mask.lists.of(work.sequence, work.head, work.row / kRows);
   }
   __device__ bool is_guarded() const { return kFp8 && p.guard.verdicts.words; }
   __device__ int kv_head(int head) const { return uint32_t(head) / (uint32_t(p.heads) / uint32_t(p.kv_heads)); }
@@ -145,7 +151,8 @@ struct WgmmaAttention {
   __device__ Work find(int tile_index, uint32_t done) const {
 #pragma unroll 1
     for (; tile_index < p.order.tile_count(); tile_index = draw(done)) {
-      Work work = !kFp8 || !p.queries.offsets ? dense_work(tile_index) : packed_work(tile_index).agreed();
+      Work work = !kFp8 || kMasked || !p.queries.offsets ? dense_work(tile_index) : packed_work(tile_index).agreed();
+      if (kMasked) work.steps = uniform(list_of(work).count());
       if (!is_guarded()) {
         // No steps would end the kernel.
         work.steps = max(work.steps, 1);
@@ -183,6 +190,7 @@ struct WgmmaAttention {
          next.steps > 0;) {
       const int sequence = p.keys.offsets ? 0 : next.sequence, head = kv_head(next.head);
       const int first = next.first_step, verdict = is_guarded() ? verdict_of(p, next.sequence, next.head) : 0;
+      const TileList list = list_of(next);
       int end = first + next.steps, announce_at = max(end - kLookahead, first);
 #pragma unroll 1
       for (int step = first; step < end; ++step, use = use.following()) {
@@ -191,21 +199,23 @@ struct WgmmaAttention {
         const bool flagged =
             is_guarded() && follows_flush && step < announce_at && uniform(p.guard.verdicts.is_exact(verdict));
         if (flagged) announce_at = step, end = step + 1;
+        const int listed = kMasked ? list.entry(step) : 0, tile = kMasked ? listed >> 1 : step;
         pipeline().wait_empty(use);
         if (threadIdx.x < kScaleLanes) {
-          const char* source = p.k_scale.at(sequence, p.per_thread ? kScaleLanes * step + threadIdx.x : step, head);
+          const char* source = p.k_scale.at(sequence, p.per_thread ? kScaleLanes * tile + threadIdx.x : tile, head);
           copy_word_async(base + kScalesAt + use.stage * kScalesBytes + 4 * threadIdx.x, source);
           pipeline().publish_copies(use);
         }
         if (elected()) {
           if (kFp8) step_count(use) = end - first;
+          if (kMasked) entry(use) = listed;
           pipeline().expect(use, kStageBytes);
-          load_box(stage(use), k_map, sequence, step * kKeys, head, 0, pipeline().full(use));
+          load_box(stage(use), k_map, sequence, tile * kKeys, head, 0, pipeline().full(use));
           const uint32_t v = stage(use) + kTileBytes;
-          if (kFp8) load_box(v, v_map, sequence, 0, head, step * kKeys, pipeline().full(use));
+          if (kFp8) load_box(v, v_map, sequence, 0, head, tile * kKeys, pipeline().full(use));
 #pragma unroll
           for (int panel = 0; !kFp8 && panel < kHeadDim / 64; ++panel) {
-            load_box(v + panel * kPanelBytes, v_map, sequence, step * kKeys, head, 128 * panel, pipeline().full(use));
+            load_box(v + panel * kPanelBytes, v_map, sequence, tile * kKeys, head, 128 * panel, pipeline().full(use));
           }
         }
         if (step == announce_at) {
@@ -287,7 +297,7 @@ struct WgmmaAttention {
     watch.judge(p, rows, q);
     share(q, warp);
 
-    Softmax<kFp8> softmax;
+    Softmax<kFp8, kMasked> softmax;
     auto flushed = new_flushed(warp);
     const int flush_keys = p.flush_keys;
     float output[kHeadDim / 2];
@@ -306,6 +316,8 @@ struct WgmmaAttention {
       uint32_t bits[kKeys / 2];
       const float k_scale = load_shared(own_scales + position.stage * kScalesBytes);
       gemm_qk(bits, warp, tiles(position));
+      const int listed = kMasked ? uniform(entry(position)) : 2 * step,
+                first_key = kMasked ? (listed >> 1) * kKeys : key;
       auto line = softmax.line(q.scale, k_scale);
       kIssuesEarly ? end_step(step > 0) : wgmma::wait<0>();
       wgmma::pin(bits);
@@ -314,8 +326,9 @@ struct WgmmaAttention {
       uint32_t weights[kKeys / (kFp8 ? 8 : 4)];
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) scores[i] = __uint_as_float(bits[i]);
-      const auto limit = [&](int half) { return key_limit(p, rows.row(half), keys) - key; };
-      softmax.settle(p, scores, line, step >= unmasked_steps, limit, output);
+      const auto limit = [&](int half) { return key_limit(p, rows.row(half), keys) - first_key; };
+      const bool mixed = kMasked && listed & 1, hides = mixed || (kMasked ? listed >> 1 : step) >= unmasked_steps;
+      softmax.settle(p, scores, line, hides, limit, bits_of<kMasked, kKeys>(p, rows, mixed, first_key), output);
       softmax.softmax_step(scores, line, weights);
       wgmma::pin(weights);
       wgmma::pin(softmax.row_sum);
@@ -346,7 +359,7 @@ struct WgmmaAttention {
       work_pipeline().release(place);
       if (work.steps == 0) return;
       const int row = work.row + warp / 4 * 64, own_steps = steps(row, min(row + 64, work.end), work.keys);
-      own_steps > 0 ? attend(work, warp, own_steps, position) : skip(0, work.steps, position);
+      own_steps > 0 ? attend(work, warp, kMasked ? work.steps : own_steps, position) : skip(0, work.steps, position);
     }
   }
 };
@@ -390,7 +403,7 @@ cudaError_t launch_wgmma(const AttentionParams& p, cudaStream_t stream) {
                params);
 }
 
-template <int kHeadDim, bool kFp8, int kConsumers>
-using WgmmaInstance = NativeKernel<AttentionParams, launch_wgmma<WgmmaAttention<kHeadDim, kFp8, kConsumers>>>;
+template <int kHeadDim, bool kFp8, int kConsumers, bool kMasked = false>
+using WgmmaInstance = NativeKernel<AttentionParams, launch_wgmma<WgmmaAttention<kHeadDim, kFp8, kConsumers, kMasked>>>;
 
 }  // namespace attention::sage

@@ -30,15 +30,17 @@ __device__ void store_rows(const AttentionParams& p, const Rows& rows, const flo
   }
 }
 
-template <bool kFp8, int kCount>
-__device__ void finish(const AttentionParams& p, const Rows& rows, const Softmax<kFp8>& softmax,
+template <bool kFp8, bool kMasked, int kCount>
+__device__ void finish(const AttentionParams& p, const Rows& rows, const Softmax<kFp8, kMasked>& softmax,
                        float (&output)[kCount]) {
   constexpr int kHeadDim = 2 * kCount;
   const OutputWatch watch(p, rows);
   float row_sum[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) row_sum[half] = across_lanes<1, 4>(softmax.row_sum[half], Sum());
-  const float inverse[] = {__fdividef(1.0f, row_sum[0]), __fdividef(1.0f, row_sum[1])};
+  const auto is_unseen = [&](int half) { return kMasked && row_sum[half] == 0.0f; };
+  const auto invert = [&](int half) { return is_unseen(half) ? 0.0f : __fdividef(1.0f, row_sum[half]); };
+  const float inverse[] = {invert(0), invert(1)};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) output[i] *= inverse[i / 2 % 2];
 
@@ -56,6 +58,8 @@ __device__ void finish(const AttentionParams& p, const Rows& rows, const Softmax
       }
     }
   }
+#pragma unroll
+  for (int i = 0; kMasked && i < kCount; ++i) output[i] = is_unseen(i / 2 % 2) ? 0.0f : output[i];
   watch.judge(p, rows, softmax, inverse, output);
 
   if (p.out_dtype == Dtype::kBfloat16) {

@@ -48,12 +48,13 @@ struct OutputWatch {
     if (p.guard.verdicts.words) floors = p.guard.limits[rows.verdict(p)].floors;
   }
 
-  // `inverse` is that of the rows' sums of weights.
-  template <bool kFp8, int kCount>
-  __device__ void judge(const AttentionParams& p, const Rows& rows, const Softmax<kFp8>& softmax,
+  // `inverse` is that of the rows' sums of weights, or 0 for a row that sees no key.
+  template <bool kFp8, bool kMasked, int kCount>
+  __device__ void judge(const AttentionParams& p, const Rows& rows, const Softmax<kFp8, kMasked>& softmax,
                         const float (&inverse)[2], const float (&output)[kCount]) const {
     if (!p.guard.verdicts.words) return;
     const bool large = stays_below_zero(rows, [&](int half) {
+      if (kMasked && inverse[half] == 0.0f) return 0.0f;
       float squares[2] = {};
 #pragma unroll
       for (int i = 2 * half; i < kCount; i += 4) {

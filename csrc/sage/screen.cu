@@ -52,7 +52,7 @@ __global__ __launch_bounds__(32 * kWarps) void screen(const __grid_constant__ At
   const Limits limits{key_limits(p, keys, kv_head), output_floors<kHeadDim>(p, rows)};
   const bool fit = queries.length > 0 && keys.length > 0 && isfinite(limits.floors.weights + limits.floors.values) &&
                    scores_are_precise(limits.keys, rows, q);
-  const bool exact = __syncthreads_or(!fit);
+  const bool exact = __syncthreads_or(!fit || (p.mask.needs_values && __ldcg(p.mask.needs_values)));
   if (threadIdx.x > 0) return;
 
   uint32_t* words = p.guard.verdicts.words;

@@ -14,7 +14,8 @@ namespace attention::sage {
 // Between 2^23 and 2^24, with room on both sides for any sum of 128 products of int8.
 constexpr float kScoreBias = 32 * 640 * 640;
 
-template <bool kFp8>
+// With a mask, a row may see no key of a tile, or none at all.
+template <bool kFp8, bool kMasked>
 struct Softmax {
   // Rounding kScoreBias * factor moves a weight's exponent by up to the factor.
   static constexpr float kMaxFusedFactor = 0x1p-8f;
@@ -23,8 +24,11 @@ struct Softmax {
   // How far below its highest a reference may sink, in powers of two. It keeps the sums finite.
   static constexpr float kMaxDescent = 64.0f;
 
-  float shift[2] = {INFINITY, INFINITY};  // a weight is exp2(score + shift)
-  float least_shift[2] = {INFINITY, INFINITY};
+  // A shift that may stay as it starts must be finite, since it is subtracted from itself.
+  static constexpr float kFirstShift = kMasked ? FLT_MAX : INFINITY;
+
+  float shift[2] = {kFirstShift, kFirstShift};  // a weight is exp2(score + shift)
+  float least_shift[2] = {kFirstShift, kFirstShift};
   float row_sum[2] = {};  // this lane's part of the row sum
 
   // What turns a tile's biased scores into its weights' exponents. It needs no score, so it is found under the product.
@@ -48,11 +52,11 @@ struct Softmax {
   }
 
   // Changes the scores and the line so that hidden keys weigh nothing, and each row's largest weight lies between the
-  // bottom and the top. `limit` gives a row's key limit, counted from the tile's first key, and is at least 1. Where a
-  // row gets a new reference, `output` is scaled to match.
-  template <int kCount, typename Limit, int kOutputs>
+  // bottom and the top. `limit` gives a row's key limit, counted from the tile's first key, and `bits` its `RowBits`.
+  // Where a row gets a new reference, `output` is scaled to match.
+  template <int kCount, typename Limit, typename Bits, int kOutputs>
   __device__ void settle(const AttentionParams& p, float (&scores)[kCount], Line& line, bool masked, Limit limit,
-                         float (&output)[kOutputs]) {
+                         Bits bits, float (&output)[kOutputs]) {
     // As unsigned integers, negative factors and NaN count as too large.
     const bool small =
         max(__float_as_uint(line.factor[0]), __float_as_uint(line.factor[1])) <= __float_as_uint(kMaxFusedFactor);
@@ -75,7 +79,8 @@ struct Softmax {
     if (masked || !__all_sync(kWholeWarp, small)) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        largest[half] = scale_and_hide(scores, half, line.factor[half], limit(half) - 2 * Rows::quad_lane());
+        largest[half] =
+            scale_and_hide(scores, half, line.factor[half], limit(half) - 2 * Rows::quad_lane(), bits(half));
         line.factor[half] = 1.0f;
       }
       bias = 0.0f;
@@ -88,8 +93,10 @@ struct Softmax {
       const float own = __fmaf_rd(bias - largest[half], line.factor[half], p.log2_top - p.headroom);
       const float least = __fadd_ru(shift[half], -p.headroom);
       const float most = shift[half] + (p.log2_top - p.headroom - p.log2_bottom);
-      const float wanted = fminf(across_lanes<1, 4>(own, fminf), __fadd_rd(least_shift[half], kMaxDescent));
-      const float next = wanted < least || wanted > most ? wanted : shift[half];
+      const float row_own = across_lanes<1, 4>(own, fminf),
+                  wanted = fminf(row_own, __fadd_rd(least_shift[half], kMaxDescent));
+      const bool sees_keys = !kMasked || row_own != INFINITY;
+      const float next = sees_keys && (wanted < least || wanted > most) ? wanted : shift[half];
       decay[half] = fast_exp2(next - shift[half]);
       shift[half] = next;
       least_shift[half] = fminf(least_shift[half], next);
@@ -135,9 +142,10 @@ struct Softmax {
 
   __device__ static float finite(float value) { return fmaxf(fminf(value, FLT_MAX), -FLT_MAX); }
 
-  // Leaves a row's true scores, and -inf from `visible` columns past this lane's first on. Returns the largest.
-  template <int kCount>
-  __device__ static float scale_and_hide(float (&scores)[kCount], int half, float factor, int visible) {
+  // Leaves a row's true scores, and -inf for keys that are not seen or lie `visible` columns past this lane's first.
+  // Returns the largest.
+  template <int kCount, typename Seen>
+  __device__ static float scale_and_hide(float (&scores)[kCount], int half, float factor, int visible, Seen seen) {
     float bias = kScoreBias, largest = -INFINITY;
     if (__builtin_expect(fabsf(factor) > kSafeFactor, 0)) {
 #pragma unroll
@@ -150,7 +158,8 @@ struct Softmax {
 #pragma unroll
     for (int j = 0; j < kCount / 2; ++j) {
       float& score = scores[index(half, j)];
-      score = j / 2 * 8 + j % 2 < visible ? (score - bias) * factor : -INFINITY;
+      const int column = j / 2 * 8 + j % 2;
+      score = column < visible && seen(column) ? (score - bias) * factor : -INFINITY;
       largest = fmaxf(largest, score);
     }
     return largest;

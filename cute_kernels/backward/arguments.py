@@ -6,14 +6,13 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from ..common.access import load_if
+from ..common.access import View, load_if
 from ..common.divisor import divide, divide_up
 from ..common.dropout import Dropout
 from ..common.fragments import select
 from ..common.visibility import Visibility
-from ..ragged.arguments import View
+from ..masks.arguments import Lists, Mask
 
-BOOL_MASK = -1
 ROW_STATS_BYTES = 16
 
 
@@ -66,20 +65,6 @@ class Side(NamedTuple):
         return cutlass.max(cutlass.min(offset, Int32(self.rows)), 0)
 
 
-class Scores(NamedTuple):
-    """A (B, H, Sq, Sk) tensor, at address 0 if there is none. Strides count bytes."""
-
-    address: Int64
-    sequence_stride: Int64
-    head_stride: Int64
-    query_stride: Int64
-    key_stride: Int64
-
-    def at(self, sequence: Int32, head: Int32, query: Int32, key: Int32) -> Int64:
-        start = self.address + Int64(sequence) * self.sequence_stride + Int64(head) * self.head_stride
-        return start + Int64(query) * self.query_stride + Int64(key) * self.key_stride
-
-
 class Backward(NamedTuple):
     q: View
     k: View
@@ -106,9 +91,10 @@ class Backward(NamedTuple):
     sinks: Int64  # address of float32 (H,), or 0
     slopes: Int64  # likewise, (B, H)
     slope_stride: Int64
-    mask_kind: Int64  # an index into FLOATS, or BOOL_MASK
-    mask: Scores
-    grad_mask: Scores  # float32, zeroed
+    mask: Mask
+    query_lists: Lists  # for the kernel for Q
+    key_lists: Lists  # for the one that sums K's gradient; each takes the heads of a group in turn
+    value_lists: Lists  # likewise, for one that sums only V's
     dropout: Dropout
     scale: Float32
     softcap: Float32

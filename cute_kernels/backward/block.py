@@ -5,51 +5,64 @@ Both are one loop. A block owns some rows of two tensors, and streams the other 
     owns K and V, streams Q and grad_out     Sᵀ = K·Qᵀ    dPᵀ = V·grad_outᵀ    grad_k += dSᵀ·Q     grad_v += Pᵀ·grad_out
 with P = exp(S - lse) and dS = P * (dP - delta). The second takes all query heads of its group in turn.
 
-This module has what the two families share: all but the copies and the products.
+This module and `band.py` have what the two families share: all but the copies and the products.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
-from ..common.access import Policy
+from ..common.access import View, load_if
 from ..common.divisor import divide
 from ..common.fragments import (
-    ELEMENT_BYTES,
-    ROWS,
-    by_rows,
-    column_offset,
-    element_type,
-    first_column,
-    first_row,
-    make_accumulator,
     select,
 )
-from ..common.output import PackedStore, normalize
 from ..common.visibility import Visibility
 from ..instances import BackwardInstance
-from ..ragged.arguments import View
-from .arguments import ROW_STATS_BYTES, Backward, RowStats, Run
-from .row_stats import Query, read_row_stats, weight
-from .scores import ScoreTile
+from .arguments import ROW_STATS_BYTES, Backward, Run
+
+
+class Place(NamedTuple):
+    head: Int32
+    row: Int32
 
 
 class Step(NamedTuple):
     head: Int32  # of the streamed tensors
     row: Int32
+    mixed: Int32  # 1 if the mask must be applied
 
 
-class Steps(NamedTuple):
+@dataclass(frozen=True)
+class Steps:
+    """A block's steps follow a mask's list, or else take all rows of each head in turn. A list may be empty."""
+
     count: Int32
-    first: Step
+    unlisted: Step  # the first
     end_row: Int32
+    rows: int  # of a step
+    listed: Int64 | None = None  # the list's address, or 0; None if the kernel takes no mask
+    member_shift: Int32 | None = None
 
-    def after(self, step: Step, rows: int) -> Step:
-        last = step.row + rows == self.end_row
-        return Step(step.head + Int32(last), select(last, self.first.row, step.row + rows))
+    def first(self) -> Step:
+        return self._listed_or(self.unlisted, Int32(0))
+
+    def after(self, step: Step, index: Int32) -> Step:
+        """`step` is the `index`-th."""
+        last = step.row + self.rows == self.end_row
+        following = Step(step.head + Int32(last), select(last, self.unlisted.row, step.row + self.rows), Int32(0))
+        return self._listed_or(following, index + 1)
+
+    def _listed_or(self, step: Step, index: Int32) -> Step:
+        if self.listed is None:
+            return step
+        entry = load_if((self.listed != 0) & (index < self.count), self.listed + 4 * Int64(index + 1), Int32(0))[0]
+        member = entry >> self.member_shift
+        head, row = self.unlisted.head + member, ((entry - (member << self.member_shift)) >> 1) * self.rows
+        return Step(select(self.listed != 0, head, step.head), select(self.listed != 0, row, step.row), entry & 1)
 
 
 class Tensors(NamedTuple):
@@ -97,6 +110,18 @@ class Block:
             args.queries.slots * args.heads if gradients == "q" else args.keys.slots * args.heads // args.group
         )
 
+    @staticmethod
+    def grid(args: Backward, gradients: str, standby_blocks: int) -> Int32:
+        """After the fused kernel there is seldom anything to do, and few blocks find that out soon."""
+        count = Block.count(args, gradients)
+        return select(args.large_lse != 0, cutlass.min(count, standby_blocks), count)
+
+    @staticmethod
+    def own_indices(args: Backward, gradients: str) -> tuple[Int32, Int32, Int32]:
+        """Return the range of this block's tile indices."""
+        count = select((args.large_lse == 0) | args.has_large_lse(), Block.count(args, gradients), Int32(0))
+        return cute.arch.block_idx()[0], count, cute.arch.grid_dim()[0]
+
     @property
     def by_keys(self) -> bool:
         return self.gradients != "q"
@@ -130,7 +155,13 @@ class Block:
         group = Int32(self.args.group)
         head = self.head * group if self.by_keys else divide(self.head, group * Int32(self.args.parts))
         count = (end - first) * group if self.by_keys else end - first
-        return Steps(count, Step(head, first * self.step_rows), end * self.step_rows)
+        steps = Steps(count, Step(head, first * self.step_rows, Int32(0)), end * self.step_rows, self.step_rows)
+        if not self.config.masked:
+            return steps
+        lists = {"q": self.args.query_lists, "v": self.args.value_lists}.get(self.gradients, self.args.key_lists)
+        address = lists.of(self.sequence, self.head, divide(self.row, self.config.tile_rows))
+        count = load_if(lists.address != 0, address, steps.count)[0]
+        return replace(steps, count=count, listed=address, member_shift=Int32(lists.member_shift))
 
     def stats_of(self, step: Step, index: Int32) -> tuple[Int64, Boolean]:
         """Return the address of a streamed query's `RowStats`, and whether it has any."""
@@ -140,105 +171,3 @@ class Block:
     def _tensors(self, of_keys: bool) -> Tensors:
         args = self.args
         return Tensors((args.k, args.v), self.keys) if of_keys else Tensors((args.q, args.grad_out), self.queries)
-
-
-@dataclass(frozen=True)
-class Band:
-    """A warp's 16 rows."""
-
-    block: Block
-    row: Int32
-    sums: list[cute.Tensor]  # one for each of the block's gradients
-    row_stats: list[RowStats]  # of its rows, if those are queries
-    row_sums: cute.Tensor  # likewise: this thread's part of their weights
-
-    @staticmethod
-    def open(block: Block, row: Int32) -> "Band":
-        config, row_sums = block.config, cute.make_rmem_tensor(ROWS, Float32)
-        queries = [] if block.by_keys else _queries(block, row)
-        row_stats = [query.open(element_type(config.dtype), config.head_dim) for query in queries]
-        sums = [make_accumulator(config.head_dim) for _ in block.gradients]
-        for each in (*sums, row_sums):
-            each.fill(0.0)
-        return Band(block, row, sums, row_stats, row_sums)
-
-    @cute.jit
-    def differentiate(self, step: Step, scores: cute.Tensor, grads: cute.Tensor, row_stats: Int32) -> None:
-        """S and dP become P and dS. Streamed queries have their statistics at `row_stats`, and zeros past the end."""
-        if cutlass.const_expr(not self.block.config.general):
-            self._differentiate(step, by_rows(scores), by_rows(grads), row_stats, False)
-        elif ScoreTile.has_options(self.block.args):
-            self._differentiate(step, by_rows(scores), by_rows(grads), row_stats, True)
-        else:
-            self._differentiate(step, by_rows(scores), by_rows(grads), row_stats, False)
-
-    def factors(self, scores: cute.Tensor, grads: cute.Tensor) -> list[tuple[cute.Tensor, cute.Tensor, int]]:
-        """List each accumulator, its left operand, and the index of the streamed tensor that is its right one."""
-        return [
-            (acc, as_factor(self.block.config, scores if name == "v" else grads), int(name == "v"))
-            for name, acc in zip(self.block.gradients, self.sums, strict=True)
-        ]
-
-    def store(self, policy: Policy = None) -> None:
-        block, args, factors = self.block, self.block.args, [Float32(1.0)] * ROWS
-        if not block.by_keys:
-            queries = _queries(block, self.row)
-            factors = [query.close(self.row_stats[row], self.row_sums[row]).factor for row, query in enumerate(queries)]
-        for name, acc in zip(block.gradients, self.sums, strict=True):
-            scaled = [factor * (args.dropout.keep_scale if name == "v" else args.scale) for factor in factors]
-            packed = normalize(by_rows(acc), scaled, element_type(block.config.dtype))
-            self._store_rows(packed, getattr(args, f"grad_{name}"), policy)
-
-    def _store_rows(self, packed: cute.Tensor, view: View, policy: Policy) -> None:
-        block, run, lane = self.block, self.block.owned.run, PackedStore.of_lane()
-        for row in range(ROWS):
-            index = self.row + first_row() + 8 * row
-            address = view.rows().at(block.sequence, run.first + index, block.head, ELEMENT_BYTES)
-            limit = select(index < run.length, Int32(view.columns) - lane.column, Int32(0))
-            lane.store_row(packed, row, address + Int64(lane.column * ELEMENT_BYTES), limit, policy)
-
-    def _differentiate(
-        self, step: Step, scores: cute.Tensor, grads: cute.Tensor, row_stats: Int32, options: bool
-    ) -> None:
-        block = self.block
-        head, middle = step.head if block.by_keys else block.head, block.args.middle(block.queries, block.keys)
-        tile = ScoreTile(block.args, block.by_keys, block.visibility, block.sequence, head, middle, self.row, step.row)
-        if not options:
-            tile.finish(scores, None)
-            self._recompute_softmax(scores, grads, row_stats)
-            return
-        derivatives = by_rows(make_accumulator(block.step_rows))
-        derivatives.fill(1.0)
-        tile.finish(scores, derivatives)
-        kept = tile.drop(grads)
-        self._recompute_softmax(scores, grads, row_stats)
-        if "v" in block.gradients:
-            tile.drop_again(scores, kept)
-        if "k" in block.gradients:
-            tile.add_to_mask_gradient(grads)
-        for index in range(cute.size(grads)):
-            grads[index] *= derivatives[index]
-
-    def _recompute_softmax(self, scores: cute.Tensor, grads: cute.Tensor, row_stats: Int32) -> None:
-        by_keys, own = self.block.by_keys, row_stats + first_column() * ROW_STATS_BYTES
-        for column in range(cute.size(scores, [1])):
-            by_row = (
-                [read_row_stats(own + column_offset(column) * ROW_STATS_BYTES)] * ROWS if by_keys else self.row_stats
-            )
-            for row, stats in enumerate(by_row):
-                share = weight(scores[row, column], stats.origin)
-                if by_keys:
-                    share *= stats.factor
-                else:
-                    self.row_sums[row] += share
-                scores[row, column], grads[row, column] = share, share * (grads[row, column] - stats.delta)
-
-
-def as_factor(config: BackwardInstance, values: cute.Tensor) -> cute.Tensor:
-    """P or dS, rounded for the next product."""
-    return normalize(by_rows(values), [Float32(1.0)] * ROWS, element_type(config.dtype))
-
-
-def _queries(block: Block, warp_row: Int32) -> list[Query]:
-    rows, run = (warp_row + first_row() + 8 * row for row in range(ROWS)), block.queries
-    return [Query(block.args, block.sequence, block.head, run.first + row, row < run.length) for row in rows]

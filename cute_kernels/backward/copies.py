@@ -8,7 +8,7 @@ from ..common.tiles import Shared, TileLayout
 from ..ragged import boxes
 from ..sm90 import tma
 from .arguments import Backward
-from .block import Block, Step, Tensors
+from .block import Block, Place, Step, Tensors
 
 Maps = tuple[TensorMap, ...]  # of the owned tensors, and then of the streamed
 
@@ -20,7 +20,7 @@ def describe_all(args: Backward, gradients: str, layouts: list[TileLayout]) -> M
     return tuple(boxes.describe(*x, tile, tile.rows) for x, tile in zip(tensors, layouts, strict=True))
 
 
-def box_of(block: Block, tensors: Tensors, index: int, step: Step, tile: Shared) -> tma.Coordinates:
+def box_of(block: Block, tensors: Tensors, index: int, step: Place | Step, tile: Shared) -> tma.Coordinates:
     row, left = tensors.run.first + step.row, tensors.run.length - step.row
     return boxes.locate(tensors.views[index], block.sequence, row, step.head, left, tile.layout.rows)
 
@@ -30,7 +30,7 @@ def load_tiles(
     maps: Maps,
     tiles: tuple[Shared, ...],
     tensors: Tensors,
-    step: Step,
+    step: Place | Step,
     stage: Int32 | int,
     barrier: Int32,
     policy: Policy = None,

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from ..common.access import load_if, load_shared_vector, store
+from ..common.access import View, load_if, load_shared_vector, store
 from ..common.fragments import ELEMENT_BYTES, Dtype, across_lanes, add, first_column, fold, select, unpack
 from ..common.softmax import exp
-from ..ragged.arguments import View
 from .arguments import ROW_STATS_BYTES, Backward, RowStats
 
 

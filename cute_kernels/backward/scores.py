@@ -8,11 +8,11 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.access import load_if
-from ..common.fragments import ROWS, WARP_ROWS, column_offset, first_column, first_row, select
+from ..common.fragments import ROWS, WARP_ROWS, column_offset, first_column, first_row, scale_scores, select
 from ..common.options import Alibi, inverse_of_cap
 from ..common.visibility import Visibility
-from ..ragged.elements import load_float
-from .arguments import BOOL_MASK, Backward, Scores
+from ..masks.warp_mask import WarpMask
+from .arguments import Backward
 
 
 @dataclass(frozen=True)
@@ -27,28 +27,46 @@ class ScoreTile:
     middle: Int32
     warp_row: Int32
     first: Int32  # column
+    width: int
+    buffer: Int32 | None  # for the mask's values
 
     @staticmethod
     def has_options(args: Backward) -> Boolean:
-        return (args.softcap != 0.0) | (args.mask.address != 0) | (args.slopes != 0) | (args.dropout.seed != 0)
+        return (args.softcap != 0.0) | (args.slopes != 0) | (args.dropout.seed != 0)
+
+    @property
+    def mask(self) -> WarpMask:
+        return WarpMask.of(
+            self.args.mask, self.by_keys, self.width, self.sequence, self.head, self.warp_row, self.buffer
+        )
 
     @cute.jit
-    def finish(self, scores: cute.Tensor, derivatives: cute.Tensor | None) -> None:
-        """Turn products into scores. The options are applied only with `derivatives`, which get the softcap's."""
-        args, visibility, hidden = self.args, self.visibility, Float32(-math.inf)
-        self._scale(scores)
-        if cutlass.const_expr(derivatives is not None):
-            if args.softcap != 0.0:
-                self._cap(scores, derivatives)
-            if args.mask.address != 0:
-                if args.mask_kind == BOOL_MASK:
-                    self._hide_masked(scores)
-                else:
-                    self._add_mask(scores)
+    def finish(self, scores: cute.Tensor, mixed: Boolean, derivatives: cute.Tensor | None) -> None:
+        """Turn products into scores. Options and a mask's values need `derivatives`, which get the softcap's."""
+        if cutlass.const_expr(derivatives is None):
+            scale_scores(scores, self.args.scale)
+            if mixed:
+                self.mask.hide(scores, self.first)
+        else:
+            self.mask.scale_and_apply(scores, self.first, self.cap(scores, derivatives), mixed)
             self._alibi().apply(scores, self.first)
+        self.hide_edges(scores)
+
+    @cute.jit
+    def cap(self, scores: cute.Tensor, derivatives: cute.Tensor | None) -> Float32:
+        """Apply the softcap, if there is one. Return what is left of the scale."""
+        factor = self.args.scale
+        if self.args.softcap != 0.0:
+            self._cap(scores, derivatives)
+            factor = Float32(1.0)
+        return factor
+
+    @cute.jit
+    def hide_edges(self, scores: cute.Tensor) -> None:
+        visibility, hidden = self.visibility, Float32(-math.inf)
         if self.first < visibility.first_key(self.warp_row + (WARP_ROWS - 1)):
             visibility.hide_before_window(scores, self.warp_row, self.first, hidden)
-        if self.first + 4 * cute.size(scores, [1]) > visibility.key_count(self.warp_row):
+        if self.first + self.width > visibility.key_count(self.warp_row):
             visibility.hide(scores, self.warp_row, self.first, hidden)
 
     @cute.jit
@@ -64,11 +82,6 @@ class ScoreTile:
     def drop_again(self, weights: cute.Tensor, kept: Int32) -> None:
         if self.args.dropout.seed != 0:
             self._drop(weights, kept, keep_scale=False)
-
-    @cute.jit
-    def add_to_mask_gradient(self, gradients: cute.Tensor) -> None:
-        if self.args.grad_mask.address != 0:
-            self._add_atomically(gradients)
 
     def _kept(self, count: int) -> Int32:
         dropout, kept = self.args.dropout, Int32(0)
@@ -87,15 +100,13 @@ class ScoreTile:
             value = values[bit] * self.args.dropout.keep_scale if keep_scale else values[bit]
             values[bit] = select((kept >> bit) & 1 != 0, value, Float32(0.0))
 
-    def _scale(self, scores: cute.Tensor) -> None:
-        for index in range(cute.size(scores)):
-            scores[index] *= self.args.scale
-
-    def _cap(self, scores: cute.Tensor, derivatives: cute.Tensor) -> None:
+    def _cap(self, scores: cute.Tensor, derivatives: cute.Tensor | None) -> None:
         inverse = inverse_of_cap(self.args.softcap)
         for index in range(cute.size(scores)):
-            bent = cute.math.tanh(scores[index] * inverse)
-            scores[index], derivatives[index] = self.args.softcap * bent, 1.0 - bent * bent
+            bent = cute.math.tanh(scores[index] * self.args.scale * inverse)
+            scores[index] = self.args.softcap * bent
+            if derivatives is not None:
+                derivatives[index] = 1.0 - bent * bent
 
     def _alibi(self) -> Alibi:
         args = self.args
@@ -103,34 +114,3 @@ class ScoreTile:
         slope = load_if(args.slopes != 0, address, Float32(0.0))[0]
         centre = self.warp_row + first_row() + (-self.middle if self.by_keys else self.middle)
         return Alibi(args.slopes != 0, (slope, slope), (centre, centre + 8))
-
-    def _hide_masked(self, scores: cute.Tensor) -> None:
-        instruction = "{ .reg .pred on; setp.ne.b32 on, {$r0}, 0; mov.b32 {$w0}, 0; @on ld.global.u8 {$w0}, [{$r1}]; }"
-        for place, address, present in self._elements(self.args.mask, scores):
-            kept = cute.arch.inline_ptx(instruction, write_only_types=[Int32], read_only_args=[Int32(present), address])
-            scores[place] = select(kept != 0, scores[place], Float32(-math.inf))
-
-    def _add_mask(self, scores: cute.Tensor) -> None:
-        for place, address, present in self._elements(self.args.mask, scores):
-            scores[place] += load_float(address, self.args.mask_kind, present)
-
-    def _add_atomically(self, gradients: cute.Tensor) -> None:
-        for place, address, present in self._elements(self.args.grad_mask, gradients):
-            instruction = "red.global.add.f32 [{$r0}], {$r1};"
-            cute.arch.inline_ptx(instruction, read_only_args=[address, gradients[place]], predicate=present)
-
-    def _elements(self, tensor: Scores, like: cute.Tensor) -> list[tuple[tuple[int, int], Int64, Boolean]]:
-        """Each of this thread's places in a fragment, its address in the tensor, and whether it lies inside."""
-        row, column = self.warp_row + first_row(), self.first + first_column()
-        order = -1 if self.by_keys else 1
-        start = tensor.at(self.sequence, self.head, *(row, column)[::order])
-        row_stride, column_stride = (tensor.query_stride, tensor.key_stride)[::order]
-        return [
-            (
-                (down, index),
-                start + 8 * down * row_stride + column_offset(index) * column_stride,
-                (self.visibility.queries - row > 8 * down) & (self.visibility.keys - column > column_offset(index)),
-            )
-            for down in range(ROWS)
-            for index in range(cute.size(like, [1]))
-        ]

@@ -4,7 +4,8 @@ Warps
     Each of four computes 16 of the block's rows, and all of them copy.
 
 Shared memory, at most 99 KB
-    the two owned tiles | two stages of each streamed tile | two stages of the streamed queries' `RowStats`
+    the two owned tiles | two stages of each streamed tile | two stages of the streamed queries' `RowStats` |
+    each warp's rows of a floating mask
 
 Barriers: one of the whole block in each step. This step's stage has landed, and the other is free.
 """
@@ -21,14 +22,16 @@ from ..common.access import copy_async, follow_previous_kernel, wait_for_copies
 from ..common.fragments import ELEMENT_BYTES, WARP_ROWS, element_type, make_accumulator, select
 from ..common.tiles import Shared, TileLayout, shared_base, shared_total
 from ..instances import Sm80Backward
+from ..masks.staging import buffer_bytes
 from ..sm80 import mma
 from ..sm80.forward import Copier
 from .arguments import ROW_STATS_BYTES, Backward
-from .block import Band, Block, Step, Tensors
+from .band import Band
+from .block import Block, Step, Tensors
 
 STAGES = 2
 THREADS = 32 * Sm80Backward.tile_rows // WARP_ROWS
-# After the fused kernel there is seldom anything to do, and few blocks find that out soon. A prime mixes their tiles.
+# A prime mixes the tiles that each block takes.
 STANDBY_BLOCKS = 263
 
 
@@ -38,7 +41,9 @@ def _layouts(config: Sm80Backward, gradients: str) -> list[TileLayout]:
 
 
 def _regions(config: Sm80Backward, gradients: str) -> list[int]:
-    return [*(x.bytes for x in _layouts(config, gradients)), STAGES * config.step_rows(gradients) * ROW_STATS_BYTES]
+    rows = config.step_rows(gradients)
+    masks = config.stages_mask * THREADS // 32 * buffer_bytes(rows)
+    return [*(x.bytes for x in _layouts(config, gradients)), STAGES * rows * ROW_STATS_BYTES, masks]
 
 
 @dataclass(frozen=True)
@@ -46,30 +51,39 @@ class Loop:
     block: Block
     tiles: tuple[Shared, ...]  # the owned, and then the streamed
     row_stats: Int32
-    warp_row: Int32  # in the block
+    masks: Int32
+    warp: Int32
 
     @staticmethod
     def of(block: Block, config: Sm80Backward) -> "Loop":
-        *addresses, row_stats = accumulate(_regions(config, block.gradients)[:-1], initial=shared_base())
+        *addresses, row_stats, masks = accumulate(_regions(config, block.gradients)[:-1], initial=shared_base())
         tiles = tuple(Shared(*pair) for pair in zip(_layouts(config, block.gradients), addresses, strict=True))
-        return Loop(block, tiles, row_stats, cute.arch.make_warp_uniform(cute.arch.warp_idx()) * WARP_ROWS)
+        return Loop(block, tiles, row_stats, masks, cute.arch.make_warp_uniform(cute.arch.warp_idx()))
+
+    @property
+    def warp_row(self) -> Int32:
+        """In the block."""
+        return self.warp * WARP_ROWS
 
     @cute.jit
     def run(self) -> None:
         block = self.block
         steps = block.steps()
-        step = steps.first
+        step = steps.first()
         self._copy(self.tiles[:2], block.owned, block.owned_head, block.row)
         self._stream(step, Int32(0))
-        band = Band.open(block, block.row + self.warp_row)
+        band = Band.open(block, block.row + self.warp_row, self.masks + self.warp * buffer_bytes(block.step_rows))
+        band.fetch(step)
         for done in cutlass.range(steps.count, unroll=1):
-            following = steps.after(step, block.step_rows)
+            following = steps.after(step, done)
             wait_for_copies()
             cute.arch.sync_threads()
             if done + 1 < steps.count:
                 self._stream(following, (done + 1) & 1)
-            self._compute(band, step, done & 1)
+            self._compute(band, step, following, done & 1)
             step = following
+        # An empty list leaves the first copies under way.
+        wait_for_copies()
         band.store()
 
     def _copy(self, tiles: tuple[Shared, ...], tensors: Tensors, head: Int32, row: Int32) -> None:
@@ -85,13 +99,13 @@ class Loop:
 
     def _stream(self, step: Step, stage: Int32) -> None:
         block, thread = self.block, cute.arch.thread_idx()[0]
-        self._copy(self._staged(stage), block.streamed, *step)
+        self._copy(self._staged(stage), block.streamed, step.head, step.row)
         if block.by_keys:
             address, present = block.stats_of(step, thread)
             size = select(present, Int32(ROW_STATS_BYTES), Int32(0))
             copy_async(self._row_stats(stage) + thread * ROW_STATS_BYTES, address, size, thread < block.step_rows)
 
-    def _compute(self, band: Band, step: Step, stage: Int32) -> None:
+    def _compute(self, band: Band, step: Step, following: Step, stage: Int32) -> None:
         scores, grads = (make_accumulator(self.block.step_rows) for _ in range(2))
         streamed = self._staged(stage)
         mma.gemm([scores], [self.tiles[0].from_row(self.warp_row)], streamed[0])
@@ -100,6 +114,7 @@ class Loop:
         else:
             mma.gemm([grads], [self.tiles[1].from_row(self.warp_row)], streamed[1])
         band.differentiate(step, scores, grads, self._row_stats(stage))
+        band.fetch(following)
         for acc, left, right in band.factors(scores, grads):
             mma.gemm([acc], [left], replace(streamed[right], transposed=True), accumulate=True)
 
@@ -109,8 +124,7 @@ def attention_backward_mma(
     config: cutlass.Constexpr[Sm80Backward], gradients: cutlass.Constexpr[str], args: Backward
 ) -> None:
     follow_previous_kernel(config.arch)
-    count = select((args.large_lse == 0) | args.has_large_lse(), Block.count(args, gradients), Int32(0))
-    for tile_index in cutlass.range(cute.arch.block_idx()[0], count, cute.arch.grid_dim()[0], unroll=1):
+    for tile_index in cutlass.range(*Block.own_indices(args, gradients), unroll=1):
         block = Block.locate(config, args, gradients, tile_index)
         if block.has_rows:
             Loop.of(block, config).run()
@@ -121,11 +135,11 @@ def attention_backward_mma(
 def launch(config: cutlass.Constexpr[Sm80Backward], args: Backward, stream: cuda.CUstream) -> None:
     for index in cutlass.range_constexpr(len(config.kernels)):
         gradients = config.kernels[index]
-        count = Block.count(args, gradients)
+        regions = _regions(config, gradients)
         attention_backward_mma(config, gradients, args).launch(
-            grid=(select(args.large_lse != 0, cutlass.min(count, STANDBY_BLOCKS), count), 1, 1),
+            grid=(Block.grid(args, gradients, STANDBY_BLOCKS), 1, 1),
             block=(THREADS, 1, 1),
-            smem=shared_total(config, _regions(config, gradients)),
+            smem=shared_total(config, regions) - select(args.mask.has_values, Int32(0), Int32(regions[-1])),
             min_blocks_per_mp=2,
             preferred_smem_carveout=-1,
             stream=stream,

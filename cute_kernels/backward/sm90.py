@@ -5,12 +5,17 @@ Warps
     Warpgroups 1 and 2 compute 64 rows each. They run freely, so one's weights are made under the other's products.
 
 Shared memory
-    each warpgroup's two owned tiles | stages of each streamed tile | stages of the queries' `RowStats` | barriers
+    each warpgroup's two owned tiles | stages of each streamed tile | stages of the queries' `RowStats` |
+    each warp's rows of a floating mask | barriers
 
-Barriers: a `Pipeline` for the owned tiles, which is filled once, and one for the stages.
+Barriers: a `Pipeline` for the owned tiles, and one for the stages.
+
+A block takes one tile, or several in turn if it stands by behind the fused kernel.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 import cuda.bindings.driver as cuda
@@ -19,20 +24,26 @@ import cutlass.cute as cute
 from cutlass import GridConstant, Int32, Uint32
 from cutlass.experimental.cuda import TensorMap
 
-from ..common.access import load_if, store
+from ..common.access import follow_previous_kernel, load_if, store, wait_for_copies
 from ..common.fragments import WARP_ROWS, element_type, make_accumulator
 from ..common.tiles import CAPACITY, Shared, TileLayout, shared_base, shared_total
 from ..instances import WARPGROUP_ROWS, Sm90Backward
+from ..masks.staging import buffer_bytes
 from ..sm90 import wgmma
-from ..sm90.forward import REGISTERS
+from ..sm90.forward import GENERAL_REGISTERS
 from ..sm90.forward_memory import WARPS_PER_GROUP
 from ..sm90.pipeline import Pipeline
 from .arguments import ROW_STATS_BYTES, Backward
-from .block import Band, Block, Step
+from .band import Band
+from .block import Block, Place, Step
 from .copies import Maps, describe_all, load_tiles
 
 WARPGROUPS = Sm90Backward.tile_rows // WARPGROUP_ROWS
 MAX_STAGES = 4
+# A prime mixes the tiles that each block takes.
+STANDBY_BLOCKS = 523
+
+Role = Callable[[Block, Uint32, Uint32], Uint32]
 
 
 def _owned_count(gradients: str) -> int:
@@ -40,111 +51,135 @@ def _owned_count(gradients: str) -> int:
     return 1 if gradients == "v" else 2
 
 
+def _mask_bytes(config: Sm90Backward, gradients: str) -> int:
+    return config.stages_mask * WARPGROUPS * WARPS_PER_GROUP * buffer_bytes(config.step_rows(gradients))
+
+
 def _layouts(config: Sm90Backward, gradients: str) -> list[TileLayout]:
     owned = TileLayout(element_type(config.dtype), WARPGROUP_ROWS, config.head_dim, WARPGROUPS)
     streamed = replace(owned, rows=config.step_rows(gradients))
     count = _owned_count(gradients)
-    stages = min((CAPACITY["sm90"] - count * owned.bytes) // (2 * streamed.stage_bytes), MAX_STAGES)
+    room = CAPACITY["sm90"] - count * owned.bytes - _mask_bytes(config, gradients)
+    stages = min(room // (2 * streamed.stage_bytes), MAX_STAGES)
     return [owned, replace(owned, stages=WARPGROUPS * (count - 1))] + [replace(streamed, stages=stages)] * 2
 
 
 def _regions(config: Sm90Backward, gradients: str) -> list[int]:
     layouts = _layouts(config, gradients)
     row_stats = layouts[2].stages * layouts[2].rows * ROW_STATS_BYTES * (gradients != "q")
-    return [*(x.bytes for x in layouts), row_stats, Pipeline.bytes(1), Pipeline.bytes(layouts[2].stages)]
+    pipelines = (Pipeline.bytes(1), Pipeline.bytes(layouts[2].stages))
+    return [*(x.bytes for x in layouts), row_stats, _mask_bytes(config, gradients), *pipelines]
 
 
 @dataclass(frozen=True)
 class Loop:
-    block: Block
+    config: Sm90Backward
+    gradients: str
+    args: Backward
     tiles: tuple[Shared, ...]  # the owned, and then the streamed
     row_stats: Int32
+    masks: Int32
     owned_pipeline: Pipeline
     pipeline: Pipeline
 
     @staticmethod
-    def of(block: Block, config: Sm90Backward) -> "Loop":
-        layouts = _layouts(config, block.gradients)
-        *addresses, row_stats, owned, pipeline = accumulate(
-            _regions(config, block.gradients)[:-1], initial=shared_base()
-        )
+    def of(config: Sm90Backward, gradients: str, args: Backward) -> "Loop":
+        layouts = _layouts(config, gradients)
+        starts = accumulate(_regions(config, gradients)[:-1], initial=shared_base())
+        *addresses, row_stats, masks, owned, pipeline = starts
         tiles = tuple(Shared(*pair) for pair in zip(layouts, addresses, strict=True))
-        return Loop(block, tiles, row_stats, Pipeline(owned, 1), Pipeline(pipeline, layouts[2].stages))
+        pipelines = (Pipeline(owned, 1), Pipeline(pipeline, layouts[2].stages))
+        return Loop(config, gradients, args, tiles, row_stats, masks, *pipelines)
 
     def initialize(self) -> None:
-        self.owned_pipeline.initialize(1)
-        self.pipeline.initialize(WARPGROUPS * WARPS_PER_GROUP, 1 + self.block.by_keys)
+        self.owned_pipeline.initialize(WARPGROUPS * WARPS_PER_GROUP)
+        self.pipeline.initialize(WARPGROUPS * WARPS_PER_GROUP, 1 + (self.gradients != "q"))
 
     @cute.jit
-    def produce(self, maps: Maps) -> None:
-        block = self.block
-        steps = block.steps()
-        step, count = steps.first, _owned_count(block.gradients)
-        self.owned_pipeline.expect(Uint32(0), count * self.tiles[0].layout.bytes)
+    def run(self, role: cutlass.Constexpr[Role]) -> None:
+        """A role takes a block, and the uses of both pipelines so far. It returns the next use of the stages."""
+        done, use = Uint32(0), Uint32(0)
+        for tile_index in cutlass.range(*Block.own_indices(self.args, self.gradients), unroll=1):
+            block = Block.locate(self.config, self.args, self.gradients, tile_index)
+            if block.has_rows:
+                done, use = done + 1, role(block, done, use)
+
+    @cute.jit
+    def produce(self, maps: Maps, block: Block, done: Uint32, use: Uint32) -> Uint32:
+        steps, count = block.steps(), _owned_count(block.gradients)
+        step = steps.first()
+        self.owned_pipeline.wait_empty(done)
+        self.owned_pipeline.expect(done, count * self.tiles[0].layout.bytes)
         for index in cutlass.range_constexpr(WARPGROUPS):
-            place = Step(block.owned_head, block.row + index * WARPGROUP_ROWS)
+            place = Place(block.owned_head, block.row + index * WARPGROUP_ROWS)
             load_tiles(block, maps[:count], self.tiles[:count], block.owned, place, index, self.owned_pipeline.full(0))
-        for done in cutlass.range(steps.count, unroll=1):
-            use = Uint32(done)
+        for taken in cutlass.range(steps.count, unroll=1):
             self.pipeline.wait_empty(use)
             self.pipeline.expect(use, 2 * self.tiles[2].layout.stage_bytes)
             load_tiles(
                 block, maps[2:], self.tiles[2:], block.streamed, step, self.pipeline.stage(use), self.pipeline.full(use)
             )
-            step = steps.after(step, block.step_rows)
+            step, use = steps.after(step, taken), use + 1
+        return use
 
     @cute.jit
-    def load_row_stats(self) -> None:
-        steps = self.block.steps()
-        step = steps.first
-        for done in cutlass.range(steps.count, unroll=1):
-            use = Uint32(done)
+    def load_row_stats(self, block: Block, done: Uint32, use: Uint32) -> Uint32:
+        steps = block.steps()
+        step = steps.first()
+        for taken in cutlass.range(steps.count, unroll=1):
             self.pipeline.wait_empty(use)
-            for first in cutlass.range(0, self.block.step_rows, 64, unroll=1):
-                self._copy_row_stats(step, first, use)
+            for first in cutlass.range(0, block.step_rows, 64, unroll=1):
+                self._copy_row_stats(block, step, first, use)
             cute.arch.sync_warp()
             with cute.arch.elect_one():
                 self.pipeline.publish(use)
-            step = steps.after(step, self.block.step_rows)
+            step, use = steps.after(step, taken), use + 1
+        return use
 
     @cute.jit
-    def consume(self, warp: Int32) -> None:
-        block = self.block
+    def consume(self, warp: Int32, block: Block, done: Uint32, use: Uint32) -> Uint32:
         steps = block.steps()
-        step = steps.first
-        band = Band.open(block, block.row + warp * WARP_ROWS)
-        self.owned_pipeline.wait_full(Uint32(0))
-        for done in cutlass.range(steps.count, unroll=1):
-            self._compute(band, step, warp >> 2, Uint32(done))
-            step = steps.after(step, block.step_rows)
+        step = steps.first()
+        band = Band.open(block, block.row + warp * WARP_ROWS, self.masks + warp * buffer_bytes(block.step_rows))
+        band.fetch(step)
+        self.owned_pipeline.wait_full(done)
+        for taken in cutlass.range(steps.count, unroll=1):
+            following = steps.after(step, taken)
+            self._compute(band, step, following, warp >> 2, use)
+            step, use = following, use + 1
+        self.owned_pipeline.release(done)
         band.store()
+        return use
 
     def _row_stats(self, use: Uint32) -> Int32:
-        return self.row_stats + self.pipeline.stage(use) * (self.block.step_rows * ROW_STATS_BYTES)
+        return self.row_stats + self.pipeline.stage(use) * (self.config.step_rows(self.gradients) * ROW_STATS_BYTES)
 
-    def _copy_row_stats(self, step: Step, first: Int32, use: Uint32) -> None:
+    def _copy_row_stats(self, block: Block, step: Step, first: Int32, use: Uint32) -> None:
         """Copy the statistics of up to 64 queries, from `first` on, into shared memory."""
-        rows, own = min(self.block.step_rows, 64), first + cute.arch.lane_idx()
-        places = {done: self.block.stats_of(step, own + done) for done in range(0, rows, 32)}
+        rows, own = min(block.step_rows, 64), first + cute.arch.lane_idx()
+        places = {done: block.stats_of(step, own + done) for done in range(0, rows, 32)}
         loaded = {done: load_if(present, address, Int32(0), 4) for done, (address, present) in places.items()}
         for done, words in loaded.items():
             inside = own < rows - done if rows - done < 32 else None
             store("shared", self._row_stats(use) + (own + done) * ROW_STATS_BYTES, words, inside)
 
-    def _compute(self, band: Band, step: Step, warpgroup: Int32, use: Uint32) -> None:
-        scores, grads = (make_accumulator(self.block.step_rows) for _ in range(2))
+    def _compute(self, band: Band, step: Step, following: Step, warpgroup: Int32, use: Uint32) -> None:
+        scores, grads = (make_accumulator(band.block.step_rows) for _ in range(2))
         tiles, stage = self.tiles, self.pipeline.stage(use)
         self.pipeline.wait_full(use)
         wgmma.gemm(scores, tiles[0], tiles[2], a_stage=warpgroup, b_stage=stage, wait=False)
-        if self.block.gradients == "v":
+        if self.gradients == "v":
             grads.fill(0.0)
         else:
             wgmma.gemm(grads, tiles[1], tiles[3], a_stage=warpgroup, b_stage=stage, wait=False)
+        if self.config.stages_mask:
+            wait_for_copies()
         wgmma.wait_for_gemms()
         band.differentiate(step, scores, grads, self._row_stats(use))
         for acc, left, right in band.factors(scores, grads):
             streamed = replace(tiles[2 + right], transposed=True)
             wgmma.gemm(acc, left, streamed, b_stage=stage, accumulate=True, wait=False)
+        band.fetch(following)
         wgmma.wait_for_gemms()
         self.pipeline.release(use)
 
@@ -159,38 +194,35 @@ def attention_backward(
     second_streamed: GridConstant[TensorMap],
     args: Backward,
 ) -> None:
-    warp, maps = (
-        cute.arch.make_warp_uniform(cute.arch.warp_idx()),
-        (first_owned, second_owned, first_streamed, second_streamed),
-    )
-    loop = Loop.of(Block.locate(config, args, gradients, cute.arch.block_idx()[0]), config)
+    warp, loop = cute.arch.make_warp_uniform(cute.arch.warp_idx()), Loop.of(config, gradients, args)
     if warp == 0:
         with cute.arch.elect_one():
             loop.initialize()
     cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
+    follow_previous_kernel(config.arch)
     if warp < WARPS_PER_GROUP:
-        cute.arch.setmaxregister_decrease(REGISTERS[WARPGROUPS][0])
-        if loop.block.has_rows & (warp == 0):
+        cute.arch.setmaxregister_decrease(GENERAL_REGISTERS[0])
+        if warp == 0:
             with cute.arch.elect_one():
-                loop.produce(maps)
+                loop.run(partial(loop.produce, (first_owned, second_owned, first_streamed, second_streamed)))
         if cutlass.const_expr(gradients != "q"):
-            if loop.block.has_rows & (warp == 1):
-                loop.load_row_stats()
+            if warp == 1:
+                loop.run(loop.load_row_stats)
     else:
-        cute.arch.setmaxregister_increase(REGISTERS[WARPGROUPS][1])
-        if loop.block.has_rows:
-            loop.consume(warp - WARPS_PER_GROUP)
+        cute.arch.setmaxregister_increase(GENERAL_REGISTERS[1])
+        loop.run(partial(loop.consume, warp - WARPS_PER_GROUP))
 
 
 def _start(config: Sm90Backward, gradients: str, args: Backward, stream: cuda.CUstream) -> None:
     maps = describe_all(args, gradients, _layouts(config, gradients))
     attention_backward(config, gradients, *maps, args).launch(
-        grid=(Block.count(args, gradients), 1, 1),
+        grid=(Block.grid(args, gradients, STANDBY_BLOCKS), 1, 1),
         block=((WARPGROUPS + 1) * cute.arch.THREADS_PER_WARPGROUP, 1, 1),
         smem=shared_total(config, _regions(config, gradients)),
         min_blocks_per_mp=1,
         stream=stream,
+        use_pdl=True,
     )
 
 

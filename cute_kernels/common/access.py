@@ -19,9 +19,22 @@ class Rows(NamedTuple):
     head_stride: Int64
     columns: Int32
 
-    def at(self, sequence: Int32, row: Int32, head: Int32, element_bytes: int) -> Int64:
+    def at(self, sequence: Int32, row: Int32, head: Int32, element_bytes: Int64 | int) -> Int64:
         index = Int64(sequence) * self.sequence_stride + Int64(row) * self.row_stride + Int64(head) * self.head_stride
         return self.address + index * element_bytes
+
+
+class View(NamedTuple):
+    """`Rows`, as the launcher passes them. A tensor that holds all sequences in a run has no sequence stride."""
+
+    address: Int64
+    sequence_stride: Int64
+    row_stride: Int64
+    head_stride: Int64
+    columns: Int64
+
+    def rows(self) -> Rows:
+        return Rows(*self[:4], Int32(self.columns))
 
 
 class Reading(Enum):

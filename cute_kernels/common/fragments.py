@@ -82,6 +82,11 @@ def unpack(word: Int32, dtype: Dtype) -> list[Float32]:
     )
 
 
+def scale_scores(scores: cute.Tensor, factor: Float32) -> None:
+    for index in range(cute.size(scores)):
+        scores[index] *= factor
+
+
 def add(a: Float32, b: Float32) -> Float32:
     return a + b
 

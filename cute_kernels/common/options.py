@@ -5,48 +5,54 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint32
+from cutlass import Float32, Int32, Int64
 
 from ..instances import PLAIN, ForwardInstance
+from ..masks.warp_mask import WarpMask
 from .access import load_if
 from .arguments import Forward
+from .divisor import divide, divide_up
 from .dropout import OwnRows
-from .fragments import WARP_ROWS, column_offset, first_column, first_row, select
-from .mask import WarpMask
+from .fragments import WARP_ROWS, column_offset, first_column, first_row, scale_scores, select
 
 
 @dataclass(frozen=True)
 class KeyTiles:
     """The key tiles that a tile of rows visits, at least one.
 
-    An entry is twice a tile's number, plus 1 if the mask must be applied to it. Without a mask they are consecutive.
+    Its entries are those of `Lists`. Without a list they are consecutive. After a list, even an empty one, come tiles
+    that lie past the last key.
     """
 
-    first: Int32
+    first: Int32  # the entry that is not read from a list
     count: Int32
-    # The address of the count, then the entries; 0 without a mask, and None if the kernel takes none.
-    listed: Int64 | None
+    listed: Int64 | None = None  # the address of the entries; None if the kernel takes no mask
+    listed_count: Int32 | None = None
 
     @staticmethod
     def of(config: ForwardInstance, args: Forward, sequence: Int32, head: Int32, row: Int32) -> "KeyTiles":
         tile_rows, tile_keys = config.tile_rows, config.tile_keys
         if config.scope == PLAIN:
-            return KeyTiles(Int32(0), args.visibility.tiles_touched(row, tile_rows, tile_keys), None)
+            return KeyTiles(Int32(0), args.visibility.tiles_touched(row, tile_rows, tile_keys))
         first, end = args.visibility.tile_range(row, tile_rows, tile_keys)
         if not config.masked:
-            return KeyTiles(first, end - first, None)
-        listed = args.mask.list_of(sequence, head, Int32(Uint32(row) // tile_rows))
-        return KeyTiles(first, load_if(listed != 0, listed, end - first)[0], listed)
+            return KeyTiles(2 * first, end - first)
+        exists, listed = args.lists.address != 0, args.lists.of(sequence, head, divide(row, tile_rows))
+        count = load_if(exists, listed, Int32(0))[0]
+        if args.list_share is not None:
+            split, splits = args.list_share
+            share = divide_up(count, splits)
+            listed, count = listed + 4 * Int64(split * share), cutlass.min(count - split * share, share)
+        unlisted = select(exists, 2 * divide_up(args.visibility.keys, tile_keys), 2 * first + Int32(args.mask.exists))
+        return KeyTiles(unlisted, select(exists, cutlass.max(count, 1), end - first), listed + 4, count)
 
     def number(self, index: Int32) -> Int32:
-        return self.first + index if self.listed is None else self.entry(index) >> 1
+        return (self.first >> 1) + index if self.listed is None else self.entry(index) >> 1
 
     def entry(self, index: Int32) -> Int32:
-        """Past the end, one that needs no mask."""
         if self.listed is None:
-            return 2 * (self.first + index)
-        present = (self.listed != 0) & (index < self.count)
-        return load_if(present, self.listed + Int64(4 * index + 4), 2 * (self.first + index))[0]
+            return self.first + 2 * index
+        return load_if(index < self.listed_count, self.listed + Int64(4 * index), self.first + 2 * index)[0]
 
 
 @dataclass(frozen=True)
@@ -75,9 +81,10 @@ class Options:
     """Applies the options to a warp's 16 rows."""
 
     args: Forward
-    mask: WarpMask
-    general: bool  # or else there is only the scale and the causal mask
-    masked: bool
+    tile_keys: int
+    warp_row: Int32
+    general: bool  # or else there is only the scale, the causal mask and `mask`
+    mask: WarpMask | None
     rows: OwnRows
     alibi: Alibi | None = None
 
@@ -85,43 +92,44 @@ class Options:
     def of(
         config: ForwardInstance, args: Forward, sequence: Int32, head: Int32, warp_row: Int32, buffer: Int32
     ) -> "Options":
-        start = args.mask.start(sequence, head)
-        mask = WarpMask(args.mask, args.visibility, config.tile_keys, buffer, start, warp_row)
+        staging = buffer if config.stages_mask else None
+        mask = WarpMask.of(args.mask, False, config.tile_keys, sequence, head, warp_row, staging)
         query, middle = warp_row + first_row(), args.visibility.keys - args.visibility.queries
         rows = OwnRows(sequence, (head, head), (query, query + 8), middle)
-        return Options(args, mask, config.general, config.masked, rows)
+        return Options(args, config.tile_keys, warp_row, config.general, mask if config.masked else None, rows)
 
     def first_key(self, entry: Int32) -> Int32:
-        return (entry >> 1) * self.mask.tile_keys
+        return (entry >> 1) * self.tile_keys
 
     def are_idle(self, last_row: Int32) -> cutlass.Boolean:
-        """Whether the rows up to that one would do as well without `general`. Not for a kernel that takes a mask."""
+        """Whether the rows up to that one would do as well without `general`."""
         args = self.args
         idle = (args.softcap == 0.0) & (args.dropout.seed == 0) & (args.visibility.first_key(last_row) <= 0)
         return idle if self.alibi is None else idle & ~self.alibi.used
 
-    @cute.jit
     def fetch(self, entry: Int32) -> None:
         """Start copying what `apply` needs of the mask."""
-        if cutlass.const_expr(self.masked):
-            if entry & 1 != 0:
-                self.mask.fetch(self.first_key(entry))
+        if self.mask is not None:
+            self.mask.fetch(self.first_key(entry), entry & 1 != 0)
 
     @cute.jit
     def apply(self, scores: cute.Tensor, entry: Int32) -> None:
         """Turn products into finished scores: scaled, capped and masked."""
-        visibility, warp_row, first_key = self.args.visibility, self.mask.warp_row, self.first_key(entry)
-        self._scale(scores)
+        visibility, warp_row, first_key = self.args.visibility, self.warp_row, self.first_key(entry)
+        factor = self.args.scale
         if cutlass.const_expr(self.general):
             if self.args.softcap != 0.0:
                 self._cap(scores)
-            if cutlass.const_expr(self.masked):
-                if entry & 1 != 0:
-                    self.mask.apply(scores, first_key)
+                factor = Float32(1.0)
+        if cutlass.const_expr(self.mask is None):
+            scale_scores(scores, factor)
+        else:
+            self.mask.scale_and_apply(scores, first_key, factor, entry & 1 != 0)  # type: ignore[union-attr]
+        if cutlass.const_expr(self.general):
             self._bias(scores, first_key)
             if first_key < visibility.first_key(warp_row + (WARP_ROWS - 1)):
                 visibility.hide_before_window(scores, warp_row, first_key, Float32(-math.inf))
-        if first_key + self.mask.tile_keys > visibility.key_count(warp_row):
+        if first_key + self.tile_keys > visibility.key_count(warp_row):
             visibility.hide(scores, warp_row, first_key, Float32(-math.inf))
 
     @cute.jit
@@ -134,14 +142,10 @@ class Options:
         if self.alibi is not None:
             self.alibi.apply(scores, first_key)
 
-    def _scale(self, scores: cute.Tensor) -> None:
-        for index in range(cute.size(scores)):
-            scores[index] *= self.args.scale
-
     def _cap(self, scores: cute.Tensor) -> None:
         cap, inverse = self.args.softcap, inverse_of_cap(self.args.softcap)
         for index in range(cute.size(scores)):
-            scores[index] = cap * cute.math.tanh(scores[index] * inverse)
+            scores[index] = cap * cute.math.tanh(scores[index] * self.args.scale * inverse)
 
 
 def inverse_of_cap(cap: Float32) -> Float32:

@@ -17,10 +17,10 @@ from cutlass import Float32, Int32, Uint32
 from ..common.access import Reading, wait_for_copies
 from ..common.arguments import Forward
 from ..common.fragments import ROWS, WARP_ROWS, by_rows, first_column, first_row, make_accumulator, make_packed, select
-from ..common.mask import buffer_bytes
 from ..common.options import KeyTiles, Options, sink_of
 from ..common.tiles import Operand, Shared, TileLayout, shared_base, shared_total
 from ..instances import WARPGROUP_ROWS, Float32Forward
+from ..masks.staging import buffer_bytes
 from ..sm80 import mma
 from ..sm90 import wgmma
 from ..sm90.pipeline import Pipeline
@@ -44,7 +44,7 @@ def _region_sizes(config: Float32Forward) -> list[int]:
     q, k, v = (2 * layout.bytes for layout in _layouts(config))
     k_tiles, v_tiles = (config.stages, 0) if config.stages else (1, 1)
     sizes = [FLOAT_BYTES * rows for rows in (config.tile_rows, k_tiles * config.tile_keys, v_tiles * config.tile_keys)]
-    masks = config.masked * config.tile_rows // WARP_ROWS * buffer_bytes(config.tile_keys)
+    masks = config.stages_mask * config.tile_rows // WARP_ROWS * buffer_bytes(config.tile_keys)
     return [config.warpgroups * q, k_tiles * k, v_tiles * v, *sizes, masks, Pipeline.bytes(config.stages)]
 
 
@@ -177,7 +177,7 @@ class Block:
                 scores[row, column] *= unit * size
 
     def softmax_step(self, scores: cute.Tensor, entry: Int32, following: Int32, softmax: ExactSoftmax) -> list[Float32]:
-        if self.config.masked:
+        if self.config.stages_mask:
             wait_for_copies()
         self.options.apply(scores, entry)
         self.options.fetch(following)

@@ -13,10 +13,10 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.access import follow_previous_kernel
 from ..common.divisor import divide, divide_up
+from ..common.elements import load_float, size_of, store_float
 from ..common.fragments import select
 from ..instances import APPENDED_HEADS, Append
 from .batch import Batch
-from .elements import load_float, size_of, store_float
 
 
 class Strided(NamedTuple):

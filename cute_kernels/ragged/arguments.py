@@ -5,30 +5,17 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from ..common.access import Rows, load_if
+from ..common.access import View, load_if
 from ..common.arguments import Forward
 from ..common.divisor import Divisor
 from ..common.dropout import Dropout
 from ..common.fragments import select
-from ..common.mask import Mask
 from ..common.visibility import Visibility
+from ..masks.arguments import Lists, Mask
 from .batch import Batch
 from .tile_list import TileList
 
 UNUSED: Any = None
-
-
-class View(NamedTuple):
-    """`Rows`, as the launcher passes them. A tensor that holds all sequences in a run has no sequence stride."""
-
-    address: Int64
-    sequence_stride: Int64
-    row_stride: Int64
-    head_stride: Int64
-    columns: Int64
-
-    def rows(self) -> Rows:
-        return Rows(*self[:4], Int32(self.columns))
 
 
 class Outputs(NamedTuple):
@@ -51,6 +38,8 @@ class Ragged(NamedTuple):
     slopes: Int64  # likewise, (B, H)
     slope_stride: Int64
     dropout: Dropout
+    mask: Mask  # only where all sequences are alike
+    lists: Lists  # one for each sequence and head of K
     box_rows: Int64  # keys in one TMA copy
     blocks: Int64
     claimed_bytes: Int64  # of shared memory, at least: a way to keep further blocks off an SM
@@ -73,11 +62,14 @@ class Ragged(NamedTuple):
             group_size=Int32(self.group.value),
             scale=self.scale,
             scale_log2=self.scale_log2,
-            mask=Mask(Int64(0), Int32(0), *[Int64(0)] * 8),
+            mask=self.mask,
+            lists=self.lists,
+            verdicts=Int64(0),
             softcap=self.softcap,
             sinks=self.sinks,
             dropout=self.dropout,
             splits=Int32(1),
+            list_share=UNUSED,
             scratch=Int64(0),
         )
 

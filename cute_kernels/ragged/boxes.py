@@ -8,10 +8,10 @@ import cutlass
 from cutlass import Int32, Int64, Uint64
 from cutlass.experimental.cuda import TensorMap
 
+from ..common.access import View
 from ..common.fragments import ELEMENT_BYTES
 from ..common.tiles import TileLayout
 from ..sm90 import tma
-from .arguments import View
 
 DIGIT_BITS = 30
 UNIT = 16 // ELEMENT_BYTES

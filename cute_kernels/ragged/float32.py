@@ -8,13 +8,13 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from ..common.access import follow_previous_kernel
+from ..common.access import View, follow_previous_kernel
 from ..float32.block import Block, opaque
 from ..float32.forward import launch_options, take_turns
 from ..float32.pairs import FLOAT_BYTES, PairedTile
 from ..float32.softmax import ExactSoftmax
 from ..instances import Float32Forward, Float32Ragged
-from .arguments import Ragged, View
+from .arguments import Ragged
 from .packed import PackedTile
 
 

@@ -10,11 +10,11 @@ from cutlass import Float32, Int32, Int64
 
 from ..common.access import Reading, follow_previous_kernel, load_if, store
 from ..common.divisor import divide, divide_up
+from ..common.elements import size_of, store_float
 from ..common.fragments import select
 from ..common.splits import LOADS_AT_ONCE, Split, finish, make_state, merge
 from ..instances import Merge
 from .arguments import Outputs
-from .elements import size_of, store_float
 from .tile_list import ENTRY_BYTES
 
 WARPS = 4

@@ -6,7 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from ..common.access import store
+from ..common.access import View, store
 from ..common.arguments import Forward
 from ..common.dropout import OwnRows
 from ..common.fragments import ELEMENT_BYTES, ROWS, element_type, first_column, first_row, select
@@ -14,7 +14,8 @@ from ..common.options import Alibi, Options, sink_of
 from ..common.output import PackedStore, normalize, store_float_row
 from ..common.softmax import Closed
 from ..instances import ForwardInstance
-from .arguments import Ragged, View, spoiled
+from ..masks.arguments import Lists
+from .arguments import Ragged, spoiled
 from .tile_list import Entry, Tile
 
 
@@ -29,7 +30,7 @@ class PackedTile:
 
     @staticmethod
     def of(config: ForwardInstance, args: Ragged, tile_index: Int32, entry: Entry) -> "PackedTile":
-        tile = args.tile_list.tile(config, args.batch, tile_index, entry)
+        tile = args.tile_list.tile(config, args.batch, tile_index, entry, args.mask.exists if config.masked else False)
         return PackedTile(config, args, tile, args.batch.is_broken(tile.span))
 
     @property
@@ -41,15 +42,20 @@ class PackedTile:
         return self.tile.span.queries * Int32(self.args.group.value)
 
     def dense(self) -> Forward:
-        span = self.tile.span
-        return self.args.dense(self.args.batch.visibility(span.queries, span.keys, span.middle, self.args.group))
+        tile, span, lists = self.tile, self.tile.span, self.args.lists
+        dense = self.args.dense(self.args.batch.visibility(span.queries, span.keys, span.middle, self.args.group))
+        own = Lists(lists.of(span.sequence, tile.head, Int32(0)), *[Int64(0)] * 4)
+        return dense._replace(lists=own, list_share=(tile.split, tile.splits))
 
     def for_own_rows(self, options: Options) -> Options:
-        span, own = self.tile.span, self._own_rows(options.mask.warp_row)
+        span, own = self.tile.span, self._own_rows(options.warp_row)
         slopes = tuple(self.args.slope(span.sequence, head) for _, head in own)
         queries, heads = zip(*own, strict=True)
         alibi = Alibi(self.args.slopes != 0, slopes, tuple(span.middle + query for query in queries))
-        return replace(options, alibi=alibi, rows=OwnRows(span.sequence, heads, queries, span.dropout_middle))
+        mask = options.mask and replace(options.mask, sequence=span.sequence, heads=heads, rows=queries)
+        return replace(
+            options, mask=mask, alibi=alibi, rows=OwnRows(span.sequence, heads, queries, span.dropout_middle)
+        )
 
     def query_address(self, view: View, row: Int32) -> Int64:
         return self._address(view, *self._unpack(row), self.element_bytes)

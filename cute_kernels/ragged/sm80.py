@@ -14,14 +14,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
-from ..common.access import Policy, copy_async, eviction_policy, follow_previous_kernel
+from ..common.access import Policy, View, copy_async, eviction_policy, follow_previous_kernel
 from ..common.divisor import divide
 from ..common.fragments import ELEMENT_BYTES, by_rows, select
 from ..common.options import KeyTiles, rescaled
 from ..common.tiles import Operand, Shared
 from ..instances import Sm80Ragged
 from ..sm80.forward import Block, launch_options
-from .arguments import Ragged, View
+from .arguments import Ragged
 from .packed import PackedTile
 
 
@@ -82,23 +82,26 @@ class RaggedBlock(Block):
     @cute.jit
     def run_alone(self) -> None:
         """`run` for a block of one warp. Each copy is a group, so waiting for all but one means the older."""
-        tiles = KeyTiles.of(self.config, self.args, self.sequence, self.head, self.row)
+        tiles = self._key_tiles()
         self.q.copy(self.row)
-        self._refill(self.k, tiles.first * self.config.tile_keys, Boolean(True))
-        self._refill(self.v, tiles.first * self.config.tile_keys, Boolean(True))
+        first_key = self.options.first_key(tiles.entry(Int32(0)))
+        self._refill(self.k, first_key, Boolean(True))
+        self._refill(self.v, first_key, Boolean(True))
         _wait_for_older_copy()
         queries = self._read_queries()
-        if self._needs_no_options():
-            self._without_options()._take_steps(tiles, queries)
-        else:
+        if ~self._needs_no_options():
             self._take_steps(tiles, queries)
+        elif self.args.mask.exists:
+            self._without_options(masked=True)._take_steps(tiles, queries)
+        else:
+            self._without_options()._take_steps(KeyTiles(tiles.first, tiles.count), queries)
         self._store()
 
     @cute.jit
     def run_together(self) -> None:
         if cutlass.const_expr(not self.config.general):
             self.run()
-        elif self._needs_no_options():
+        elif self._needs_no_options() & ~self.args.mask.exists:
             self._without_options().run()
         else:
             self.run()
@@ -106,20 +109,21 @@ class RaggedBlock(Block):
     def _needs_no_options(self) -> Boolean:
         return self.options.are_idle(self.row + (self.config.tile_rows - 1))
 
-    def _without_options(self) -> "RaggedBlock":
+    def _without_options(self, masked: bool = False) -> "RaggedBlock":
         """ptxas predicates their instructions, so that even idle options would take half of each step."""
-        return replace(self, options=replace(self.options, general=False))
+        return replace(self, options=replace(self.options, general=False, mask=self.options.mask if masked else None))
 
     @cute.jit
     def _take_steps(self, tiles: KeyTiles, queries: tuple[Operand, ...]) -> None:
         for step in cutlass.range(tiles.count, unroll=1):
-            following, more = tiles.number(step + 1) * self.config.tile_keys, step + 1 < tiles.count
+            entry, more = tiles.entry(step), step + 1 < tiles.count
+            following = tiles.number(step + 1) * self.config.tile_keys
             _wait_for_older_copy()
             self._gemm_qk(queries)
             self._refill(self.k, following, more)
-            self.options.apply(by_rows(self.bands[0].scores), tiles.entry(step))
+            self.options.apply(by_rows(self.bands[0].scores), entry)
             self._softmax_step(0, step)
-            self.options.drop(self.bands[0].weights, tiles.entry(step))
+            self.options.drop(self.bands[0].weights, entry)
             _wait_for_older_copy()
             self._gemm_pv()
             self._refill(self.v, following, more)

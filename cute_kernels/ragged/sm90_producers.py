@@ -11,6 +11,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Uint32
 from cutlass.experimental.cuda import TensorMap
 
+from ..common.access import View
 from ..common.divisor import divide
 from ..common.options import KeyTiles
 from ..common.tiles import Shared
@@ -21,7 +22,7 @@ from ..sm90.forward_memory import Layouts, Memory, RaggedWork
 from ..sm90.forward_producer import fill
 from ..sm90.pipeline import Pipeline
 from . import boxes
-from .arguments import Ragged, View
+from .arguments import Ragged
 from .tile_list import Tile
 
 # Tiles of K left to load when the next tile of rows is picked: late balances best, but finding it takes a while.

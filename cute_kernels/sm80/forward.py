@@ -22,12 +22,12 @@ from cutlass import Float32, Int32, Int64, Uint32
 from ..common.access import Rows, copy_async, wait_for_copies
 from ..common.arguments import Forward
 from ..common.fragments import ELEMENT_BYTES, WARP_ROWS, by_rows, element_type, make_accumulator, make_packed, select
-from ..common.mask import buffer_bytes
 from ..common.options import KeyTiles, Options, rescaled, sink_of
 from ..common.output import normalize
 from ..common.softmax import LOG2_E, Softmax
 from ..common.tiles import Operand, Shared, TileLayout, load_operand, shared_base, shared_total
 from ..instances import Sm80Forward
+from ..masks.staging import buffer_bytes
 from . import mma
 
 
@@ -41,7 +41,7 @@ def _layouts(config: Sm80Forward) -> list[TileLayout]:
 
 
 def shared_bytes(config: Sm80Forward) -> int:
-    masks = config.masked * config.warps * buffer_bytes(config.tile_keys)
+    masks = config.stages_mask * config.warps * buffer_bytes(config.tile_keys)
     return shared_total(config, [*(layout.bytes for layout in _layouts(config)), masks])
 
 
@@ -138,7 +138,7 @@ class Block:
     def run(self) -> None:
         config = self.config
         self.q.copy(self.row)
-        tiles = KeyTiles.of(config, self.args, self.sequence, self.head, self.row)
+        tiles = self._key_tiles()
         entry = tiles.entry(Int32(0))
         self.k.copy(self.options.first_key(entry))
         self.options.fetch(entry)
@@ -166,6 +166,10 @@ class Block:
             self._gemm_pv()
             entry = following
         self._store()
+
+    def _key_tiles(self) -> KeyTiles:
+        tiles = KeyTiles.of(self.config, self.args, self.sequence, self.head, self.row)
+        return tiles if self.options.mask else KeyTiles(tiles.first, tiles.count)
 
     def _read_queries(self) -> tuple[Operand, ...]:
         tiles = tuple(self.q.target.from_row(band.row - self.row) for band in self.bands)
@@ -210,7 +214,9 @@ class Block:
 
 @cute.kernel
 def attention_forward_mma(config: cutlass.Constexpr[Sm80Forward], args: Forward) -> None:
-    Block.locate(config, args).run()
+    block = Block.locate(config, args)
+    if cutlass.const_expr(not config.masked) or args.wants(block.sequence, block.head):
+        block.run()
 
 
 def launch_options(config: Sm80Forward, blocks: Int32) -> dict[str, object]:

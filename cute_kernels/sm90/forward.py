@@ -1,4 +1,4 @@
-"""Flash attention forward for Hopper, on a persistent grid of one block an SM.
+"""Flash attention forward for Hopper, on a persistent grid of one block an SM, or of two with one consumer each.
 
 Warps
     Warpgroup 0 gives up its registers, and one of its threads is the producer (`forward_producer`).
@@ -7,7 +7,8 @@ Warps
     one's softmax runs under the others' products.
 
 Shared memory (`forward_memory`)
-    Q for each consumer | K stages | V stages | each warp's output | its rows of the mask | work slots | barriers
+    Q for each consumer | K stages | V stages | each warp's output | its rows of the mask, or `Notes` |
+    work slots | barriers
 
 Barriers: a `Pipeline` of full and empty barriers for each of
     work   filled by the producer's store; released once read
@@ -21,6 +22,7 @@ import cutlass.cute as cute
 from cutlass import GridConstant, Int32
 from cutlass.experimental.cuda import TensorMap
 
+from ..common.access import follow_previous_kernel
 from ..common.arguments import Forward
 from ..instances import Sm90Forward
 from . import tma
@@ -29,7 +31,7 @@ from .forward_memory import WARPS_PER_GROUP, Layouts, Memory, shared_bytes
 from .forward_producer import Producer
 
 # Registers a thread for the producer and for a consumer, by the number of consumer warpgroups.
-REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
+REGISTERS = {1: (40, 216), 2: (24, 240), 3: (32, 160), 4: (32, 112)}
 GENERAL_REGISTERS = (40, 232)
 
 
@@ -58,7 +60,10 @@ def attention_forward(
     args: Forward,
 ) -> None:
     warp, memory = set_up(config, (q_map, k_map, v_map))
-    registers = GENERAL_REGISTERS if cutlass.const_expr(config.general) else REGISTERS[config.warpgroups]
+    roomy = config.masked and config.warpgroups == 2
+    registers = GENERAL_REGISTERS if cutlass.const_expr(roomy) else REGISTERS[config.warpgroups]
+    if cutlass.const_expr(config.masked):
+        follow_previous_kernel(config.arch)
     if warp < WARPS_PER_GROUP:
         cute.arch.setmaxregister_decrease(registers[0])
         if warp == 0:
@@ -71,7 +76,8 @@ def attention_forward(
 
 def launch_options(config: Sm90Forward, blocks: Int32) -> dict[str, object]:
     threads = (config.warpgroups + 1) * cute.arch.THREADS_PER_WARPGROUP
-    return {"grid": (blocks, 1, 1), "block": (threads, 1, 1), "smem": shared_bytes(config), "min_blocks_per_mp": 1}
+    sizes = {"grid": (blocks, 1, 1), "block": (threads, 1, 1), "smem": shared_bytes(config)}
+    return sizes | {"min_blocks_per_mp": config.blocks_per_sm, "preferred_smem_carveout": -1}
 
 
 def start(config: Sm90Forward, args: Forward, blocks: Int32, stream: cuda.CUstream) -> None:
@@ -84,4 +90,4 @@ def start(config: Sm90Forward, args: Forward, blocks: Int32, stream: cuda.CUstre
         tma.describe(args.v, sequences, keys, heads // args.group_size, layouts.v),
         tma.describe(args.results.out, sequences, queries, heads, layouts.out),
         args,
-    ).launch(**launch_options(config, blocks), stream=stream)
+    ).launch(**launch_options(config, blocks), stream=stream, use_pdl=config.masked)

@@ -10,15 +10,15 @@ from cutlass.experimental.cuda import TensorMap
 from ..common.access import wait_for_copies
 from ..common.arguments import Forward
 from ..common.fragments import WARP_ROWS, by_rows, element_type, make_accumulator, make_packed, select
-from ..common.mask import buffer_bytes
 from ..common.options import KeyTiles, Options, rescaled, sink_of
 from ..common.output import normalize
 from ..common.softmax import LOG2_E, Softmax
 from ..common.tiles import Shared, load_operand, store_operand
 from ..common.visibility import Visibility
-from ..instances import PLAIN, WARPGROUP_ROWS, WINDOWED, Sm90Forward
+from ..instances import PLAIN, SPARSE, WARPGROUP_ROWS, WINDOWED, Sm90Forward
+from ..masks.staging import buffer_bytes
 from . import tma, wgmma
-from .forward_memory import WARPS_PER_GROUP, AnyWork, Layouts, Memory
+from .forward_memory import WARPS_PER_GROUP, AnyWork, Layouts, Memory, notes_at
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Consumer:
         visibility = self._visibility(work)
         unmasked = visibility.tiles_unmasked(warp_row, config.tile_keys)
         options = self._options(work, warp_row)
-        key_tiles = KeyTiles.of(config, options.args, work.sequence, work.head, work.row)
+        key_tiles = self._key_tiles(work, options)
         entry, first_tile = key_tiles.entry(Int32(1)), self._own_range(work)[0]
 
         memory.k_pipeline.release(use)
@@ -129,6 +129,8 @@ class Consumer:
             self._apply(options, scores, first, entry)
         elif cutlass.const_expr(config.scope == WINDOWED):
             self._hide_edges(visibility, scores, warp_row, first_tile, softmax)
+        elif cutlass.const_expr(config.scope == SPARSE):
+            self._hide_noted(scores, warp_row, self._noted_entry(use), use, softmax)
         elif unmasked == 0:
             visibility.hide(by_rows(scores), warp_row, Int32(0), softmax.hidden_score())
         softmax.start(by_rows(scores), from_end=config.scope == WINDOWED)
@@ -142,6 +144,7 @@ class Consumer:
             self._gemm_qk(scores, q, done, current)
             memory.v_pipeline.wait_full(current - 1)
             self._gemm_pv(output, weights, current - 1, tile > 1)
+            noted = self._noted_entry(current)
             wgmma.wait_for_gemms(1)
             memory.k_pipeline.release(current)
             if cutlass.const_expr(not config.q_in_registers):
@@ -150,6 +153,8 @@ class Consumer:
                 self._apply(options, scores, entry, following)
             elif cutlass.const_expr(config.scope == WINDOWED):
                 self._hide_edges(visibility, scores, warp_row, first_tile + tile, softmax)
+            elif cutlass.const_expr(config.scope == SPARSE):
+                self._hide_noted(scores, warp_row, noted, current, softmax)
             elif tile >= unmasked:
                 visibility.hide(by_rows(scores), warp_row, tile * config.tile_keys, softmax.hidden_score())
             wgmma.wait_for_gemms()
@@ -167,8 +172,23 @@ class Consumer:
         args = self.args._replace(visibility=self._visibility(work))
         return Options.of(self.config, args, work.sequence, work.head, warp_row, buffer)
 
+    def _key_tiles(self, work: AnyWork, options: Options) -> KeyTiles:
+        """A sparse kernel's consumers read `Notes` instead."""
+        if self.config.scope == SPARSE:
+            return KeyTiles(Int32(0), work.key_tiles)
+        return KeyTiles.of(self.config, options.args, work.sequence, work.head, work.row)
+
+    def _noted_entry(self, use: Uint32) -> Int32:
+        return notes_at(self.config, self.memory.masks).read(use, 1)[0] if self.config.scope == SPARSE else Int32(0)
+
+    @cute.jit
+    def _hide_noted(self, scores: cute.Tensor, warp_row: Int32, entry: Int32, use: Uint32, softmax: Softmax) -> None:
+        if entry & 1 != 0:
+            notes_at(self.config, self.memory.masks).hide(use, self.warp, by_rows(scores), softmax.hidden_score())
+        self._hide_edges(self.args.visibility, scores, warp_row, entry >> 1, softmax)
+
     def _apply(self, options: Options, scores: cute.Tensor, entry: Int32, following: Int32) -> None:
-        if self.config.masked:
+        if self.config.stages_mask:
             wait_for_copies()
         options.apply(by_rows(scores), entry)
         options.fetch(following)
@@ -193,7 +213,7 @@ class Consumer:
 
     def _own_tiles(self, work: AnyWork) -> Int32:
         """Without a mask's list, a warpgroup stops at the last key tile that its own rows see."""
-        if self.config.general:
+        if self.config.scope >= SPARSE:
             return work.key_tiles
         first, end = self._own_range(work)
         return end if self.config.scope == PLAIN else end - first

@@ -9,9 +9,10 @@ from cutlass import Int32, Uint32
 
 from ..common.access import load_shared_vector, store
 from ..common.fragments import WARP_ROWS, element_type
-from ..common.mask import buffer_bytes
 from ..common.tiles import TileLayout, shared_base, shared_total
-from ..instances import WARPGROUP_ROWS, Sm90Forward
+from ..instances import SPARSE, WARPGROUP_ROWS, Sm90Forward
+from ..masks.notes import Notes
+from ..masks.staging import buffer_bytes
 from .pipeline import Pipeline
 
 WARPS_PER_GROUP = WARPGROUP_ROWS // WARP_ROWS
@@ -73,11 +74,17 @@ class Layouts(NamedTuple):
         )
 
 
+def notes_at(config: Sm90Forward, address: Int32) -> Notes:
+    """A note is read after its K is released, so there is one more than K has stages."""
+    return Notes(address, config.k_stages + 1, config.tile_rows, config.tile_keys, by_keys=False)
+
+
 def _region_sizes(config: Sm90Forward) -> list[int]:
     pipelines = [Pipeline.bytes(stages) for stages in (config.ragged, WORK_STAGES, config.k_stages, config.v_stages)]
     q, k, v, out = (layout.bytes for layout in Layouts.of(config))
     warps = config.warpgroups * WARPS_PER_GROUP
-    masks = config.masked * warps * buffer_bytes(config.tile_keys)
+    masks = config.stages_mask * warps * buffer_bytes(config.tile_keys)
+    masks += (config.scope == SPARSE) * notes_at(config, Int32(0)).bytes
     tiles = [config.warpgroups * q, k, v, config.staged_output * warps * out, masks]
     return [
         *tiles,

@@ -8,11 +8,12 @@ from cutlass import Int32, Uint32
 from cutlass.experimental.cuda import TensorMap
 
 from ..common.arguments import Forward
+from ..common.fragments import select
 from ..common.options import KeyTiles
 from ..common.tiles import TileLayout
-from ..instances import WARPGROUP_ROWS, Sm90Forward
+from ..instances import SPARSE, WARPGROUP_ROWS, Sm90Forward
 from . import tma
-from .forward_memory import Layouts, Memory, Work
+from .forward_memory import Layouts, Memory, Work, notes_at
 from .pipeline import Pipeline
 
 # Key tiles left when the next tile is picked: late balances best, but its Q needs time to reach L2.
@@ -39,12 +40,12 @@ class Producer:
             kv_head = Int32(Uint32(work.head) // Uint32(self.args.group_size))
             tiles = self._key_tiles(work)
             # Loads go out in the order in which the consumers free their buffers.
-            self._load_k(work, kv_head, tiles.number(Int32(0)), use)
+            self._load_k(work, kv_head, tiles.entry(Int32(0)), use)
             self._load_q(work, done)
             done += 1
             for tile in cutlass.range(work.key_tiles, unroll=1):
                 if tile < work.key_tiles - 1:
-                    self._load_k(work, kv_head, tiles.number(tile + 1), use + 1)
+                    self._load_k(work, kv_head, tiles.entry(tile + 1), use + 1)
                 self._load_v(work, kv_head, tiles.number(tile), use)
                 use += 1
                 if tile == cutlass.max(work.key_tiles - LOOKAHEAD, 0):
@@ -54,11 +55,25 @@ class Producer:
     def _announce(self, tile_index: Int32, done: Uint32) -> Work:
         """Tell the consumers their next tile, or that there is none."""
         work, idle = Work(Int32(0), Int32(0), Int32(0), Int32(0)), Int32(0)
+        if cutlass.const_expr(self.config.masked):
+            tile_index = self._first_wanted(tile_index)
         if tile_index < self._tile_count():
             work, idle = self._locate(tile_index)
             self._prefetch_q(work)
         self.memory.send(done, work._replace(row=work.row + idle))
         return work
+
+    @cute.jit
+    def _first_wanted(self, tile_index: Int32) -> Int32:
+        """With verdicts, tiles are drawn from a counter."""
+        args, order = self.args, self.args.order
+        if args.verdicts != 0:
+            tile_index = select(args.wants_any(), tile_index, order.tiles())
+            while (tile_index < order.tiles()) & ~args.wants(
+                *order.locate(cutlass.min(tile_index, order.tiles() - 1))[:2]
+            ):
+                tile_index = cute.arch.grid_dim()[0] + order.draw()
+        return tile_index
 
     def _tile_count(self) -> Int32:
         tiles = self.args.order.tiles()
@@ -88,9 +103,17 @@ class Producer:
             buffer = self.memory.q_buffer(layout, warpgroup)
             fill(self.q_map, layout, self._q_position(work, warpgroup), buffer, self.memory.q_pipeline(warpgroup), use)
 
-    def _load_k(self, work: Work, head: Int32, tile: Int32, use: Uint32) -> None:
-        at = tma.Position(tile * self.config.tile_keys, head, work.sequence)
-        fill(self.k_map, Layouts.of(self.config).k, at, self.memory.k, self.memory.k_pipeline, use)
+    def _load_k(self, work: Work, head: Int32, entry: Int32, use: Uint32) -> None:
+        layout, pipeline = Layouts.of(self.config).k, self.memory.k_pipeline
+        at = tma.Position((entry >> 1) * self.config.tile_keys, head, work.sequence)
+        if self.config.scope != SPARSE:
+            fill(self.k_map, layout, at, self.memory.k, pipeline, use)
+            return
+        notes = notes_at(self.config, self.memory.masks)
+        pipeline.wait_empty(use)
+        pipeline.expect(use, layout.stage_bytes + notes.post(use, entry))
+        tma.load(self.k_map, layout, at, self.memory.k + pipeline.stage(use) * layout.stage_bytes, pipeline.full(use))
+        notes.send_bits(use, entry, self.args.mask, (work.sequence, work.head, work.row, at.row), pipeline.full(use))
 
     def _load_v(self, work: Work, head: Int32, tile: Int32, use: Uint32) -> None:
         at = tma.Position(tile * self.config.tile_keys, head, work.sequence)

@@ -42,10 +42,10 @@ class Pipeline:
         # A new barrier counts as having passed a phase of parity 1, so the first round does not wait.
         _wait(self._empty(use), self._parity(use) ^ 1)
 
-    def expect(self, use: Uint32, size: int) -> None:
+    def expect(self, use: Uint32, size: Int32 | int) -> None:
         """The stage counts as full once TMA has brought `size` bytes."""
         cute.arch.inline_ptx(
-            f"mbarrier.arrive.expect_tx.shared.b64 _, [{{$r0}}], {size};", read_only_args=[self.full(use)]
+            "mbarrier.arrive.expect_tx.shared.b64 _, [{$r0}], {$r1};", read_only_args=[self.full(use), Int32(size)]
         )
 
     def publish(self, use: Uint32, when: Boolean | None = None) -> None:

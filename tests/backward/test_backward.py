@@ -6,8 +6,9 @@ from functools import partial
 
 import pytest
 import torch
-from conftest import KERNELS, make_flash
+from conftest import make_flash
 from gradient_oracle import assert_gradients, gradients
+from gradient_oracle import check_gradients as check
 from oracle import in_random_layout, make_qkv, plain_attention, randn, relative_l2
 from ragged_oracle import Flash, expected, random_options
 
@@ -17,40 +18,8 @@ PLACES = ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture
-def force(patch_plans):
-    """Fixes the result of one of the plan's functions."""
-    return lambda name, result: patch_plans("exact.backward.choice", name, lambda *arguments: result)
-
-
-@pytest.fixture
-def always_fused(force):
-    force("gains_by_fusing", True)
-
-
-@pytest.fixture
-def little_room(always_fused, force):
-    """So that small calls too must reuse the room for Q's sums."""
-    force("choose_l2_group", 1)
-    force("held_batch_heads", 1)
-
-
-@pytest.fixture(params=["cpu", *KERNELS, "emulated-fused", pytest.param("cuda-fused", marks=pytest.mark.gpu)])
-def flash(request):
-    """Also with the fused kernel at sizes that are too small to get it."""
-    if "fused" in request.param:
-        request.getfixturevalue("little_room")
-    return make_flash(request, request.param.replace("fused", "sm90"))
-
-
-def check(flash, q, k, v, learnt=(), through_lse=True, **options):
-    """`learnt` names the options that get a gradient."""
-
-    def run(function, q, k, v, *others):
-        return function(q, k, v, **options | dict(zip(learnt, others)))
-
-    ours = partial(flash.lib.attention, return_lse=True, strategy=flash.strategy)
-    inputs = [q, k, v, *(options[name] for name in learnt)]
-    return assert_gradients(partial(run, ours), partial(run, plain_attention), inputs, through_lse)
+def flash(trainer):
+    return trainer
 
 
 @pytest.mark.edge
@@ -72,6 +41,7 @@ def test_instance(request, lib, place, instance):
 def test_fused_instance(request, lib, place, instance, options):
     launched = request.getfixturevalue("emulated") if place == "emulated" else [instance.name]
     flash, dim = Flash(lib, place, "sm90"), instance.head_dim
+    options = options | {"mask": randn(flash.device, 2, 4, 200, 290) > 0} if instance.masked else options
     inputs = make_qkv(flash.device, 2, 200, 290, 4, 2, dim - 8 * bool(options), dim, getattr(torch, instance.dtype))
     check(flash, *inputs, **options)
     assert instance.name in launched

@@ -79,6 +79,17 @@ def test_options(lib, inputs):
 
 @pytest.mark.edge
 @pytest.mark.usefixtures("gpu_size")
+@each([instance for instance in INSTANCES if instance.masked and not instance.general])
+def test_bits(lib, inputs):
+    q, k, v = inputs(2, 300, 777, 4, 2)
+    mask = patchy_bias(q.dtype) >= 0
+    for scale in (None, -0.2, 0.0):
+        check(lib, q, k, v, mask=mask, scale=scale)
+    check(lib, q, k, v, causal=True, mask=mask[0, 0], window=(500, -1), sinks=randn("cuda", 4))
+
+
+@pytest.mark.edge
+@pytest.mark.usefixtures("gpu_size")
 @each([instance for instance in INSTANCES if instance.scope != PLAIN])
 def test_windows_and_sinks(lib, inputs):
     for queries, keys in [(1, 900), (700, 700), (900, 300), (300, 1100)]:
@@ -93,7 +104,7 @@ def test_windows_and_sinks(lib, inputs):
 @each(INSTANCES)
 def test_repeats_bit_for_bit_on_a_full_gpu(lib, instance, inputs, causal):
     q, k, v = inputs(3, 1100, 1300, 24, 8)
-    options = {"causal": causal, "mask": randn("cuda", 1100, 1300) > 0 if instance.general else None}
+    options = {"causal": causal, "mask": randn("cuda", 1100, 1300) > 0 if instance.masked else None}
     options["window"] = (700, -1) if instance.scope != PLAIN else None
     out, lse = check(lib, q, k, v, **options)
     for _ in range(10):
@@ -106,7 +117,8 @@ def test_repeats_bit_for_bit_on_a_full_gpu(lib, instance, inputs, causal):
 def test_repeats_bit_for_bit_from_a_cold_cache(lib, instance, inputs):
     """Cache misses drive a block's warpgroups apart, which shows a buffer that is freed too soon."""
     q, k, v = inputs(2, 300, 777, 4, 2)
-    mask = patchy_bias(torch.float32)[:, :1] if instance.general else None
+    bias = patchy_bias(torch.float32)[:, :1]
+    mask = bias if instance.general else bias >= 0 if instance.masked else None
     out, _ = check(lib, q, k, v, mask=mask)
     flush, differing = torch.empty(2**26, dtype=torch.uint8, device="cuda"), 0
     for _ in range(300):

@@ -101,8 +101,10 @@ def test_few_queries_pack_their_heads_and_split_their_keys(lib):
     assert "the queries of 4 heads together" in plan["tiles"]
     assert 3 * 132 < int(plan["grid"].split()[0]) == 8 * int(plan["splits"].partition(",")[0]) <= 4 * 132
     assert "splits   1\n" in str(lib.explain(*make_qkv("meta", 512, 1, 4096, 32, 8, 128)))
-    for options in ({"strategy": "sm90"}, {"mask": randn("meta", 32768)}):
-        assert "kernel   sm90" in str(lib.explain(*inputs, **options))
+    assert "kernel   sm90" in str(lib.explain(*inputs, strategy="sm90"))
+    for mask in (randn("meta", 32768), randn("meta", 32, 1, 32768) > 0):
+        masked = dict(line.split(maxsplit=1) for line in str(lib.explain(*inputs, mask=mask)).splitlines())
+        assert (masked["tiles"], masked["splits"]) == (plan["tiles"], plan["splits"])
 
 
 def test_few_float32_queries_split_their_keys(lib):
@@ -110,15 +112,13 @@ def test_few_float32_queries_split_their_keys(lib):
     assert (few.plan.splits >= 64, many.plan.splits) == (True, 1)
 
 
-@pytest.mark.parametrize(
-    ("shape", "causal", "lists"),
-    [((1024,), False, 1), ((2, 1, 1, 1024), False, 2), ((2, 1, 1, 1024), True, 16), ((4, 1024, 1024), False, 32)],
-)
-def test_a_mask_s_lists_are_broadcast_like_it(lib, shape, causal, lists):
-    mask = torch.empty(shape, dtype=torch.bool, device="meta")
-    for given in (mask, mask.expand(2, 4, 1024, 1024)):
-        text = str(lib.explain(*make_qkv("meta", 2, 1024, 1024), mask=given, causal=causal))
-        assert f"read in place; a first launch lists the key tiles that it leaves, in {lists * 9 * 4} bytes" in text
+@pytest.mark.parametrize("shape", [(4096,), (2, 1, 1, 4096), (4, 4096, 4096)])
+def test_a_mask_s_scratch_memory_is_broadcast_like_it(internal, dry_run, make_gpu, shape):
+    mask, exact = torch.empty(shape, dtype=torch.bool, device="meta"), internal("exact.plan")
+    for given in (mask, mask.expand(2, 4, 4096, 4096)):
+        program = dry_run(exact.plan_attention, exact.Call(*make_qkv("meta", 2, 4096, 4096), given), make_gpu())
+        cells = mask.numel() // 64 // (64 if len(shape) == 3 else 1)
+        assert 512 * cells < program.scratch_bytes < 520 * cells + 4096
 
 
 @pytest.mark.parametrize(("heads", "causal", "cut"), [(34, False, 4), (34, True, 0), (33, False, 0), (60, False, 0)])

@@ -1,10 +1,11 @@
 """Gradients beside those of plain attention."""
 
 import math
+from functools import partial
 from unittest import mock
 
 import torch
-from oracle import poisoned_memory
+from oracle import plain_attention, poisoned_memory
 
 # Of the largest gradient of V: what float32 sums leave of a gradient that is exactly 0.
 CANCELLED = 1e-5
@@ -35,6 +36,17 @@ def assert_gradients(ours, plain, inputs, through_lse=True):
         floor = max(torch.finfo(inputs[0].dtype).eps / 2 * size, CANCELLED * largest(exact[2]) * (size < CANCELLED))
         assert error <= 2 * max(usual_error, floor), f"input {index}"
     return found
+
+
+def check_gradients(flash, q, k, v, learnt=(), through_lse=True, **options):
+    """`learnt` names the options that get a gradient."""
+
+    def run(function, q, k, v, *others):
+        return function(q, k, v, **options | dict(zip(learnt, others)))
+
+    ours = partial(flash.lib.attention, return_lse=True, strategy=flash.strategy)
+    inputs = [q, k, v, *(options[name] for name in learnt)]
+    return assert_gradients(partial(run, ours), partial(run, plain_attention), inputs, through_lse)
 
 
 def largest(values):

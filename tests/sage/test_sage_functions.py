@@ -130,7 +130,7 @@ def test_sageattn_is_exact_on_short_sequences_and_quantizes_long_ones(lib):
 
 @pytest.mark.parametrize("layout", ["HND", "NHD"])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_sageattn_hands_a_mask_to_the_exact_kernel(lib, device, layout, compiled):
+def test_sageattn_hands_a_bias_or_a_full_mask_to_the_exact_kernel(lib, device, layout, compiled):
     q, k, v = make_hnd(device, 2, 130, 300)
     function = (
         torch.compile(lib.sageattn, fullgraph=True, dynamic=True, backend="aot_eager") if compiled else lib.sageattn

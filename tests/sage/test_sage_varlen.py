@@ -186,7 +186,7 @@ def test_opcheck_compile_and_gradients(lib, device):
     for offsets in ([0, 30, 130], [0, 7, 100, 333]):
         q, *others = packed(device, offsets, offsets)
         options = ("sageattn_varlen", False, True, None, True, False, True, "per_thread", "", False, *others[4:])
-        torch.library.opcheck(lib.ops.sageattn, (q, *others[:2], None, *others[2:4], *options))
+        torch.library.opcheck(lib.ops.sageattn, (q, *others[:2], None, *others[2:4], None, None, *options, None))
         out = compiled(q.requires_grad_(), *others)
         assert torch.equal(out, lib.sageattn_varlen(q, *others))
         with pytest.raises(NotImplementedError, match="sageattn has no backward"):

@@ -50,6 +50,14 @@ def test_float32_is_compared_with_the_faster_route():
     assert re.findall(r"(\d+)% \|", report.tables(H100 | {"options": results}))[:4] == ["40", "70", "30", "2"]
 
 
+def test_a_row_of_blocks_without_its_peer_stays_out_of_the_mean():
+    speeds = [{"ours": 600, "sageattn": 900, "flex": 300}, {"ours": 600, "flex": 400}, {"ours": 1}]
+    blocks = [{"name": "B", "training": index > 0, "tflops": x} for index, x in enumerate(speeds)]
+    everyday = [{"name": "E", "training": True, "us": {"ours": 10, "sdpa": 25}}]
+    text = report.tables(MACHINE | {"masks": {"everyday": everyday, "blocks": blocks}})
+    assert all(part in text for part in ("| E | training | 10 | 25 | 2.50 |", "forward: 2.00,", "training: 1.50,"))
+
+
 def test_masks_and_windows_count_only_the_visible_pairs():
     mask = torch.arange(8) < 2
     assert options.masked_operations(mask) * 4 == options.masked_operations(mask.float()) == options.MASKED.operations

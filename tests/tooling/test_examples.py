@@ -21,6 +21,11 @@ def test_the_demo_runs(run_python):
     assert {"kernel", "time"} <= report.keys()
 
 
+def test_the_block_sparse_example_errs_more_with_fewer_blocks(run_python):
+    errors = [float(x) for x in re.findall(r"error (\S+),", run_python("examples/block_sparse.py", "--patches", "32"))]
+    assert 0 < errors[0] <= errors[1] < errors[2] <= errors[3] < 1
+
+
 @pytest.mark.parametrize("page", ["README.md", "CARD.md"])
 def test_the_first_example_runs(lib, run_python, page):
     """Loading `lib` has set LOCAL_KERNELS."""

@@ -87,9 +87,10 @@ def test_uses_mma_sync_and_asynchronous_copies(instance):
 
 
 @each([x for x in SM80_RAGGED if x.general])
-def test_a_general_ragged_kernel_has_a_second_loop_for_calls_without_options(instance):
+def test_a_general_ragged_kernel_has_its_own_loop_for_calls_without_options(instance):
     code, each_loop = disassemble(cubin_of(instance)), 2 * instance.head_dim * instance.tile_keys // (16 * 8)
-    assert code.count("HMMA") == 2 * each_loop
+    # A decode has one more, for a mask alone.
+    assert code.count("HMMA") == (3 if instance.warps == 1 else 2) * each_loop
     # Some versions of ptxas give a copy with a cache policy an odd descriptor, which is an illegal instruction.
     assert not re.search(r"desc\[UR(\d*[13579]|Z)\]", code)
 
@@ -134,7 +135,9 @@ def test_the_fused_backward_kernel_overlaps_its_products_without_spills(instance
     code = disassemble(cubin_of(instance))
     assert all(instruction in code for instruction in ("HGMMA", "UTMALDG", "F32x4"))
     assert code.count("WARPGROUP.DEPBAR") == (10 if instance.wide else 8)
-    assert spilled_bytes(instance) == 0
+    assert not re.search(r"\b(STL|LDL)\b", between_products(code, "GMMA")), "registers spill"
+    # The producer has 24 registers, and with a mask it keeps a few addresses on the stack.
+    assert spilled_bytes(instance) <= (FEW_SPILLS if instance.masked else 0)
 
 
 @each([x for x in INSTANCES if x.module.startswith("ragged") and x.arch != "8.0"])
@@ -146,10 +149,10 @@ def test_ragged_kernels_wait_for_the_one_before_they_touch_memory(instance):
     assert code.index("ACQBULK") < re.search(access, code).start()
 
 
-@each([x for x in INSTANCES if x.module in ("backward.fused", "backward.sm80") and x.arch != "8.0"])
-def test_backward_kernels_wait_for_the_one_before_they_touch_memory(instance):
+@each([x for x in INSTANCES if x.module.startswith(("backward", "masks")) and x.arch != "8.0"])
+def test_backward_and_mask_kernels_wait_for_the_one_before_they_touch_memory(instance):
     kernels = disassemble(cubin_of(instance)).split("\n.text.")[1:]
-    assert len(kernels) >= 2
+    assert len(kernels) >= (2 if hasattr(instance, "kernels") else 1)
     for code in kernels:
         assert code.index("ACQBULK") < re.search(r"\b(LDG|STG|ATOMG|UTMALDG)", code).start()
 
@@ -161,7 +164,9 @@ def test_quantized_wgmma_kernels(internal, tmp_path):
         assert internal("runtime.device").find_kernel(tiling.name, internal("runtime.device").HOPPER) >= 0
         fp8 = tiling.values == "fp8"
         (code,) = (
-            code for name, code in kernels.items() if f"Li{tiling.head_dim}ELb{fp8:d}ELi{tiling.rows // 64}E" in name
+            code
+            for name, code in kernels.items()
+            if f"Li{tiling.head_dim}ELb{fp8:d}ELi{tiling.rows // 64}ELb{tiling.masked:d}E" in name
         )
         values = f"QGMMA.64x{tiling.head_dim}x32.F32.E4M3.E4M3" if fp8 else f"HGMMA.64x{tiling.head_dim}x16.F32"
         assert all(instruction in code for instruction in ("IGMMA.64x128x32.S8.S8", values, "UTMALDG", "USETMAXREG"))
@@ -176,8 +181,8 @@ def test_quantized_wgmma_kernels(internal, tmp_path):
 @pytest.mark.parametrize(
     ("values", "arch", "products"),
     [
-        *(("fp16", arch, {"HMMA.16816.F32": 2, "HMMA.16816.F16": 4}) for arch in ("80", "89", "90a", "100", "120")),
-        *(("fp8", arch, {"QMMA.16832.F32.E4M3.E4M3": 4, "QMMA.16832.F16.E4M3.E4M3": 2}) for arch in ("89", "120")),
+        *(("fp16", arch, {"HMMA.16816.F32": 4, "HMMA.16816.F16": 4}) for arch in ("80", "89", "90a", "100", "120")),
+        *(("fp8", arch, {"QMMA.16832.F32.E4M3.E4M3": 4, "QMMA.16832.F16.E4M3.E4M3": 4}) for arch in ("89", "120")),
     ],
 )
 def test_quantized_mma_kernels_sum_in_the_types_that_they_name(tmp_path, values, arch, products):

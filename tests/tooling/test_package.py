@@ -23,6 +23,7 @@ def test_public_names(lib):
         f"flash_attn_{varlen}{packed}func" for varlen in ("", "varlen_") for packed in ("", "qkvpacked_", "kvpacked_")
     ]
     exact += [*flash, "flash_attn_with_kvcache", "ring_attention"]
+    exact += ["Mask", "prepare_mask", "select_blocks", "flex_attention"]
     assert set(lib.__all__) == {
         *exact,
         "ops",

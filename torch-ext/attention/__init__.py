@@ -14,6 +14,8 @@ from .api.flash_packed import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from .api.flex import flex_attention
+from .api.masks import prepare_mask, select_blocks
 from .api.merge import merge_attention_states
 from .api.mla import mla_paged_decode, mla_paged_prefill
 from .api.sage import (
@@ -26,6 +28,7 @@ from .api.sage import (
 from .api.sage_helpers import per_block_int8, per_channel_fp8, per_thread_int8, per_warp_int8, sub_mean
 from .api.sdpa import scaled_dot_product_attention
 from .dispatch import batching, flops, sage_attention_ops  # noqa: F401
+from .exact.masks.prepared import Mask
 from .integrations.models import restore_attention, use_attention, use_sageattn
 from .integrations.ring import ring_attention
 from .integrations.transformers import registry as _registry
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
     from .api.flash import flash_attn_varlen_func
 
 __all__ = [
+    "Mask",
     "attention",
     "explain",
     "flash_attn_func",
@@ -43,6 +47,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "forward_ops",
     "layers",
     "merge_attention_states",
@@ -53,6 +58,7 @@ __all__ = [
     "per_channel_fp8",
     "per_thread_int8",
     "per_warp_int8",
+    "prepare_mask",
     "restore_attention",
     "ring_attention",
     "sageattn",
@@ -61,6 +67,7 @@ __all__ = [
     "sageattn_qk_int8_pv_fp16_cuda",
     "sageattn_varlen",
     "scaled_dot_product_attention",
+    "select_blocks",
     "softmax_attention",
     "sub_mean",
     "use_attention",

@@ -1,7 +1,8 @@
 """The backward pass in five products and not seven: a block that owns keys also adds its share to Q's gradient.
 
 Its weights are exp2 of one multiply-add, with no correction, which is right only while the lse is small. If one is
-not, the kernel before it sets `large_lse`. It then does nothing, and `sm80.py`'s do the work.
+not, the kernel before it sets `large_lse`. So does a mask that needs its values. It then does nothing, and the
+deterministic kernels do the work.
 """
 
 from .kernel import launch

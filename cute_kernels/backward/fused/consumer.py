@@ -26,7 +26,8 @@ from ...common.softmax import LOG2_E
 from ...common.tiles import Shared, store_operand
 from ...sm90 import wgmma
 from ..arguments import Backward
-from ..block import Band, Step, as_factor
+from ..band import Band, as_factor
+from ..block import Step
 from .memory import Memory, Work, panel_of
 from .scratch import EVICT_FIRST, FLOAT_BYTES, PIECE_COLUMNS, WARPGROUPS, Scratch, piece_of
 
@@ -52,24 +53,29 @@ class Consumer:
         memory, batch_heads = self.memory, self.scratch.batch_heads
         block = work.block(self.memory.config, self.args)
         steps = block.steps()
-        band, step = Band.open(block, block.row + self.warp * WARP_ROWS), steps.first
+        band, step = Band.open(block, block.row + self.warp * WARP_ROWS), steps.first()
         self._take_step(band, step, None, use)
-        for _ in cutlass.range(steps.count - 1, unroll=1):
+        for taken in cutlass.range(steps.count - 1, unroll=1):
             last_slot = batch_heads.slot(memory.config, work.origin, step)
-            step = steps.after(step, block.step_rows)
+            step = steps.after(step, taken)
             use += 1
             self._take_step(band, step, last_slot, use)
+        self._end_tile(band, work, step, tiles, use)
+        return use + 1
+
+    def _end_tile(self, band: Band, work: Work, step: Step, tiles: Uint32, use: Uint32) -> None:
+        """`step` was the last."""
+        memory = self.memory
         memory.grads_pipeline.wait_empty(use + 1)
         piece = self._start_piece(use)
         # No registers were left to keep its place.
         band = replace(band, block=memory.receive(tiles).block(memory.config, self.args))
         wgmma.wait_for_gemms()
         memory.owned_pipeline.release(tiles)
-        self._add_to_sums(piece, batch_heads.slot(memory.config, work.origin, step))
+        self._add_to_sums(piece, self.scratch.batch_heads.slot(memory.config, work.origin, step))
         cute.arch.sync_warp()
         memory.added_pipeline.release(tiles)
         band.store(EVICT_FIRST)
-        return use + 1
 
     def _start_gemm(self, result: cute.Tensor, index: int, use: Uint32, accumulate: bool = False) -> None:
         """Start the GEMM for Sᵀ if `index` is 0, and for dPᵀ if it is 1."""
@@ -83,7 +89,8 @@ class Consumer:
 
     def _take_step(self, band: Band, step: Step, last_slot: Int32 | None, use: Uint32) -> None:
         memory, (grad_k, grad_v) = self.memory, band.sums
-        memory.pipeline.wait_full(use)
+        if not memory.config.masked:
+            memory.pipeline.wait_full(use)
         weights, rounded = self._differentiate(band, step, use, last_slot is None)
         memory.grads_pipeline.wait_empty(use)
         own = self._grads(use, self.warp >> 2)
@@ -114,7 +121,7 @@ class Consumer:
         shifts = self._terms(use, 0) if early else []
         wgmma.wait_for_gemms(1)
         self._recompute_softmax(by_rows(scores), shifts or self._terms(use, 0))
-        self._hide(band, step, by_rows(scores))
+        self._hide(band, step, by_rows(scores), use)
         wgmma.wait_for_gemms()
         if not early:
             self._subtract_deltas(by_rows(grads), use)
@@ -141,14 +148,17 @@ class Consumer:
                 scores[row, column] = cute.math.exp2(scores[row, column] * scale + shift, fastmath=True)
 
     @cute.jit
-    def _hide(self, band: Band, step: Step, weights: cute.Tensor) -> None:
+    def _hide(self, band: Band, step: Step, weights: cute.Tensor, use: Uint32) -> None:
         visibility, zero = band.block.visibility, Float32(0.0)
         starts_early = step.row < visibility.first_key(band.row + (WARP_ROWS - 1))
         ends_late = step.row + band.block.step_rows > visibility.key_count(band.row)
         # A key past the end scores 0, which may be far above the lse.
         lacks_keys = band.row + WARP_ROWS > visibility.queries
         # Most steps then take one branch, and not three.
-        if starts_early | ends_late | lacks_keys:
+        if starts_early | ends_late | lacks_keys | (step.mixed != 0):
+            if cutlass.const_expr(self.memory.config.masked):
+                if step.mixed != 0:
+                    self.memory.notes.hide(use, self.warp, weights, zero)
             if starts_early:
                 visibility.hide_before_window(weights, band.row, step.row, zero)
             if ends_late:

@@ -8,7 +8,7 @@ Warps
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import GridConstant, Int32
+from cutlass import GridConstant, Int32, Int64
 from cutlass.experimental.cuda import TensorMap
 
 from ...common.access import follow_previous_kernel
@@ -23,6 +23,7 @@ from .passes import attention_backward_clear, attention_backward_finish, attenti
 from .producer import Grid, Producer
 from .recycler import Recycler, report_tiles
 from .scratch import WARPGROUPS, WARPS, Scratch
+from .sparse_consumer import SparseConsumer
 from .wide_consumer import KeyConsumer, ValueConsumer
 
 
@@ -57,7 +58,9 @@ def attention_backward_fused(
     else:
         cute.arch.setmaxregister_increase(REGISTERS[WARPGROUPS][1])
         if wanted:
-            if cutlass.const_expr(not config.wide):
+            if cutlass.const_expr(config.masked):
+                SparseConsumer(memory, scratch, args, warp - WARPS_PER_GROUP).run()
+            elif cutlass.const_expr(not config.wide):
                 Consumer(memory, scratch, args, warp - WARPS_PER_GROUP).run()
             elif warp < 2 * WARPS_PER_GROUP:
                 ValueConsumer(memory, scratch, args, warp - WARPS_PER_GROUP).run()
@@ -67,11 +70,18 @@ def attention_backward_fused(
 
 @cute.jit
 def launch(
-    config: cutlass.Constexpr[FusedBackward], grid: Grid, scratch: Scratch, args: Backward, stream: cuda.CUstream
+    config: cutlass.Constexpr[FusedBackward],
+    grid: Grid,
+    scratch: Scratch,
+    needs_values: Int64,
+    args: Backward,
+    stream: cuda.CUstream,
 ) -> None:
     slots, threads = (Int32(args.queries.slots * args.heads), 1, 1), (32 * WARPS, 1, 1)
     early = {"stream": stream, "use_pdl": True}
-    attention_backward_clear(config, args.large_lse, scratch).launch(grid=(1, 1, 1), block=(32, 1, 1), **early)
+    attention_backward_clear(config, args.large_lse, needs_values, scratch).launch(
+        grid=(1, 1, 1), block=(32, 1, 1), **early
+    )
     attention_backward_prepare(config, scratch, args).launch(grid=slots, block=threads, **early)
     attention_backward_fused(config, *describe_all(args, "kv", Memory.layouts(config)), grid, scratch, args).launch(
         grid=(Int32(grid.workers), 1, 1),

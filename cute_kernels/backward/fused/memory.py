@@ -1,7 +1,7 @@
 """The fused kernel's shared memory.
 
 K | V | stages of Q | stages of grad_out | dS | P | P in float32 | the recyclers' pieces | stages of the terms |
-the `Work` that K and V belong to | a `Pipeline` of barriers for each of `Memory`'s
+stages of a mask's `Notes` | the `Work` that K and V belong to | a `Pipeline` for each of `Memory`'s
 
 Only a wide kernel keeps P here. The others have two buffers of dSᵀ, and one pipeline for both Q and grad_out.
 """
@@ -17,6 +17,7 @@ from ...common.access import load_shared_vector
 from ...common.fragments import element_type
 from ...common.tiles import Shared, TileLayout, shared_base, shared_total
 from ...instances import WARPGROUP_ROWS, FusedBackward
+from ...masks.notes import Notes
 from ...sm90.pipeline import Pipeline
 from ..arguments import Backward
 from ..block import Block
@@ -65,9 +66,16 @@ def _pipeline_stages(config: FusedBackward) -> tuple[int, ...]:
     return 1, 1, ADDED_STAGES, q.stages, grad_out.stages * config.wide, weights.stages
 
 
+def _notes(config: FusedBackward, address: Int32) -> Notes:
+    return Notes(
+        address, _layouts(config)[2].stages * config.masked, config.tile_rows, config.step_queries, by_keys=True
+    )
+
+
 def _regions(config: FusedBackward) -> list[int]:
     layouts = _layouts(config)
-    others = (RECYCLERS * staged_pieces(config) * PIECE_BYTES, layouts[2].stages * terms_bytes(config), VECTOR_BYTES)
+    pieces, terms = RECYCLERS * staged_pieces(config) * PIECE_BYTES, layouts[2].stages * terms_bytes(config)
+    others = (pieces, terms, _notes(config, Int32(0)).bytes, VECTOR_BYTES * (1 + config.masked))
     return [*(x.bytes for x in layouts), 2 * layouts[-1].bytes, *others, *map(Pipeline.bytes, _pipeline_stages(config))]
 
 
@@ -81,7 +89,8 @@ class Memory:
     passed: Int32  # P in float32
     pieces: Int32
     all_terms: Int32
-    work: Int32
+    notes: Notes
+    work: Int32  # with a mask, the number of its steps follows
     owned_pipeline: Pipeline  # K, V and their work
     grads_pipeline: Pipeline  # unless wide, only its `empty` barrier, at which the consumers meet
     added_pipeline: Pipeline  # only its `empty` barrier; the consumers arrive once a tile's sums are added
@@ -102,9 +111,10 @@ class Memory:
     def of(config: FusedBackward) -> "Memory":
         starts = accumulate(_regions(config)[:-1], initial=shared_base())
         k, v, q, grad_out, grads, weights = (Shared(layout, next(starts)) for layout in _layouts(config))
-        passed, pieces, terms, work = (next(starts) for _ in range(4))
+        passed, pieces, terms, notes, work = (next(starts) for _ in range(5))
         pipelines = (Pipeline(*pair) for pair in zip(starts, _pipeline_stages(config), strict=True))
-        return Memory(config, (k, v), (q, grad_out), grads, weights, passed, pieces, terms, work, *pipelines)
+        others = (passed, pieces, terms, _notes(config, notes), work)
+        return Memory(config, (k, v), (q, grad_out), grads, weights, *others, *pipelines)
 
     def initialize(self) -> None:
         self.owned_pipeline.initialize(WARPS + 1)

@@ -87,9 +87,11 @@ def _finish(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
 
 
 @cute.kernel
-def attention_backward_clear(config: cutlass.Constexpr[FusedBackward], large_lse: Int64, scratch: Scratch) -> None:
+def attention_backward_clear(
+    config: cutlass.Constexpr[FusedBackward], large_lse: Int64, needs_values: Int64, scratch: Scratch
+) -> None:
     follow_previous_kernel(config.arch)
-    store("global", large_lse, [Int32(0)])
+    store("global", large_lse, load_if(needs_values != 0, needs_values, Int32(0), reading=Reading.FRESH))
     store("global", scratch.tile_counter, [Int32(0)])
     store("global", scratch.slot_counter, [Int32(0)])
 

@@ -13,10 +13,10 @@ from ...common.tile_order import TileOrder
 from ...sm90 import tma
 from ...sm90.forward_producer import fill
 from ..arguments import Backward
-from ..block import Block, Step
+from ..block import Block, Place, Step
 from ..copies import Maps, box_of, load_tiles
 from .memory import Memory
-from .scratch import EVICT_FIRST, Scratch, terms_bytes
+from .scratch import EVICT_FIRST, VECTOR_BYTES, Scratch, terms_bytes
 
 
 class Grid(NamedTuple):
@@ -55,16 +55,17 @@ class Producer:
     def _load_tile(self, block: Block, tiles: Uint32, use: Uint32) -> Uint32:
         origin = self.scratch.batch_heads.origin(self.memory.config, self.args, block.sequence, block.queries)
         steps = block.steps()
-        step = steps.first
+        step = steps.first()
         self._prefetch_owned(block)
         # A stage is free earlier than K and V are.
-        self._load_step(block, origin, step, use)
-        self._load_owned(block, origin, tiles)
-        for _ in cutlass.range(steps.count - 1, unroll=1):
-            step = steps.after(step, block.step_rows)
+        if cutlass.const_expr(not self.memory.config.masked) or steps.count > 0:
+            self._load_step(block, origin, step, use)
+        self._load_owned(block, origin, steps.count, tiles)
+        for taken in cutlass.range(steps.count - 1, unroll=1):
+            step = steps.after(step, taken)
             use += 1
             self._load_step(block, origin, step, use)
-        return use + 1
+        return use + (Uint32(steps.count > 0) if cutlass.const_expr(self.memory.config.masked) else 1)
 
     def _order(self) -> TileOrder:
         """With offsets, all slots count as one sequence's."""
@@ -80,9 +81,9 @@ class Producer:
         sequence, head, tile = order.locate(tile_index)
         return Block.in_slot(self.memory.config, self.args, "kv", head, (sequence + 1) * order.row_tiles - 1 - tile)
 
-    def _owned_places(self, block: Block) -> list[Step]:
+    def _owned_places(self, block: Block) -> list[Place]:
         head, layout = block.owned_head, self.memory.owned[0].layout
-        return [Step(head, block.row + index * layout.rows) for index in range(layout.stages)]
+        return [Place(head, block.row + index * layout.rows) for index in range(layout.stages)]
 
     def _prefetch_owned(self, block: Block) -> None:
         for place in self._owned_places(block):
@@ -90,11 +91,13 @@ class Producer:
                 box = box_of(block, block.owned, index, place, tile)
                 tma.prefetch(self.maps[index], tile.layout, box, EVICT_FIRST)
 
-    def _load_owned(self, block: Block, origin: Int32, use: Uint32) -> None:
+    def _load_owned(self, block: Block, origin: Int32, steps: Int32, use: Uint32) -> None:
         tiles, pipeline, batch_heads = self.memory.owned, self.memory.owned_pipeline, self.scratch.batch_heads
         pipeline.wait_empty(use)
         origin -= batch_heads.displaced(batch_heads.index_of(self.args, block.sequence, block.head))
         store("shared", self.memory.work, [block.sequence, block.head, block.row, origin])
+        if self.memory.config.masked:
+            store("shared", self.memory.work + VECTOR_BYTES, [steps])
         pipeline.expect(use, 2 * tiles[0].layout.bytes)
         for index, place in enumerate(self._owned_places(block)):
             load_tiles(block, self.maps[:2], tiles, block.owned, place, index, pipeline.full(use), EVICT_FIRST)
@@ -103,12 +106,16 @@ class Producer:
         memory, pipeline, size = self.memory, self.memory.pipeline, terms_bytes(self.memory.config)
         pipeline.wait_empty(use)
         tiles = memory.streamed[:1] if memory.config.wide else memory.streamed
-        pipeline.expect(use, sum(tile.layout.stage_bytes for tile in tiles) + size)
+        noted = memory.notes.post(use, step.mixed, step.head, step.row) if memory.config.masked else 0
+        pipeline.expect(use, sum(tile.layout.stage_bytes for tile in tiles) + size + noted)
         load_tiles(
             block, self.maps[2 : 2 + len(tiles)], tiles, block.streamed, step, pipeline.stage(use), pipeline.full(use)
         )
         terms = self.scratch.terms_of(memory.config, self.scratch.batch_heads.slot(memory.config, origin, step))
         copy_bulk(memory.terms(use), terms, size, pipeline.full(use))
+        if memory.config.masked:
+            place = (block.sequence, step.head, block.row, step.row)
+            memory.notes.send_bits(use, step.mixed, self.args.mask, place, pipeline.full(use))
         if memory.config.wide:
             self._load_grad_out(block, step, use)
 

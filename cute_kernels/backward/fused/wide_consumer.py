@@ -32,7 +32,8 @@ from ...common.tiles import Shared, load_operand, store_operand
 from ...sm90 import wgmma
 from ...sm90.pipeline import Pipeline
 from ..arguments import Backward
-from ..block import Block, Step, as_factor
+from ..band import as_factor
+from ..block import Block, Step
 from .memory import Memory, Work, panel_of
 from .scratch import EVICT_FIRST, FLOAT_BYTES, PIECE_COLUMNS, VECTOR_BYTES, Scratch, term_place, vector_offset
 
@@ -148,11 +149,11 @@ class ValueConsumer(_Consumer):
     def _sum_tile(self, work: Work, sums: list[cute.Tensor], use: Uint32) -> Uint32:
         block = work.block(self.memory.config, self.args)
         steps = block.steps()
-        step = steps.first
+        step = steps.first()
         self._take_step(block, sums, step, None, use)
-        for _ in cutlass.range(steps.count - 1, unroll=1):
+        for taken in cutlass.range(steps.count - 1, unroll=1):
             last_slot = self._slot(work, step)
-            step = steps.after(step, block.step_rows)
+            step = steps.after(step, taken)
             use += 1
             self._take_step(block, sums, step, last_slot, use)
         self._multiply(self._take_grads(use), self._slot(work, step), [], use)
@@ -215,10 +216,10 @@ class KeyConsumer(_Consumer):
     def _sum_tile(self, work: Work, sums: list[cute.Tensor], use: Uint32) -> Uint32:
         block = work.block(self.memory.config, self.args)
         steps = block.steps()
-        step = steps.first
-        for _ in cutlass.range(steps.count, unroll=1):
+        step = steps.first()
+        for taken in cutlass.range(steps.count, unroll=1):
             self._take_step(sums, self._slot(work, step), use)
-            step = steps.after(step, block.step_rows)
+            step = steps.after(step, taken)
             use += 1
         return use
 

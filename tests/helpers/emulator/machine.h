@@ -22,8 +22,9 @@ inline void require(bool condition, const char* fault) {
 struct Copy {
   uint8_t* target;
   const uint8_t* source;
-  size_t size;  // the rest of the 16 bytes become zeros
+  size_t size;  // the rest of the width becomes zeros
   int group;
+  size_t width;
 };
 
 struct Barrier {

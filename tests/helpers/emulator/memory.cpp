@@ -13,7 +13,7 @@ uint8_t* find(Thread& t, bool shared, Word address, size_t size) {
 void end_copies(Thread& t, int before_group) {
   std::erase_if(t.copies, [&](const Copy& copy) {
     if (copy.group >= before_group) return false;
-    std::memset(copy.target, 0, 16);
+    std::memset(copy.target, 0, copy.width);
     std::copy_n(copy.source, copy.size, copy.target);
     return true;
   });
@@ -85,12 +85,13 @@ void store_bytes(Thread& t, const Operands& x) {
 }
 
 Action copy(const Opcode& op) {
-  if (op.is("cp.async.cg")) {
+  if (op.is("cp.async.cg") || op.is("cp.async.ca")) {
     return [](Thread& t, const Operands& x) {
-      const size_t size = t.get<uint32_t>(x[5]);
-      uint8_t* target = t.block->shared(t.address(x, 0), 16, 16);
-      t.copies.push_back({target, size ? t.block->global(t.address(x, 2), size, 16) : target, size, t.groups});
-      std::memset(target, kNan, 16);
+      const size_t width = t.get<uint32_t>(x[4]), size = t.get<uint32_t>(x[5]);
+      uint8_t* target = t.block->shared(t.address(x, 0), width, width);
+      t.copies.push_back(
+          {target, size ? t.block->global(t.address(x, 2), size, width) : target, size, t.groups, width});
+      std::memset(target, kNan, width);
     };
   }
   if (op.is("cp.async.commit_group")) return [](Thread& t, const Operands&) { ++t.groups; };
@@ -161,6 +162,12 @@ Action memory_access(const Opcode& op) {
     return [](Thread& t, const Operands& x) {
       *reinterpret_cast<uint32_t*>(find(t, false, t.address(x, 0), 4)) += t.get<uint32_t>(x[2]);
       ++t.block->counts;
+    };
+  }
+  if (op.is("red") && op.has("max") && op.has("u32")) {
+    return [](Thread& t, const Operands& x) {
+      uint32_t& word = *reinterpret_cast<uint32_t*>(find(t, false, t.address(x, 0), 4));
+      word = std::max(word, t.get<uint32_t>(x[2]));
     };
   }
   if (op.is("atom") && op.has("add") && op.type()[0] == 'u') {

@@ -16,9 +16,11 @@ from ..dispatch.subclasses import is_causal_bias, plain_mask
 from ..exact.call import UNBOUNDED, Call
 from ..exact.checks import DTYPES
 from ..exact.explanation import Explanation, explain_call
+from ..exact.masks.prepared import Mask
 from ..runtime.device import HOPPER, Capability, Gpu, gpu_of
 from ..runtime.operand import dtype_name
 from .arguments import fx_node, integer_pair, optional_number, require_flag, require_string, require_tensor
+from .masks import is_prepared, mask_fields
 
 
 def attention(
@@ -28,7 +30,7 @@ def attention(
     scale: float | None = None,
     *,
     causal: bool = False,
-    mask: Tensor | None = None,
+    mask: Tensor | Mask | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -44,8 +46,8 @@ def attention(
         V: (B, Sk, Hkv, Dv). D and Dv are each 1 to 256.
         scale: any finite number; 1/sqrt(D) by default.
         causal: query i sees keys up to i + Sk - Sq.
-        mask: broadcasts to (B, Hq, Sq, Sk); bool (True attends), or floating and added to the scores; or torch's
-            `CausalBias`.
+        mask: broadcasts to (B, Hq, Sq, Sk); bool (True attends), or floating and added to the scores; or a prepared
+            `Mask`; or torch's `BlockMask` or `CausalBias`.
         window: (left, right) keys around i + Sk - Sq, inclusive; -1 for no bound.
         softcap: c turns a score into c*tanh(score/c), before masking.
         sinks: (Hq,); one more logit for each head, in the denominator only.
@@ -88,7 +90,7 @@ def explain(
     scale: float | None = None,
     *,
     causal: bool = False,
-    mask: Tensor | None = None,
+    mask: Tensor | Mask | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -121,7 +123,10 @@ def forward_ops() -> list[Any]:
 def _call(q: Any, k: Any, v: Any, *options: Any) -> Call:
     scale, causal, mask, window, softcap, sinks, return_lse, out, strategy = options
     q, k, v = autocast_inputs(require_tensor("Q", q), require_tensor("K", k), require_tensor("V", v))
-    if mask is not None and not is_causal_bias(mask):
+    prepared: dict[str, Any] = {}
+    if mask is not None and is_prepared(mask):
+        mask, prepared = mask_fields("mask", mask, *((q.shape[0], q.shape[2]) if q.dim() == 4 else (1, 1)))
+    elif mask is not None and not is_causal_bias(mask):
         require_tensor("mask", mask)
     if sinks is not None:
         require_tensor("sinks", sinks)
@@ -153,6 +158,7 @@ def _call(q: Any, k: Any, v: Any, *options: Any) -> Call:
         dropout_p=0.0,
         return_lse=require_flag("return_lse", return_lse),
         strategy=require_string("strategy", strategy),
+        **prepared,
     )
 
 

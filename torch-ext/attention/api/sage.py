@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Union
+from typing import Any, Union, cast
 
 from torch import Tensor
 from torch.fx import Proxy
@@ -12,10 +12,12 @@ from ..dispatch.autocast import autocast_inputs
 from ..dispatch.route import repeat
 from ..dispatch.sage import attend
 from ..dispatch.subclasses import plain_mask
+from ..exact.masks.prepared import Mask
 from ..runtime.checks import require_choice
 from ..sage.call import FP8_FUNCTION, FP16_FUNCTION, SM90_FUNCTION, VARLEN_FUNCTION, Call
 from ..sage.tensors import rows_of
 from .arguments import fx_node, length_hint, optional_number, require_flag, require_string, require_tensor
+from .masks import is_prepared, mask_fields
 
 Result = Union[Tensor, tuple[Tensor, ...]]
 
@@ -29,7 +31,7 @@ def sageattn(
     sm_scale: float | None = None,
     return_lse: bool = False,
     *,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | Mask | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     enable_gqa: bool = True,
@@ -46,7 +48,8 @@ def sageattn(
         is_causal: query i sees keys up to i.
         sm_scale: any finite number; 1/sqrt(D) by default.
         return_lse: also return the natural log of each row's denominator, (B, Hq, Sq) in float32.
-        attn_mask: broadcasts to (B, Hq, Sq, Sk); bool (True attends), or added to the scores. It makes the call exact.
+        attn_mask: broadcasts to (B, Hq, Sq, Sk); bool (True attends), or added to the scores; or a prepared `Mask`
+            or torch's `BlockMask`. Those two and padding, (B, Hq, 1, Sk), can be quantized; other masks are exact.
         scale: another name for `sm_scale`.
         dropout_p: must be 0.
         enable_gqa: if False, Hkv must be Hq.
@@ -69,7 +72,10 @@ def sageattn(
             raise ValueError("scale and sm_scale are both set; they mean the same, so pass one")
         sm_scale = optional_number("scale", scale)
     (q, k, v), layout = _inputs(q, k, v), is_heads_first(tensor_layout)
-    causal, mask = require_flag("is_causal", is_causal), attn_mask
+    causal, mask = require_flag("is_causal", is_causal), cast(Any, attn_mask)
+    prepared: dict[str, Any] = {}
+    if mask is not None and is_prepared(mask):
+        mask, prepared = mask_fields("attn_mask", mask, *rows_of("q", q, layout).shape[:3:2])
     if mask is not None:
         lengths = rows_of("q", q, layout).shape[1], rows_of("k", k, layout).shape[1]
         mask, causal = plain_mask("attn_mask", mask, causal, True, lengths, q.device)
@@ -88,6 +94,7 @@ def sageattn(
         smooth_k=require_flag("smooth_k", smooth_k),
         return_lse=require_flag("return_lse", return_lse),
         return_quantized=require_flag("return_quantized", return_quantized),
+        **prepared,
     )
     return _asked(attend(call, origin), call.return_lse, call.return_quantized)
 

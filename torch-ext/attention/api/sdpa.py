@@ -14,15 +14,17 @@ from ..dispatch.exact import attend
 from ..dispatch.route import Origin, repeat
 from ..dispatch.subclasses import call_as_torch_s_sdpa, is_causal_bias, is_lower_right, overrides_functions, plain_mask
 from ..exact.call import NAMES, Call
+from ..exact.masks.prepared import Mask
 from ..runtime.checks import check_mask
 from .arguments import fx_node, optional_number, require_flag, require_tensor
+from .masks import is_prepared, mask_fields
 
 
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | Mask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -35,7 +37,7 @@ def scaled_dot_product_attention(
         key: (..., H, S, E).
         value: (..., H, S, Ev). E and Ev are each 1 to 256.
         attn_mask: broadcasts to (..., Hq, L, S); bool (True attends), or floating and added to the scores; or torch's
-            `CausalBias`.
+            `CausalBias`. With at most four dimensions, it may be a prepared `Mask` or torch's `BlockMask`.
         dropout_p: the share of the weights that is set to 0, by torch's generator.
         is_causal: query i sees keys up to i. It combines with a mask.
         scale: any finite number; 1/sqrt(E) by default.
@@ -66,17 +68,23 @@ def scaled_dot_product_attention(
     if not as_given:
         dims = max(q.dim(), k.dim(), v.dim())
         q, k, v = _broadcast(*_with_like_dims(q, k, v, max(dims, 4)), grouped)
-    mask, top_left = attn_mask, True
+    mask: Any = attn_mask
+    prepared: dict[str, Any] = {}
+    top_left = True
+    if mask is not None and is_prepared(mask):
+        if dims > 4:
+            raise ValueError(f"query has {dims} dimensions; with a {type(mask).__name__} it must have at most 4")
+        mask, prepared = mask_fields("attn_mask", mask, q.shape[0], q.shape[1])
     if mask is not None:
         top_left = causal or not is_lower_right(mask)
         mask, causal = plain_mask("attn_mask", mask, causal, top_left, (q.shape[-2], k.shape[-2]), q.device)
     if mask is not None:
         require_tensor("attn_mask", mask)
-    options = {"scale": scale, "causal": causal, "top_left": top_left, "dropout_p": share}
+    options = {"scale": scale, "causal": causal, "top_left": top_left, "dropout_p": share, **prepared}
     if as_given:
         return _attend(q, k, v, mask, options, origin)
 
-    if mask is not None:
+    if mask is not None and not prepared:
         check_mask("attn_mask", mask, q, (*q.shape[:-1], k.shape[-2])[-dims:])
         mask = _with_dims(mask, q.dim())
     out = _attend(q, k, v, mask, options)[(0,) * (4 - dims)]

@@ -33,7 +33,8 @@ class Recording(NamedTuple):
 
 def recording_of(formula: Formula, arguments: Sequence[Any]) -> tuple[Recording, list[Tensor]]:
     places = tuple(index for index, x in enumerate(arguments) if isinstance(x, Tensor))
-    others = tuple(None if index in places else x for index, x in enumerate(arguments))
+    # A list could not be part of a program's key.
+    others = tuple(None if isinstance(x, Tensor) else tuple(x) if isinstance(x, list) else x for x in arguments)
     return Recording(formula, others, places), [arguments[place] for place in places]
 
 

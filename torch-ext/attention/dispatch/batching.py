@@ -30,9 +30,9 @@ def _rule(
 ) -> tuple[tuple[Tensor, ...], int]:
     """`results` names the tensor that each result is laid out like."""
     count, given = info.batch_size, dict(zip(fields, arguments))
-    batched = {name: given[name].movedim(dim, 0) for name, dim in zip(fields, in_dims) if dim is not None}
-    # Dropout depends on a weight's sequence and head, and one call has only one set of indices.
-    if given.get("seed") is not None or not batched.keys() <= DIMS.keys():
+    batched = {name: given[name].movedim(dim, 0) for name, dim in zip(fields, in_dims) if isinstance(dim, int)}
+    # Dropout depends on a weight's sequence and head, and one call has only one set of indices or bits.
+    if given.get("seed") is not None or given.get("mask_table") is not None or not batched.keys() <= DIMS.keys():
         samples = (op(*(given | {name: x[index] for name, x in batched.items()}).values()) for index in range(count))
         return tuple(map(torch.stack, zip(*samples))), 0
 

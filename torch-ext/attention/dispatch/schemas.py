@@ -7,12 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from ..exact.call import Call
+from ..exact.masks.prepared import Facts
 from .subclasses import refuse_causal_bias
 
 DENSE_OPTIONS = (
     "float? scale=None, bool causal=False, Tensor? mask=None, SymInt window_left=-1, SymInt window_right=-1, "
     "float? softcap=None, Tensor? sinks=None, bool return_lse=False, str strategy='auto', bool top_left=False, "
-    "float dropout_p=0.0, Tensor? seed=None, bool heads_first=False"
+    "float dropout_p=0.0, Tensor? seed=None, bool heads_first=False, "
+    "Tensor? mask_table=None, Tensor? mask_bits=None, SymInt[]? mask_facts=None"
 )
 RAGGED_OPTIONS = (
     "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? cache_seqlens, Tensor? cache_leftpad, "
@@ -43,6 +45,8 @@ def is_dense(call: Call) -> bool:
 def op_arguments(call: Call, fields: tuple[str, ...], return_lse: bool) -> list[Any]:
     arguments = [getattr(call, name) for name in fields]
     arguments[fields.index("return_lse")] = return_lse
+    if call.mask_facts is not None:
+        arguments[fields.index("mask_facts")] = list(call.mask_facts)
     if "cached" in fields and call.softcap is None:
         arguments[fields.index("softcap")] = 0.0
     return arguments
@@ -52,7 +56,7 @@ def dense_call(*arguments: Any, out: Tensor | None = None) -> Call:
     call = Call(**dict(zip(DENSE_FIELDS, arguments)), out=out)
     # Whoever calls an op directly has been through none of the functions' checks.
     refuse_causal_bias("mask", call.mask)
-    return call
+    return call if call.mask_facts is None else call._replace(mask_facts=Facts(*call.mask_facts))
 
 
 def ragged_call(*arguments: Any, **others: Any) -> Call:

@@ -14,7 +14,7 @@ BATCH, HEADS = range(2)
 _ROWS, _SCORES, _LSE, _BY_HEAD = (-4, -2), (-4, -3), (-3, -2), (-2, -1)
 DIMS = {
     **dict.fromkeys(("q", "k", "v", "out", "grad_out"), _ROWS),
-    **dict.fromkeys(("mask", "attn_mask"), _SCORES),
+    **dict.fromkeys(("mask", "attn_mask", "mask_table"), _SCORES),
     **dict.fromkeys(("lse", "grad_lse"), _LSE),
     **dict.fromkeys(("alibi_slopes", "sinks"), _BY_HEAD),
 }

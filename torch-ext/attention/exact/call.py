@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..runtime.checks import resolve_scale
 from ..runtime.operand import Array
@@ -26,6 +26,7 @@ class Names(NamedTuple):
 NAMES = {
     "attention": Names("Q", "K", "V", "scale", "mask", "sinks", "window"),
     "sdpa": Names("query", "key", "value", "scale"),
+    "flex": Names("query", "key", "value", "scale", "block_mask"),
     "flash": Names("q", "k", "v", "softmax_scale"),
     "kvcache": Names("q", "k_cache", "v_cache", "softmax_scale"),
 }
@@ -55,6 +56,8 @@ class Call(NamedTuple):
     new_v: Array = None
     rotary_cos: Array = None
     rotary_sin: Array = None
+    mask_table: Array = None  # both are a prepared mask's, and then `mask` is its values or None
+    mask_bits: Array = None
 
     scale: float | None = None
     causal: bool = False
@@ -74,6 +77,7 @@ class Call(NamedTuple):
     rotary_interleaved: bool = True
     num_splits: int = 0
     deterministic: bool = False  # of the gradients
+    mask_facts: Any = None  # a prepared mask's `Facts`
 
     def with_inputs(self, q: Array, k: Array, v: Array) -> Call:
         return Call(q, k, v, *self[3:])
@@ -100,6 +104,18 @@ class Call(NamedTuple):
     def is_indexed(self) -> bool:
         without_offsets = self.cu_seqlens_q is self.cu_seqlens_k is self.block_table is None
         return not (without_offsets and self.cache_seqlens is self.cache_leftpad is self.cache_batch_idx is None)
+
+    @property
+    def has_mask(self) -> bool:
+        return self.mask is not None or self.mask_table is not None
+
+    @property
+    def has_mask_values(self) -> bool:
+        return self.mask is not None and self.mask.dtype.is_floating_point
+
+    def visited_share(self, tile_rows: int) -> float:
+        """Estimate the share of such tiles that the mask leaves. Only a prepared one says."""
+        return 1.0 if self.mask_facts is None else self.mask_facts.share(tile_rows)
 
     @property
     def varlen(self) -> bool:

@@ -7,6 +7,7 @@ import torch
 from ..runtime.checks import FLOAT32, STRATEGIES, check_mask, check_shapes, check_tensor, require_choice
 from ..runtime.operand import Array, dtype_name
 from .call import UNBOUNDED, Call
+from .masks.prepared import check_prepared
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_DIM = 256
@@ -98,6 +99,9 @@ def _check_optional_tensors(call: Call) -> None:
     q = call.q
     if call.seed is not None:
         check_tensor("seed", call.seed, (torch.int64,), q, (1,))
+    if not call.mask_table is call.mask_bits is call.mask_facts is None:
+        scores = (*call.lse_shape, call.k.shape[1])
+        check_prepared(call.names.mask, call.mask_table, call.mask_bits, call.mask_facts, q, scores)
     if call.mask is not None:
         check_mask(call.names.mask, call.mask, q, (*call.lse_shape, call.k.shape[1]))
     if call.sinks is not None:

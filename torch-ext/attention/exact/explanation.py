@@ -28,7 +28,7 @@ def explain_call(given: Call, gpu: Gpu | None, note: str = "") -> Explanation:
     if call.out is not None and out is not call.out:
         note = "out overlaps an input, so the result is copied into it"
 
-    used = {"causal": call.causal, "mask": call.mask, "window": call.windowed, "softcap": call.softcap}
+    used = {"causal": call.causal, "mask": call.has_mask, "window": call.windowed, "softcap": call.softcap}
     options = [name for name, value in (used | {"sinks": call.sinks}).items() if value]
     lines = {
         "problem": ", ".join([f"Q {call.q}", f"K {call.k}", f"V {call.v}", *options]),

@@ -115,7 +115,9 @@ def choose_plan(call: Call, gpu: Gpu | None) -> Plan:
     if (length := max(q.shape[1], k.shape[1])) > MAX_COUNT:
         name = call.names.q if length == q.shape[1] else call.names.k
         raise ValueError(f"{name} has length {length}; the kernel takes at most {MAX_COUNT}")
-    only_dense_takes = call.mask is not None or (call.top_left and (call.causal or call.windowed))
+    only_dense_takes = (call.has_mask and q.dtype == torch.float32) or (
+        call.top_left and (call.causal or call.windowed)
+    )
     if not only_dense_takes and (call.strategy != "sm90" or call.cached):
         ragged = choose_ragged(shape_of(call), family, gpu)
         if beats_dense(ragged.shape, ragged.division):

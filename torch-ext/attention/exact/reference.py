@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .call import Call
 from .dropout import keep_scale, kept
+from .masks.reference import key_runs, read_part
 
 BLOCK_QUERIES = 256
 BLOCK_KEYS = 512
@@ -52,7 +53,11 @@ class RowBlock:
         scale = call.resolved_scale()
         # A power of two goes into Q, where it rounds nothing and keeps the product of a finite score from overflowing.
         before = min(math.ldexp(0.5, math.frexp(scale)[1]), 1.0)
-        self.q, self.remaining_scale = heads_first(call.q, rows) * before, scale / before
+        self.q, self.remaining_scale = self.heads_first(call.q, rows) * before, scale / before
+
+    def heads_first(self, tensor: Tensor, rows: slice) -> Tensor:
+        """The result is contiguous, so that the products round alike whatever the input's strides."""
+        return tensor[:, rows].transpose(1, 2).contiguous().to(working_dtype(self.call))
 
     def grouped(self, tensor: Tensor) -> Tensor:
         """A group's query heads become more rows of their key head, so K and V are never repeated."""
@@ -73,7 +78,7 @@ class RowBlock:
             weights = scores.sub_(origin[..., None]).exp_()
             decay = (previous - origin).exp()
             row_sum = row_sum * decay + weights.sum(-1)
-            out = out * decay[..., None] + self.times(weights.mul_(self.dropout(keys)), heads_first(call.v, keys))
+            out = out * decay[..., None] + self.times(weights.mul_(self.dropout(keys)), self.heads_first(call.v, keys))
         return (out / row_sum[..., None]).masked_fill_((row_sum == 0)[..., None], 0), row_max, row_sum
 
     def scores(self) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
@@ -82,16 +87,16 @@ class RowBlock:
         # Query i sees keys i + lowest to i + highest.
         highest, lowest = call.bounds()
         end = min(stop + highest, call.k.shape[1])
-        for first in range(max(start + lowest, 0), end, BLOCK_KEYS):
-            keys, bent = slice(first, min(first + BLOCK_KEYS, end)), None
-            scores = self.times(self.q, heads_first(call.k, keys).mT)
+        for keys in key_runs(call, self.rows, max(start + lowest, 0), end, BLOCK_KEYS):
+            first, bent = keys.start, None
+            scores = self.times(self.q, self.heads_first(call.k, keys).mT)
             if self.remaining_scale != 1.0:
                 scores *= self.remaining_scale
             if call.softcap is not None:
                 bent = scores.div_(call.softcap).tanh_()
                 scores = bent * call.softcap
-            if call.mask is not None:
-                mask = self.part_of(call.mask, keys)
+            if call.has_mask:
+                mask = read_part(call, self.rows, keys)
                 scores.masked_fill_(~mask, -math.inf) if mask.dtype == torch.bool else scores.add_(mask.to(scores))
             at_edge = first < stop - 1 + lowest or keys.stop - 1 > start + highest
             if at_edge or self.slopes is not None:
@@ -114,20 +119,11 @@ class RowBlock:
         places = (range(self.rows.start, self.rows.stop), range(keys.start - middle, keys.stop - middle))
         return kept(call.dropout_p, call.seed, sequences, heads, *places).to(self.q.dtype) * keep_scale(call.dropout_p)
 
-    def part_of(self, mask: Tensor, keys: slice) -> Tensor:
-        """Return a 4-D view of the mask for these rows and keys."""
-        mask = mask[(None,) * (4 - mask.dim())]
-        return mask[:, :, self.rows if mask.shape[2] != 1 else slice(None), keys if mask.shape[3] != 1 else slice(None)]
 
-
-def heads_first(tensor: Tensor, rows: slice) -> Tensor:
-    """The result is contiguous, so that the products round alike whatever the input's strides."""
-    return tensor[:, rows].transpose(1, 2).contiguous().to(working_dtype(tensor))
-
-
-def working_dtype(tensor: Tensor) -> torch.dtype:
-    """It is wider than the input, so that neither the order of a sum nor torch's TF32 setting shows."""
-    return torch.float64 if tensor.dtype == torch.float32 and (tensor.is_cpu or tensor.is_cuda) else torch.float32
+def working_dtype(call: Call) -> torch.dtype:
+    """It is wider than the input, so that neither the order of a sum, torch's TF32 setting nor a mask's level shows."""
+    is_wide = call.q.dtype == torch.float32 or call.has_mask_values
+    return torch.float64 if is_wide and (call.q.is_cpu or call.q.is_cuda) else torch.float32
 
 
 def finite(row_max: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from .operand import ALIGNMENT, Operand, contiguous_strides
 
 SCRATCH_ALIGNMENT = 256
 
-# A kernel's arguments by name. A value is a number, an Operand for its address, None for 0, or a struct's own dict.
+# A kernel's arguments by name. A value is a number, an Operand for its address, a struct's own dict, or None for zeros.
 Arguments = dict[str, Any]
 Launch = tuple[str, Arguments]
 Step = Callable[[list[Any]], object]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import _C, Tensor
+from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
@@ -48,6 +51,17 @@ def constant_when_compiled(function: Function) -> Function:
     """Do as `torch.compiler.assume_constant_result` does, which would import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def outside_compiler(function: Function) -> Function:
+    """Do as `torch.compiler.disable` does, but import the compiler only if it is in use."""
+    disabled = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
+
+    return call  # type: ignore[return-value]
 
 
 @constant_when_compiled

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..exact.call import UNKNOWN
+from ..exact.call import Call as ExactCall
 from ..exact.checks import MAX_HEAD_DIM
+from ..exact.masks.prepared import check_prepared
 from ..runtime.checks import check_mask, check_shapes, check_tensor, require_choice
 from ..runtime.operand import Array
 from .formats import HALVES, HEAD_DIMS
@@ -38,6 +40,8 @@ class Call(NamedTuple):
     attn_mask: Array = None
     cu_seqlens_q: Array = None
     cu_seqlens_k: Array = None
+    mask_table: Array = None  # these two and `mask_facts` are those of exact attention's Call
+    mask_bits: Array = None
     function: str = AUTOMATIC
     heads_first: bool = False
     is_causal: bool = False
@@ -50,11 +54,31 @@ class Call(NamedTuple):
     smooth_v: bool = False
     max_seqlen_q: int = UNKNOWN  # both only guide the plan
     max_seqlen_k: int = UNKNOWN
+    mask_facts: Any = None
 
     @property
     def sequences(self) -> int:
         count: int = self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
         return count
+
+    @property
+    def has_mask(self) -> bool:
+        return self.attn_mask is not None or self.mask_table is not None
+
+    def as_exact(self, **fields: Any) -> ExactCall:
+        """The call is viewed `by_rows`."""
+        mask = {"mask_table": self.mask_table, "mask_bits": self.mask_bits, "mask_facts": self.mask_facts}
+        return ExactCall(
+            self.q,
+            self.k,
+            self.v,
+            self.attn_mask,
+            causal=self.is_causal,
+            caller="flash",
+            top_left=True,
+            **mask,
+            **fields,
+        )
 
     def by_rows(self) -> Call:
         """Raise on bad input, and view Q, K and V as (B, S, H, D). With offsets, B is 1. Sizes may be symbolic."""
@@ -64,9 +88,13 @@ class Call(NamedTuple):
             check_tensor(name, x, HALVES if x is q else (q.dtype,), q, like="q" * (x is not q))
         check_shapes(q.shape, k.shape, v.shape, MAX_HEAD_DIM if self.function in GUARDED else HEAD_DIMS[-1], "qkv")
         require_choice("qk_quant_gran", self.qk_quant_gran, ("per_thread", "per_warp"))
-        if self.attn_mask is not None:
+        scores = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+        if self.has_mask:
             require_choice("function", self.function, (AUTOMATIC,))
-            check_mask("attn_mask", self.attn_mask, q, (q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
+        if not self.mask_table is self.mask_bits is self.mask_facts is None:
+            check_prepared("attn_mask", self.mask_table, self.mask_bits, self.mask_facts, q, scores)
+        if self.attn_mask is not None:
+            check_mask("attn_mask", self.attn_mask, q, scores)
         if self.function in SUMS:
             require_choice("pv_accum_dtype", self.pv_accum_dtype, tuple(SUMS[self.function]))
         return Call(q, k, v, *self[3:])

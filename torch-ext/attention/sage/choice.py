@@ -8,6 +8,7 @@ from ..runtime.device import HOPPER, OLDEST, Capability, Gpu
 from .call import FP8_FUNCTION, FP16_FUNCTION, GUARDED, SM90_FUNCTION, SUMS, Call
 from .costs import Packed, quantizing_pays
 from .formats import HEAD_DIMS, Arithmetic
+from .masks import may_quantize
 from .pipeline import Recipe
 
 _CAPABILITIES = {FP8_FUNCTION: Capability(8, 9), SM90_FUNCTION: HOPPER}
@@ -26,7 +27,7 @@ def choose_recipe(call: Call, gpu: Gpu | None) -> Recipe | None:
     function, capability = call.function, gpu.capability if gpu else HOPPER
     check_device(function, call.q.device, gpu, _CAPABILITIES.get(function, OLDEST))
     widest = max(call.q.shape[3], call.v.shape[3])
-    if widest > HEAD_DIMS[-1] or call.attn_mask is not None:
+    if widest > HEAD_DIMS[-1] or not may_quantize(call.as_exact()):
         return None
     head_dim = min(size for size in HEAD_DIMS if size >= widest)
 
@@ -34,8 +35,7 @@ def choose_recipe(call: Call, gpu: Gpu | None) -> Recipe | None:
     if function in GUARDED:
         arithmetic = _fastest_arithmetic(capability)
         packed = None if call.cu_seqlens_q is None else Packed(call.sequences, call.max_seqlen_q, call.max_seqlen_k)
-        sizes = (call.q, call.v, call.is_causal, packed)
-        if gpu is not None and not quantizing_pays(*sizes, gpu, head_dim, arithmetic):
+        if gpu is not None and not quantizing_pays(call.as_exact(), packed, gpu, head_dim, arithmetic):
             return None
         exact_family = kernel_family("auto", call.q.device, gpu) or "sm90"
     else:

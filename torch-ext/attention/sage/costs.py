@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..exact.dense.choice import relative_time
+from ..exact.call import Call
+from ..exact.dense.choice import relative_time, thinned
 from ..runtime.device import HOPPER, Gpu
-from ..runtime.instances import PLAIN, SM90_FORWARD
-from ..runtime.operand import Operand
+from ..runtime.instances import PLAIN, SM90_FORWARD, SPARSE
 from ..runtime.tiling import Workload, ceil_div
 from .formats import QUANTIZED_ROWS, Arithmetic
+from .masks import MASKED_ROWS, visited_share
 from .tilings import OVERHEAD_KEYS, choose_tiling
 
 # An H100's speeds.
 EXACT_SCORES_PER_US = {64: 15000.0, 96: 11900.0, 128: 11100.0}  # of one SM, with a tiling of speed 1
 BYTES_PER_US = 2.7e6
 QUANTIZING_US = 24.0  # whatever the size, the guard's launches included
+LISTING_US = 6.0  # a mask's tiles are listed a second time, for the guard's exact kernel
 # The same for one SM of any other GPU. These are estimates from data sheets: 8-bit products run twice as fast.
 MMA_OPERATIONS_PER_US, MMA_BYTES_PER_US = 1.5e6, 1.0e4
 MMA_GAINS = {"fp16": 1.2, "fp8": 1.8}
@@ -34,9 +36,8 @@ class Packed(NamedTuple):
         return ceil_div(longest**2 + (total - longest) ** 2 // max(self.sequences - 1, 1), total)
 
 
-def quantizing_pays(
-    q: Operand, v: Operand, causal: bool, packed: Packed | None, gpu: Gpu, head_dim: int, arithmetic: Arithmetic
-) -> bool:
+def quantizing_pays(call: Call, packed: Packed | None, gpu: Gpu, head_dim: int, arithmetic: Arithmetic) -> bool:
+    q, v, causal, masked = call.q, call.v, call.causal, call.has_mask
     if 0 in (*q.shape, *v.shape) or (packed is not None and packed.sequences == 0):
         return False
     sequences, queries, heads, q_columns = q.shape
@@ -47,16 +48,21 @@ def quantizing_pays(
         total, queries = queries, packed.typical(queries, packed.longest_queries)
         sequences, keys = round(total / queries), packed.typical(keys, packed.longest_keys)
         keys = min(keys, queries) if causal else keys
-    work = Workload(sequences * heads, heads // kv_heads, queries, keys, causal)
+    whole = Workload(sequences * heads, heads // kv_heads, queries, keys, causal)
+
+    def visited(tile_rows: int) -> Workload:
+        return thinned(whole, visited_share(call, tile_rows)) if masked else whole
+
+    work, fixed = visited(MASKED_ROWS), QUANTIZING_US + masked * LISTING_US
     # K and V are read twice, and written once.
     moved = kv_heads * (read * 4 * (q_columns + v_columns) + written * (2 if arithmetic.fp8 else 3) * head_dim)
     if gpu.capability != HOPPER:
-        exact = work.busiest_scores(gpu, 128, 64) * 4 * max(q_columns, v_columns, 64) / MMA_OPERATIONS_PER_US
+        exact = visited(64).busiest_scores(gpu, 128, 64) * 4 * max(q_columns, v_columns, 64) / MMA_OPERATIONS_PER_US
         scores = work.busiest_scores(gpu, 128, 64, OVERHEAD_KEYS)
         attending = scores * 4 * head_dim / MMA_OPERATIONS_PER_US / MMA_GAINS[arithmetic.values]
-        return QUANTIZING_US + moved / (MMA_BYTES_PER_US * gpu.multiprocessors) + attending < exact
-    exact_dim = min(size for size in EXACT_SCORES_PER_US if size >= max(q_columns, v_columns))
-    plain = (x for x in SM90_FORWARD if x.head_dim == exact_dim and x.scope == PLAIN)
-    exact_scores = min(relative_time(x, work, gpu) for x in plain)
-    attending = choose_tiling("fp8", head_dim, work, gpu)[0].microseconds(work, gpu)
-    return QUANTIZING_US + moved / BYTES_PER_US + attending < exact_scores / EXACT_SCORES_PER_US[exact_dim]
+        return fixed + moved / (MMA_BYTES_PER_US * gpu.multiprocessors) + attending < exact
+    able = [x for x in SM90_FORWARD if x.scope == (SPARSE if masked else PLAIN)]
+    exact_dim = min(x.head_dim for x in able if x.head_dim >= max(q_columns, v_columns))
+    exact_scores = min(relative_time(x, visited(x.tile_rows), gpu) for x in able if x.head_dim == exact_dim)
+    attending = choose_tiling("fp8", head_dim, work, gpu, masked)[0].microseconds(work, gpu)
+    return fixed + moved / BYTES_PER_US + attending < exact_scores / EXACT_SCORES_PER_US[exact_dim]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -115,6 +115,7 @@ class Operands(NamedTuple):
     packing: Packing | None = None
     counter: Array = None  # a zeroed int32 for the tile order, which spares a launch
     guard: Guard | None = None
+    mask: Any = None  # on a GPU the kernels' arguments for it, and on the CPU the exact call that has it
 
     @property
     def per_thread(self) -> bool:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .formats import LOG2_E, Operands
+from .masks import needs_values
 
 RUN = 16
 # The deviation of a score's noise, against the largest key. With FP8's own 0.037, the error stays under 0.08.
@@ -54,16 +55,19 @@ def screen(operands: Operands) -> None:
     limits = torch.cat([keys, floors], 2).repeat_interleave(len(guard.limits) // energy.numel(), 1)
     guard.limits.copy_(limits.flatten(0, 1))
     guard.verdicts.zero_()[1:] = ~guard.limits[:, 2:].sum(1).isfinite()
+    if operands.mask is not None and needs_values(operands.mask):
+        guard.verdicts[1:] = 1
 
 
 def judge(operands: Operands, q: Tensor, q_scale: Tensor, top_share: Tensor, output: Tensor) -> None:
-    """Tensors are (B, Hq, rows, ...), from a multiple of `RUN` on, and q is in integers."""
+    """Tensors are (B, Hq, rows, ...), from a multiple of `RUN` on. q is in integers, and a hidden row's share is 0."""
     assert operands.guard is not None
     verdicts, limits = operands.guard[:2]
     q, q_scale, top_share, output = (x.reshape(len(limits), -1, *x.shape[2:]) for x in (q, q_scale, top_share, output))
     norm, step, weights, values = limits[:, None, None].split(1, 3)
     q_step = q_scale * operands.scale_log2
     noise = (q_step * norm).square() + (q_step * step).square() * q.square().sum(3, keepdim=True)
-    for excess in (noise - 1, top_share * weights + values - output.square().sum(3, keepdim=True)):
+    shortfall = top_share * weights + values - output.square().sum(3, keepdim=True)
+    for excess in (noise - 1, shortfall if operands.mask is None else shortfall.masked_fill(top_share == 0, 0)):
         runs = pad(excess[..., 0], (0, -q.shape[2] % RUN)).unflatten(2, (-1, RUN)).sum(3)
         verdicts[1:] |= ~(runs <= 0).flatten(1).all(1)

@@ -5,13 +5,15 @@ With a guard, a screen comes between the passes, and the exact kernel last.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..exact import reference
 from ..exact.call import Call
+from ..exact.dense.plan import choose_dense
+from ..exact.masks.plan import MaskReading
 from ..exact.ragged.choice import undivided
 from ..exact.ragged.plan import RaggedPlan
 from ..exact.ragged.shape import shape_of
@@ -21,6 +23,7 @@ from ..runtime.staging import readable, writable
 from ..runtime.tiling import round_up
 from . import formats
 from .formats import Arithmetic, Groups, Guard, Operands, Packing, Statistics, key_groups, slots
+from .masks import mask_arguments
 from .steps import steps_for
 
 # Q's scales cost nothing to keep, so "per thread" gives each row its own.
@@ -43,22 +46,30 @@ class Recipe(NamedTuple):
         if self.exact_family is None:
             self._write_steps(program, call, lse, None)
             return
-        # The exact mma.sync kernel takes a group of heads in one tile, so they share a verdict.
-        count = 1 + call.sequences * (q if self.exact_family == "sm90" else k).shape[2]
+        # The ragged mma.sync kernel takes a group of heads in one tile, so they share a verdict.
+        count = 1 + call.sequences * (q if self.exact_family == "sm90" or call.has_mask else k).shape[2]
         verdicts = (program.scratch if quantized is None else program.new)((count,), torch.int32)
-        self._write_steps(program, call, lse, verdicts)
+        gpu, mask, reading = program.gpu, call if call.has_mask else None, None
+        if gpu is not None and call.has_mask:
+            reading = MaskReading(program, call, with_bits=True)
+            mask = mask_arguments(program, call, reading, self.arithmetic.key_block)  # type: ignore[assignment]
+        self._write_steps(program, call, lse, verdicts, mask)
 
-        call, gpu = as_exact_takes_it(call), program.gpu
+        # The exact kernels read the verdicts themselves, so the host never waits.
+        call = as_exact_takes_it(call)
         if gpu is None:
             program.call(_recompute_flagged, call, call.out, lse, verdicts)
+        elif call.has_mask:
+            choose_dense(call, self.exact_family, gpu).write(program, call, call.out, lse, verdicts, reading)
         else:
-            # The ragged kernels read the verdicts themselves, so the host never waits.
             plan = RaggedPlan(shape := shape_of(call), undivided(shape, self.exact_family, gpu), gpu)
             plan.write(program, call, call.out, lse, verdicts)
         if quantized is not None:
             program.call(_find_quantized, quantized, verdicts)
 
-    def _write_steps(self, program: Program, call: Call, lse: Operand | None, verdicts: Operand | None) -> None:
+    def _write_steps(
+        self, program: Program, call: Call, lse: Operand | None, verdicts: Operand | None, mask: Any = None
+    ) -> None:
         arithmetic, head_dim, steps = self.arithmetic, self.head_dim, steps_for(program)
         q, k, v, sequences, key_offsets = call.q, call.k, call.v, call.sequences, call.cu_seqlens_k
         batch, keys, heads, _ = k.shape
@@ -106,6 +117,7 @@ class Recipe(NamedTuple):
             packing=Packing(call.cu_seqlens_q, key_offsets, keys) if call.varlen else None,
             counter=program.scratch((1,), torch.int32) if arithmetic.wgmma else None,
             guard=guard,
+            mask=mask,
         )
         steps.quantize_keys(k, operands)
         if guard is not None:

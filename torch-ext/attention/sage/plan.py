@@ -27,7 +27,7 @@ def plan_sageattn(program: Program, *fields: Any) -> tuple[Operand, Operand | No
     call = given.by_rows()
     q, k, v = call[:3]
     _, queries, heads, head_dim = q.shape
-    if call.is_causal and call.attn_mask is None and call.cu_seqlens_q is None and k.shape[1] > queries:
+    if call.is_causal and not call.has_mask and call.cu_seqlens_q is None and k.shape[1] > queries:
         # No query sees the later keys, so they must not reach the means and scales.
         k, v = k.narrow(1, 0, queries), v.narrow(1, 0, queries)
         call = call._replace(k=k, v=v)
@@ -39,9 +39,7 @@ def plan_sageattn(program: Program, *fields: Any) -> tuple[Operand, Operand | No
     lse = program.new((call.sequences, heads, queries), torch.float32) if call.return_lse else None
     quantized = program.zero(program.new((call.sequences, heads), torch.bool)) if call.return_quantized else None
     out = result.unsqueeze(0) if call.cu_seqlens_q else rows_of("", result, call.heads_first)
-    exact = ExactCall(
-        q, k, v, call.attn_mask, out=out, scale=scale, causal=call.is_causal, caller="flash", top_left=True
-    )
+    exact = call.as_exact(out=out, scale=scale)
     exact = exact._replace(**_sequences(program, call)) if call.cu_seqlens_q else exact
     if recipe is None or 0 in (q.numel(), k.numel(), call.sequences):
         exact = as_exact_takes_it(exact)

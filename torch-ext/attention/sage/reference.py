@@ -13,6 +13,7 @@ from ..runtime.tiling import round_up
 from .formats import FP8, FP8_MAX, POWER_OF_TWO, Groups, Operands, Statistics
 from .guard import judge
 from .guard import screen as screen
+from .masks import seen_keys
 from .rotation import QUERY_GAIN, SMALLEST_RANGE, key_gain, rotate
 
 BLOCK_QUERIES = 1024
@@ -93,16 +94,25 @@ def _attend_rows(operands: Operands, rows: Tensor) -> None:
     q, q_scale = (x.unflatten(1, (kv_heads, -1)) for x in _quantized_queries(operands, rows))
     unit, weight_dtype = operands.reference_weight, FP8 if arithmetic.fp8 else torch.float16
     reference, row_sum, output = torch.full_like(q_scale, -math.inf), torch.zeros_like(q_scale), torch.zeros_like(q)
+    if operands.mask is not None:
+        # It may stay as it starts, and is subtracted from itself.
+        reference.fill_(-FLOAT32.max)
     highest, depth = reference, math.log2(unit / operands.lowest_weight) if operands.lowest_weight else math.inf
 
     end = min(keys, int(rows[-1]) + 1) if operands.causal else keys
     for first in range(0, end, arithmetic.key_block):
         last = min(first + arithmetic.key_block, end)
         columns = torch.arange(first, last)
+        if operands.mask is not None:
+            seen = seen_keys(operands.mask, slice(int(rows[0]), int(rows[-1]) + 1), slice(first, last))
+            if not seen.any():
+                continue
         factor = q_scale * operands.scale_log2 * operands.k_scale[:, :, None, None, k_groups.of(columns)]
         scores = _finite((q @ _by_head(k[:, first:last]).mT) * _finite(factor))
         if operands.causal:
             scores.masked_fill_(columns > rows[:, None], -math.inf)
+        if operands.mask is not None:
+            scores.flatten(1, 2).masked_fill_(~seen, -math.inf)
         previous, largest = reference, scores.amax(-1, keepdim=True)
         # A row that the mask hides from all these keys keeps its reference.
         wanted = torch.where(largest == -math.inf, previous, largest).maximum(highest - MAX_DESCENT)
@@ -122,8 +132,10 @@ def _attend_rows(operands: Operands, rows: Tensor) -> None:
         output *= operands.v_scale[:, :, None, None]
     if operands.v_mean is not None:
         output += operands.v_mean[:, :, None, None]
+    top_share = (highest - reference).exp2() * unit / row_sum
+    if operands.mask is not None:
+        output, top_share = output.masked_fill_(row_sum == 0, 0), top_share.masked_fill_(row_sum == 0, 0)
     if operands.guard is not None:
-        top_share = (highest - reference).exp2() * unit / row_sum
         judge(operands, *(x.flatten(1, 2) for x in (q, q_scale, top_share, output)))
     out[:, rows] = output.flatten(1, 2).transpose(1, 2)[..., : out.shape[3]].to(out.dtype)
     if lse is not None:

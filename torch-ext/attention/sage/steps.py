@@ -104,8 +104,10 @@ class Steps(NamedTuple):
     def attend(self, operands: Operands) -> None:
         """There is at least one query and one key. A 16-bit Q is rotated. Heads with a raised flag may be left out."""
         arithmetic, (_, keys, kv_heads, head_dim) = operands.arithmetic, operands.k.shape
+        masked = operands.mask is not None
         if not arithmetic.wgmma:
-            self._launch_attention(f"sage_mma_{arithmetic.values}_{arithmetic.summed}_d{head_dim}", operands, NO_ORDER)
+            name = f"sage_mma_{arithmetic.values}_{arithmetic.summed}_d{head_dim}" + "_masked" * masked
+            self._launch_attention(name, operands, NO_ORDER)
             return
         (sequences, queries, heads, _), counter = operands.q.shape, operands.counter
         if operands.packing is not None:
@@ -116,7 +118,7 @@ class Steps(NamedTuple):
             self._launch_attention(tiling.name, operands, dict(zip(NO_ORDER, order)), cached_keys)
             return
         work = Workload(sequences * heads, heads // kv_heads, queries, keys, operands.causal)
-        tiling, schedule, tail = choose_tiling(arithmetic.values, head_dim, work, self.gpu)
+        tiling, schedule, tail = choose_tiling(arithmetic.values, head_dim, work, self.gpu, masked)
         if schedule.dynamic and counter is None:
             counter = self.program.zero(self.program.scratch((1,), torch.int32))
         # Heads that are left out would unbalance a fixed order.
@@ -161,6 +163,7 @@ class Steps(NamedTuple):
                 "key_sizes": guard and guard.key_sizes,
                 "value_energy": guard and guard.value_energy,
             },
+            "mask": operands.mask,
             "scale_log2": operands.scale_log2,
             "lse_unit": operands.lse_unit,
             "log2_top": log2_top,

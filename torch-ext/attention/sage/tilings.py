@@ -20,18 +20,19 @@ class Tiling(NamedTuple):
     rows: int
     keys: int
     scores_per_us: float  # of one SM of an H100, on long sequences
+    masked: bool = False  # then its tiles are those of the mask's lists, and are never cut
 
     @property
     def name(self) -> str:
-        return f"sage_wgmma_{self.values}_d{self.head_dim}_{self.rows}x{self.keys}"
+        return f"sage_wgmma_{self.values}_d{self.head_dim}_{self.rows}x{self.keys}" + "_masked" * self.masked
 
     def microseconds(self, work: Workload, gpu: Gpu) -> float:
         scores = work.busiest_scores(gpu, self.rows, self.keys, OVERHEAD_KEYS)
-        return scores * self._cutter.time_share(work, gpu) / self.scores_per_us
+        return scores * (1 if self.masked else self._cutter.time_share(work, gpu)) / self.scores_per_us
 
     def order(self, work: Workload, gpu: Gpu) -> tuple[Schedule, Tail]:
         schedule = work.schedule(gpu, self.rows, self.head_dim * (2 if self.values == "fp8" else 3))
-        return self._cutter.cut(work, schedule, gpu)
+        return (schedule, Tail(schedule.tiles)) if self.masked else self._cutter.cut(work, schedule, gpu)
 
     @property
     def _cutter(self) -> Cutter:
@@ -43,13 +44,17 @@ TILINGS = (
     Tiling("fp8", 64, 192, 128, 20600),
     Tiling("fp8", 128, 192, 128, 15400),
     Tiling("fp8", 128, 128, 128, 13800),
+    Tiling("fp8", 64, 128, 128, 17000, masked=True),
+    Tiling("fp8", 128, 128, 128, 13500, masked=True),
     Tiling("fp16", 64, 192, 128, 16200),
     Tiling("fp16", 128, 128, 128, 12000),
 )
 
 
-def choose_tiling(values: str, head_dim: int, work: Workload, gpu: Gpu) -> tuple[Tiling, Schedule, Tail]:
-    fitting = (tiling for tiling in TILINGS if (tiling.values, tiling.head_dim) == (values, head_dim))
+def choose_tiling(
+    values: str, head_dim: int, work: Workload, gpu: Gpu, masked: bool = False
+) -> tuple[Tiling, Schedule, Tail]:
+    fitting = (x for x in TILINGS if (x.values, x.head_dim, x.masked) == (values, head_dim, masked))
     tiling = min(fitting, key=lambda tiling: tiling.microseconds(work, gpu))
     return tiling, *tiling.order(work, gpu)
 

@@ -11,6 +11,7 @@ from ...runtime.instances import ARCHS, BACKWARD, FUSED_BACKWARD, BackwardInstan
 from ...runtime.operand import dtype_name
 from ...runtime.tiling import balanced, ceil_div
 from ..call import UNBOUNDED, Call
+from ..masks.plan import measures_rows
 
 # By head size. If a query sees fewer, clearing and rounding the float32 sums costs more than the products saved.
 MIN_FUSED_KEYS = {64: 192, 128: 896, 192: 384, 256: 896}
@@ -39,20 +40,31 @@ class BackwardPlan(NamedTuple):
 
 def choose_backward(call: Call, family: str, gpu: Gpu) -> BackwardPlan:
     arch, dtype, widest = ARCHS[gpu.capability.major], dtype_name(call.q.dtype), max(call.q.shape[-1], call.v.shape[-1])
-    parts, general = (
+    parts, has_options = (
         choose_parts(call, gpu),
-        any(x is not None for x in (call.softcap, call.mask, call.seed, call.alibi_slopes)),
+        any(x is not None for x in (call.softcap, call.seed, call.alibi_slopes)),
     )
-    if family == "sm90" and not (general or call.deterministic) and abs(call.resolved_scale()) < MAX_FUSED_SCALE:
-        fused = next((x for x in FUSED_BACKWARD if x.dtype == dtype and x.head_dim >= widest), None)
-        if fused:
+    deterministic = _deterministic(family, arch, dtype, widest, has_options or call.has_mask_values)
+    if family == "sm90" and not has_options and _may_fuse(call):
+        able = (x for x in FUSED_BACKWARD if (x.dtype, x.masked) == (dtype, call.has_mask))
+        if fused := next((x for x in able if x.head_dim >= widest), None):
             batch_heads = batch_size(call) * call.k.shape[-2] * parts
             l2_group = choose_l2_group(call, fused, batch_heads, gpu)
             held = min(max(held_batch_heads(call, fused, l2_group, gpu), l2_group), batch_heads)
-            plan = BackwardPlan(fused, _deterministic("sm80", arch, dtype, widest, False), parts, l2_group, held)
+            # Only the GPU finds out whether a floating mask is a bias, so the kernels behind it must be fast too.
+            standby = deterministic if call.has_mask else _deterministic("sm80", arch, dtype, widest, False)
+            plan = BackwardPlan(fused, standby, parts, l2_group, held)
             if gains_by_fusing(call, fused, plan, gpu):
                 return plan
-    return BackwardPlan(None, _deterministic(family, arch, dtype, widest, general), parts)
+    return BackwardPlan(None, deterministic, parts)
+
+
+def _may_fuse(call: Call) -> bool:
+    """The fused kernel takes a floating mask only as bits."""
+    needs_values = call.has_mask_values and (
+        not measures_rows(call) or (call.mask_facts and call.mask_facts.has_other_values)
+    )
+    return not (call.deterministic or needs_values) and abs(call.resolved_scale()) < MAX_FUSED_SCALE
 
 
 def batch_size(call: Call) -> int:
@@ -88,11 +100,13 @@ def gains_by_fusing(call: Call, instance: FusedBackward, plan: BackwardPlan, gpu
     fills_the_gpu = grad_heads * slots(call, call.capacity, instance.tile_rows) >= gpu.multiprocessors
     sums_bytes = 4 * instance.head_dim * call.heads * padded * plan.held / (batch * grad_heads)
     fewest_keys = (MIN_CACHED_KEYS if sums_bytes <= gpu.l2_bytes else MIN_FUSED_KEYS)[instance.head_dim]
-    return fills_the_gpu and _seen_keys(call) >= fewest_keys and padded <= MAX_PADDING * batch * call.queries
+    seen_keys = _seen_keys(call) * call.visited_share(instance.tile_rows)
+    return fills_the_gpu and seen_keys >= fewest_keys and padded <= MAX_PADDING * batch * call.queries
 
 
 def choose_l2_group(call: Call, instance: FusedBackward, batch_heads: int, gpu: Gpu) -> int:
-    if not call.causal and call.window_right == UNBOUNDED:
+    # A mask tensor is often causal.
+    if not call.causal and call.window_right == UNBOUNDED and (not call.has_mask or call.mask_facts):
         return 1
     return balanced(_running(call, instance, gpu), ceil_div(call.capacity, instance.tile_rows), batch_heads, gpu)
 

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-import math
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...runtime.device import Gpu
-from ...runtime.instances import FLOATS, BackwardInstance, FusedBackward
-from ...runtime.operand import Operand, dtype_name
+from ...runtime.instances import BackwardInstance, FusedBackward
+from ...runtime.operand import Operand
 from ...runtime.program import Arguments, Program
 from ...runtime.staging import contiguous, readable
 from ...runtime.tiling import ceil_div
 from ..arguments import check_count, divisor, dropout, lse_view, slope_stride, view, window
 from ..call import Call
-from ..dense.masks import readable_mask, with_four_dims
+from ..masks.plan import MaskReading
 from ..plan import kernel_family, new_like
 from . import reference
 from .call import BackwardCall, Gradients
 from .choice import BackwardPlan, batch_size, choose_backward, slots
+from .mask_gradient import write_mask_gradient
 
-# These two are those of cute_kernels/backward/arguments.py.
-BOOL_MASK, ROW_STATS_FLOATS = -1, 4
-_SCORE_STRIDES = ("sequence_stride", "head_stride", "query_stride", "key_stride")
+# As in cute_kernels/backward/arguments.py.
+ROW_STATS_FLOATS = 4
 
 
 def plan_backward(program: Program, *fields: Any) -> tuple[Operand | None, ...]:
@@ -38,20 +38,16 @@ def plan_backward(program: Program, *fields: Any) -> tuple[Operand | None, ...]:
         x and program.new(x.shape, x.dtype) for x in (call.mask if backward.mask_gradient else None, call.sinks)
     )
     grads = Gradients(q, k, v, mask, sinks)
-    if family is None or gpu is None or not _kernels_take(backward):
+    if (
+        family is None
+        or gpu is None
+        or call.q.dtype == torch.float32
+        or 0 in (*call.q.shape, *call.k.shape, call.sequences)
+    ):
         program.call(reference.differentiate, backward, grads)
     else:
         _write(program, backward, grads, family, gpu)
     return (*(x.transpose(1, 2) if call.heads_first else x for x in (q, k, v)), mask, sinks)
-
-
-def _kernels_take(backward: BackwardCall) -> bool:
-    call = backward.forward
-    if call.q.dtype == torch.float32 or 0 in (*call.q.shape, *call.k.shape, call.sequences):
-        return False
-    # The kernels sum a broadcast mask's gradient in any order.
-    broadcast = backward.mask_gradient and call.mask.numel() < math.prod(call.lse_shape) * call.capacity
-    return not (broadcast and call.deterministic)
 
 
 def _write(program: Program, backward: BackwardCall, grads: Gradients, family: str, gpu: Gpu) -> None:
@@ -59,9 +55,10 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
     q, k, v, out, grad_out = (readable(program, x) for x in (*given[:3], backward.out, backward.grad_out))
     offsets = {name: contiguous(program, x) for name, x in given.indices.items()}
     call = given._replace(q=q, k=k, v=v, scale=given.resolved_scale(), **offsets)
-    plan = choose_backward(call, family, gpu)
+    # The kernel for a mask's gradient reads what the deterministic one for Q leaves.
+    plan = choose_backward(call._replace(deterministic=True) if backward.mask_gradient else call, family, gpu)
     lse, grad_lse = contiguous(program, backward.lse), contiguous(program, backward.grad_lse)
-    mask = call.mask and readable_mask(program, call.mask)
+    mask = MaskReading(program, call, bool(plan.fused), True, not backward.partial) if call.has_mask else None
     args = {
         **{name: view(x) for name, x in zip(("q", "k", "v", "out", "grad_out"), (q, k, v, out, grad_out))},
         "lse": lse_view(lse, call),
@@ -81,18 +78,34 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
         **window(call),
         "top_left": call.top_left,
         "partial": backward.partial,
-        "mask_kind": FLOATS.index(dtype_name(mask.dtype)) if mask and mask.dtype.is_floating_point else BOOL_MASK,
-        "mask": _scores(mask),
-        "grad_mask": _scores(grads.mask and _mask_sums(program, grads.mask)),
+        "mask": mask and mask.arguments,
         "dropout": dropout(call),
         "scale": call.scale,
         "softcap": call.softcap or 0.0,
     }
-    if plan.fused:
-        own = args | _sides(call, plan.fused.step_queries, plan.fused)
-        program.launch(plan.fused.name, {**_fused(program, call, plan.fused, plan, gpu), "args": own})
-    instance = plan.deterministic
-    program.launch(instance.name, {"args": args | _sides(call, instance.tile_rows, instance)})
+    instance, fused = plan.deterministic, plan.fused
+    needs_values = program.scratch((1,), torch.int32) if fused and call.has_mask_values else None
+    # Kernels with the same tiles share their lists.
+    list_tiles = mask and cache(partial(mask.list_tiles, needs_values=needs_values))
+    lists = _lists(list_tiles, instance, args["group"])
+    if fused:
+        own = args | _lists(list_tiles, fused, args["group"]) | _sides(call, fused.step_queries, fused)
+        program.launch(
+            fused.name, {**_fused(program, call, fused, plan, gpu), "needs_values": needs_values, "args": own}
+        )
+    args |= lists | _sides(call, instance.tile_rows, instance)
+    program.launch(instance.name, {"args": args})
+    if grads.mask is not None:
+        write_mask_gradient(program, call, args, grads.mask, gpu)
+
+
+def _lists(list_tiles: Any, instance: BackwardInstance, group: int) -> Arguments:
+    names = {"q": "query_lists", "kv": "key_lists", "k": "key_lists", "v": "value_lists"}
+    lists = dict.fromkeys(names.values())
+    for gradients in instance.kernels if list_tiles else ():
+        sizes, by_keys = (instance.tile_rows, instance.step_rows(gradients)), gradients != "q"
+        lists[names[gradients]] = list_tiles(*sizes, by_keys=by_keys, members=group if by_keys else 1)
+    return lists
 
 
 def _target(program: Program, call: Call, grad: Operand, staged: Operand, parts: int) -> Operand:
@@ -108,14 +121,6 @@ def _target(program: Program, call: Call, grad: Operand, staged: Operand, parts:
 
 def _sum_parts(grad: Tensor, written: Tensor, parts: int) -> None:
     grad.copy_(written) if parts == 1 else torch.sum(written.unflatten(-2, (-1, parts)), -2, out=grad)
-
-
-def _mask_sums(program: Program, grad: Operand) -> Operand:
-    sums = grad
-    if grad.dtype != torch.float32:
-        sums = program.new(grad.shape, torch.float32)
-        program.call_last(Tensor.copy_, grad, sums)
-    return with_four_dims(program.zero(sums))
 
 
 def _row_stats(
@@ -180,7 +185,3 @@ def _sides(call: Call, slot_queries: int, instance: BackwardInstance) -> Argumen
         check_count("tiles", sides[name]["slots"] * call.heads)
         check_count("steps", call.heads * ceil_div(rows, instance.step_queries))
     return sides
-
-
-def _scores(operand: Operand | None) -> Arguments:
-    return {"address": operand, **dict(zip(_SCORE_STRIDES, operand.byte_strides() if operand else (0,) * 4))}

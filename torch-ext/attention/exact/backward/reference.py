@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from ..call import Call
+from ..masks.reference import part_of
 from ..ragged.spans import read_spans
-from ..reference import RowBlock, finite, heads_first, one_sequence, row_blocks, working_dtype
+from ..reference import RowBlock, finite, one_sequence, row_blocks, working_dtype
 from .call import BackwardCall, Gradients
 
 
 def differentiate(backward: BackwardCall, grads: Gradients) -> None:
-    call, dtype = backward.forward, working_dtype(backward.forward.q)
+    call, dtype = backward.forward, working_dtype(backward.forward)
     sums = Gradients(*(x if x is None else x.new_zeros(x.shape, dtype=dtype) for x in grads))
     # With offsets, all sequences lie in a batch of one.
     q, k, v, grad_q, grad_k, grad_v, grad_out, grad_lse, out, lse = (
@@ -27,7 +28,7 @@ def differentiate(backward: BackwardCall, grads: Gradients) -> None:
             for block in row_blocks(own, index):
                 # The given output and lse are rounded, so they are computed again where they can be.
                 forward = _given_results(block, out, lse) if backward.partial else block.attend()
-                _add_block(block, forward, heads_first(grad_out[:, rows], block.rows), own_grad_lse, own_sums)
+                _add_block(block, forward, block.heads_first(grad_out[:, rows], block.rows), own_grad_lse, own_sums)
     grad_q.mul_(call.resolved_scale())
     for grad, own_sum in zip(grads, sums):
         if grad is not None:
@@ -48,7 +49,7 @@ def _sequences(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[in
 
 def _given_results(block: RowBlock, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
     own_lse = lse[:, :, block.rows].to(block.q)
-    return heads_first(out, block.rows), own_lse, (own_lse != -torch.inf).to(own_lse)
+    return block.heads_first(out, block.rows), own_lse, (own_lse != -torch.inf).to(own_lse)
 
 
 def _add_block(
@@ -67,12 +68,14 @@ def _add_block(
     for keys, scores, bent in block.scores():
         weights = scores.sub_(origin[..., None]).exp_().mul_(factor[..., None])
         dropout = block.dropout(keys)
-        grads = block.times(grad_out, heads_first(call.v, keys).mT).mul_(dropout).sub_(delta[..., None]).mul_(weights)
+        grads = (
+            block.times(grad_out, block.heads_first(call.v, keys).mT).mul_(dropout).sub_(delta[..., None]).mul_(weights)
+        )
         if sums.mask is not None:
-            part = block.part_of(sums.mask, keys)
+            part = part_of(sums.mask, block.rows, keys)
             part += grads.sum_to_size(part.shape)
         if bent is not None:
             grads *= 1 - bent * bent
-        sums.q[:, block.rows] += block.times(grads, heads_first(call.k, keys)).transpose(1, 2)
+        sums.q[:, block.rows] += block.times(grads, block.heads_first(call.k, keys)).transpose(1, 2)
         sums.k[:, keys] += (block.grouped(grads).mT @ block.grouped(block.q)).transpose(1, 2) * block.remaining_scale
         sums.v[:, keys] += (block.grouped(weights.mul_(dropout)).mT @ block.grouped(grad_out)).transpose(1, 2)

@@ -1,1 +1,1 @@
-"""The kernels for sequences that are all alike. Only they take a mask."""
+"""The kernels for sequences that are all alike."""

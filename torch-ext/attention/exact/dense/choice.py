@@ -6,7 +6,17 @@ import math
 from functools import cache
 
 from ...runtime.device import Gpu
-from ...runtime.instances import ARCHS, FORWARD, GENERAL, PLAIN, WINDOWED, Float32Forward, ForwardInstance, Sm90Forward
+from ...runtime.instances import (
+    ARCHS,
+    FORWARD,
+    GENERAL,
+    PLAIN,
+    SPARSE,
+    WINDOWED,
+    Float32Forward,
+    ForwardInstance,
+    Sm90Forward,
+)
 from ...runtime.operand import dtype_name
 from ...runtime.tail import Cutter
 from ...runtime.tiling import MAX_COUNT, Workload, ceil_div
@@ -37,8 +47,8 @@ def workload(call: Call, tile_rows: int) -> Workload:
 
 
 def choose_instance(call: Call, family: str, gpu: Gpu) -> tuple[ForwardInstance, int]:
-    scope = WINDOWED if call.windowed or call.sinks is not None else PLAIN
-    scope = scope if call.mask is None and call.softcap is None and call.seed is None else GENERAL
+    scope = SPARSE if call.has_mask else WINDOWED if call.windowed or call.sinks is not None else PLAIN
+    scope = GENERAL if call.has_mask_values or call.softcap is not None or call.seed is not None else scope
     kind = (family, ARCHS[gpu.capability.major], dtype_name(call.q.dtype), scope)
     choices = []
     for instance in _candidates(*kind, call.q.shape[3], call.v.shape[3]):
@@ -46,9 +56,16 @@ def choose_instance(call: Call, family: str, gpu: Gpu) -> tuple[ForwardInstance,
         if isinstance(instance, Float32Forward):
             cost, splits = _best_split(instance, work, gpu)
         else:
-            cost, splits = relative_time(instance, work, gpu), 1
+            cost, splits = relative_time(instance, thinned(work, call.visited_share(instance.tile_rows)), gpu), 1
         choices.append((cost, instance, splits))
     return min(choices, key=lambda choice: choice[0])[1:]
+
+
+def thinned(work: Workload, share: float) -> Workload:
+    """Count only the keys that a mask leaves."""
+    if share == 1:
+        return work
+    return work._replace(keys=max(round(work.keys * share / (1 + work.causal)), 1), causal=False)
 
 
 def relative_time(instance: ForwardInstance, work: Workload, gpu: Gpu) -> float:

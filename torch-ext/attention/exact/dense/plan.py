@@ -1,4 +1,4 @@
-"""A dense call's launches: a list of the mask's tiles if there is one, attention, and a merge of float32 splits."""
+"""A dense call's launches: those that read its mask if it has one, attention, and a merge of float32 splits."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from ...runtime.tail import Tail
 from ...runtime.tiling import MAX_COUNT, Schedule, ceil_div
 from ..arguments import dropout, row_strides, score_factors
 from ..call import Call
+from ..masks.plan import MaskReading, describe_mask
 from ..notes import copy_notes, kernel_note, padding_note
 from .choice import choose_instance, cutter_of, workload
-from .masks import NO_MASK, describe_mask, list_tiles
 
 
 class DensePlan(NamedTuple):
@@ -27,21 +27,39 @@ class DensePlan(NamedTuple):
     tail: Tail
     splits: int  # of the keys
 
-    def write(self, program: Program, call: Call, out: Operand, lse: Operand | None) -> None:
+    def write(
+        self,
+        program: Program,
+        call: Call,
+        out: Operand,
+        lse: Operand | None,
+        verdicts: Operand | None = None,
+        mask: MaskReading | None = None,
+    ) -> None:
+        """A quantized call with a mask passes its reading, and its guard's verdicts. Only flagged heads are written."""
         q, k, v = (x if self._reads_in_place(x) else readable(program, x) for x in call[:3])
         out, sinks = writable(program, out), contiguous(program, call.sinks, torch.float32)
         sequences, queries, heads, head_dim = call.q.shape
         _, keys, kv_heads, value_dim = call.v.shape
         (diagonal, lowest), schedule, step = call.bounds(), self.schedule, self.instance.value_dim
-        scratch = None
-        if schedule.dynamic:
-            scratch = program.zero(program.scratch((1,), torch.int32))
+        if call.has_mask and mask is None:
+            mask = MaskReading(program, call.with_inputs(q, k, v))
+        scratch = counter = lists = None
+        if schedule.dynamic or (verdicts is not None and isinstance(self.instance, Sm90Forward)):
+            scratch = counter = program.scratch((1,), torch.int32)
         elif presplit_bytes := self._presplit_bytes(call):
             scratch = program.scratch((presplit_bytes,), torch.uint8)
+        # A single tile's bits need no list.
+        if mask is not None and (keys > self.instance.tile_keys or call.has_mask_values):
+            lists = mask.list_tiles(self.instance.tile_rows, self.instance.tile_keys, counter=counter)
+        elif counter is not None:
+            program.zero(counter)
         shared = {
             **_rows("q", q),
             **_rows("k", k),
-            **(NO_MASK if call.mask is None else list_tiles(program, call, self.instance)),
+            "mask": mask and mask.arguments,
+            "lists": lists,
+            "verdicts": verdicts,
             **score_factors(call),
             "scratch": scratch,
             "sinks": sinks,
@@ -76,6 +94,8 @@ class DensePlan(NamedTuple):
                 own |= {**strides, "out_row_stride": stored, "out": parts, "lse": part_stats}
                 program.launch(self.instance.name, own)
                 self._combine(program, parts, part_stats, target, lse)
+        if mask is not None:
+            mask.add_shifts(lse)
 
     def describe(self, call: Call, out: Operand) -> dict[str, str]:
         instance, schedule = self.instance, self.schedule
@@ -91,7 +111,7 @@ class DensePlan(NamedTuple):
             copies.append(f"K and V, split into pairs of float16 in {presplit_bytes} bytes")
         return {
             "kernel": kernel_note(call, instance),
-            **({} if call.mask is None else {"mask": describe_mask(call, instance)}),
+            **({"mask": describe_mask(call)} if call.has_mask else {}),
             "tiles": tiles,
             "grid": grid,
             "splits": str(self.splits),
@@ -132,9 +152,10 @@ def choose_dense(call: Call, family: str, gpu: Gpu) -> DensePlan:
     schedule, tail = cutter.cut(work, schedule, gpu) if cutter else (schedule, Tail(schedule.tiles))
     if not isinstance(instance, Sm90Forward):
         schedule = schedule._replace(blocks=schedule.tiles * splits, dynamic=False)
-    elif call.mask is not None:
+    elif call.has_mask:
         # The host cannot know how uneven the tiles are.
-        schedule = schedule._replace(dynamic=schedule.tiles > schedule.blocks)
+        blocks = min(schedule.tiles, instance.blocks_per_sm * gpu.multiprocessors)
+        schedule = schedule._replace(blocks=blocks, dynamic=schedule.tiles > blocks)
     count = max(schedule.tiles, schedule.blocks)
     if count > MAX_COUNT:
         raise ValueError(f"{call.names.q} {call.q} makes {count} tiles; the kernel takes at most {MAX_COUNT}")

@@ -32,7 +32,8 @@ def batch(call: Call) -> Arguments:
         "stored": shape[0] if len(shape) == 4 else 1,
         "appended": call.appended,
         "top_left": call.top_left and (call.varlen or call.causal or call.windowed),
-        "alignment": 1,
+        # A mask counts keys from the first, so none may be skipped before a window.
+        "alignment": 2**30 if call.has_mask else 1,
         "page": divisor(None if table is None else shape[1]),
         **window(call),
     }

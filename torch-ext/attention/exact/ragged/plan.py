@@ -14,6 +14,7 @@ from ...runtime.staging import contiguous, is_addressable, readable, writable
 from ...runtime.tiling import L2_SHARES, MAX_COUNT, ceil_div
 from ..arguments import check_count, divisor, dropout, lse_view, score_factors, slope_stride, view
 from ..call import Call
+from ..masks.plan import MaskReading, describe_mask
 from ..notes import copy_notes, kernel_note, padding_note
 from .batch import batch, with_dense_indices
 from .choice import Division, box_rows, divide
@@ -42,7 +43,10 @@ class RaggedPlan:
         check_count("keys", call.capacity)
         q, k, v = readable(program, call.q), readable(program, call.k), readable(program, call.v)
         out, call = writable(program, out), with_dense_indices(program, call)
+        mask, grid = MaskReading(program, call) if call.has_mask else None, self._grids.split
         args = {
+            "mask": mask and mask.arguments,
+            "lists": mask and grid and mask.list_tiles(call.queries, grid.instance.tile_keys, packing=call.group),
             "q": view(q),
             "k": view(k),
             "batch": batch(call),
@@ -61,6 +65,8 @@ class RaggedPlan:
                     out.narrow(-1, first, min(step, columns - first)),
                 )
             self._write_pass(program, args, own_v, own_out, lse_view(lse, call), verdicts)
+        if mask is not None:
+            mask.add_shifts(lse)
 
     def describe(self, call: Call, out: Operand) -> dict[str, str]:
         """`explain` meets only packed tiles."""
@@ -69,6 +75,7 @@ class RaggedPlan:
         packing = f"the queries of {call.group} heads together" if call.group > 1 else "queries"
         return {
             "kernel": kernel_note(call, grid.instance),
+            **({"mask": describe_mask(call)} if call.has_mask else {}),
             "tiles": f"of {grid.instance.tile_rows} rows, {packing}, in steps of {grid.instance.tile_keys} keys",
             "grid": f"{grid.tile_count} blocks",
             "splits": f"{grid.splits}, which a second launch merges" if grid.splits > 1 else "1",

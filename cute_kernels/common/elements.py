@@ -3,8 +3,8 @@
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from ..common.fragments import select
 from ..instances import FLOATS
+from .fragments import select
 
 _TYPES = {"bfloat16": "bf16", "float16": "f16"}
 

@@ -5,14 +5,11 @@ import random
 
 import pytest
 import torch
+from mask_oracle import as_mask
 from oracle import assert_matches, check, in_random_layout, make_qkv, randn
 
 pytestmark = pytest.mark.usefixtures("each_family")
 MASK_DTYPES = [torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64]
-
-
-def as_mask(kept, dtype):
-    return kept if dtype == torch.bool else torch.zeros_like(kept, dtype=dtype).masked_fill(~kept, -math.inf)
 
 
 @pytest.mark.edge

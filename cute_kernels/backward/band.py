@@ -1,0 +1,176 @@
+"""A warp's part of a backward `Block`: P and dS for each step, and the gradients at the end."""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from ..common.access import Policy, View
+from ..common.fragments import (
+    ELEMENT_BYTES,
+    ROWS,
+    across_lanes,
+    by_rows,
+    column_offset,
+    element_type,
+    first_column,
+    first_row,
+    fold,
+    make_accumulator,
+    select,
+)
+from ..common.output import PackedStore, normalize
+from ..common.softmax import exp
+from ..instances import BackwardInstance
+from .arguments import ROW_STATS_BYTES, RowStats
+from .block import Block, Step
+from .row_stats import Query, read_row_stats, weight
+from .scores import ScoreTile
+
+# A shifted row starts here, and finds its own origin: the lse has no bits left for it.
+LOWEST_ORIGIN = -3e38
+
+
+@dataclass(frozen=True)
+class Band:
+    """A warp's 16 rows."""
+
+    block: Block
+    row: Int32
+    sums: list[cute.Tensor]  # one for each of the block's gradients
+    row_stats: list[RowStats]  # of its rows, if those are queries
+    origins: cute.Tensor  # likewise: they stand for those of `row_stats`, and may move
+    row_sums: cute.Tensor  # likewise: this thread's part of their weights
+    buffer: Int32 | None  # for the mask's values
+
+    @staticmethod
+    def open(block: Block, row: Int32, buffer: Int32 | None = None) -> "Band":
+        config, (origins, row_sums) = block.config, (cute.make_rmem_tensor(ROWS, Float32) for _ in range(2))
+        queries = [] if block.by_keys else _queries(block, row)
+        row_stats = [query.open(element_type(config.dtype), config.head_dim) for query in queries]
+        sums = [make_accumulator(config.head_dim) for _ in block.gradients]
+        for each in (*sums, row_sums):
+            each.fill(0.0)
+        band = Band(block, row, sums, row_stats, origins, row_sums, buffer if config.stages_mask else None)
+        shifts = band._shifts() if config.general and not block.by_keys else [Float32(0.0)] * ROWS
+        for index, stats in enumerate(row_stats):
+            origins[index] = select(shifts[index] != 0.0, Float32(LOWEST_ORIGIN), stats.origin)
+        return band
+
+    def fetch(self, step: Step) -> None:
+        """Start copying the mask's values for a step. Wait for the copies before `differentiate`."""
+        self._tile(step).mask.fetch(step.row, step.mixed != 0)
+
+    @cute.jit
+    def differentiate(self, step: Step, scores: cute.Tensor, grads: cute.Tensor, row_stats: Int32) -> None:
+        """S and dP become P and dS. Streamed queries have their statistics at `row_stats`, and zeros past the end."""
+        if cutlass.const_expr(not self.block.config.general):
+            self._differentiate(step, by_rows(scores), by_rows(grads), row_stats, False)
+        elif ScoreTile.has_options(self.block.args) | ((step.mixed != 0) & self.block.args.mask.has_values):
+            self._differentiate(step, by_rows(scores), by_rows(grads), row_stats, True)
+        else:
+            self._differentiate(step, by_rows(scores), by_rows(grads), row_stats, False)
+
+    def factors(self, scores: cute.Tensor, grads: cute.Tensor) -> list[tuple[cute.Tensor, cute.Tensor, int]]:
+        """List each accumulator, its left operand, and the index of the streamed tensor that is its right one."""
+        return [
+            (acc, as_factor(self.block.config, scores if name == "v" else grads), int(name == "v"))
+            for name, acc in zip(self.block.gradients, self.sums, strict=True)
+        ]
+
+    def store(self, policy: Policy = None) -> None:
+        block, args, factors = self.block, self.block.args, [Float32(1.0)] * ROWS
+        if not block.by_keys:
+            queries = _queries(block, self.row)
+            row_stats = self._moved_stats()
+            factors = [query.close(row_stats[row], self.row_sums[row]).factor for row, query in enumerate(queries)]
+        for name, acc in zip(block.gradients, self.sums, strict=True):
+            scaled = [factor * (args.dropout.keep_scale if name == "v" else args.scale) for factor in factors]
+            packed = normalize(by_rows(acc), scaled, element_type(block.config.dtype))
+            self._store_rows(packed, getattr(args, f"grad_{name}"), policy)
+
+    def _store_rows(self, packed: cute.Tensor, view: View, policy: Policy) -> None:
+        block, run, lane = self.block, self.block.owned.run, PackedStore.of_lane()
+        for row in range(ROWS):
+            index = self.row + first_row() + 8 * row
+            address = view.rows().at(block.sequence, run.first + index, block.head, ELEMENT_BYTES)
+            limit = select(index < run.length, Int32(view.columns) - lane.column, Int32(0))
+            lane.store_row(packed, row, address + Int64(lane.column * ELEMENT_BYTES), limit, policy)
+
+    def _differentiate(
+        self, step: Step, scores: cute.Tensor, grads: cute.Tensor, row_stats: Int32, options: bool
+    ) -> None:
+        block, tile = self.block, self._tile(step)
+        if not options:
+            tile.finish(scores, step.mixed != 0, None)
+            self._recompute_softmax(scores, grads, row_stats)
+            return
+        derivatives = by_rows(make_accumulator(block.step_rows))
+        derivatives.fill(1.0)
+        tile.finish(scores, step.mixed != 0, derivatives)
+        if not block.by_keys:
+            self._follow_shifted_rows(scores)
+        kept = tile.drop(grads)
+        self._recompute_softmax(scores, grads, row_stats)
+        if "v" in block.gradients:
+            tile.drop_again(scores, kept)
+        for index in range(cute.size(grads)):
+            grads[index] *= derivatives[index]
+
+    def _tile(self, step: Step) -> ScoreTile:
+        block = self.block
+        head, middle = step.head if block.by_keys else block.head, block.args.middle(block.queries, block.keys)
+        place = (block.sequence, head, middle, self.row, step.row)
+        return ScoreTile(block.args, block.by_keys, block.visibility, *place, block.step_rows, self.buffer)
+
+    def _shifts(self) -> list[Float32]:
+        block = self.block
+        return [block.args.mask.shift(block.sequence, block.head, self.row + first_row() + 8 * x) for x in range(ROWS)]
+
+    def _moved_stats(self) -> list[RowStats]:
+        return [stats._replace(origin=self.origins[row]) for row, stats in enumerate(self.row_stats)]
+
+    @cute.jit
+    def _follow_shifted_rows(self, scores: cute.Tensor) -> None:
+        upper, lower = self._shifts()
+        if cute.arch.vote_any_sync((upper != 0.0) | (lower != 0.0)):
+            self._move_origins(scores, (upper != 0.0, lower != 0.0))
+
+    def _move_origins(self, scores: cute.Tensor, shifted: tuple[Boolean, ...]) -> None:
+        """Run a step of the online softmax."""
+        sums = by_rows(self.sums[0])
+        for row, moves in enumerate(shifted):
+            highest = fold([scores[row, column] for column in range(cute.size(scores, [1]))], cute.arch.fmax)
+            origin = cute.arch.fmax(across_lanes(highest, cute.arch.fmax), self.origins[row])
+            decay = select(moves, exp(self.origins[row] - origin), Float32(1.0))
+            self.origins[row] = select(moves, origin, self.origins[row])
+            self.row_sums[row] *= decay
+            for column in range(cute.size(sums, [1])):
+                sums[row, column] *= decay
+
+    def _recompute_softmax(self, scores: cute.Tensor, grads: cute.Tensor, row_stats: Int32) -> None:
+        by_keys, own = self.block.by_keys, row_stats + first_column() * ROW_STATS_BYTES
+        for column in range(cute.size(scores, [1])):
+            by_row = (
+                [read_row_stats(own + column_offset(column) * ROW_STATS_BYTES)] * ROWS
+                if by_keys
+                else self._moved_stats()
+            )
+            for row, stats in enumerate(by_row):
+                share = weight(scores[row, column], stats.origin)
+                if by_keys:
+                    share *= stats.factor
+                else:
+                    self.row_sums[row] += share
+                scores[row, column], grads[row, column] = share, share * (grads[row, column] - stats.delta)
+
+
+def as_factor(config: BackwardInstance, values: cute.Tensor) -> cute.Tensor:
+    """P or dS, rounded for the next product."""
+    return normalize(by_rows(values), [Float32(1.0)] * ROWS, element_type(config.dtype))
+
+
+def _queries(block: Block, warp_row: Int32) -> list[Query]:
+    rows, run = (warp_row + first_row() + 8 * row for row in range(ROWS)), block.queries
+    return [Query(block.args, block.sequence, block.head, run.first + row, row < run.length) for row in rows]

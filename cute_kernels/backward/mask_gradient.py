@@ -1,0 +1,221 @@
+"""The gradient of a floating mask, on mma.sync. It runs after the kernel for Q, whose `RowStats` it reads.
+
+A block owns 64 x 64 values of the mask. It takes in turn the tiles of scores that they are broadcast to, computes each
+one's dS again, and sums those in registers. So the order is fixed, and nothing of the scores' size is stored. Where
+that leaves too few blocks, the tiles are shared among parts, which torch's `sum` adds.
+
+Shared memory: two stages, each with 64 columns of Q, grad_out, K and V.
+Barriers: one of the whole block in each step. This step's stage has landed, and the other is free.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cuda.bindings.driver as cuda
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from ..common.access import follow_previous_kernel, load_if, wait_for_copies
+from ..common.divisor import Divisor
+from ..common.fragments import (
+    ELEMENT_BYTES,
+    ROWS,
+    WARP_ROWS,
+    by_rows,
+    element_type,
+    first_column,
+    first_row,
+    make_accumulator,
+    select,
+)
+from ..common.output import store_float_row
+from ..common.tiles import Shared, TileLayout, shared_base
+from ..instances import CELL, HIDDEN, MaskGradient
+from ..masks.arguments import Scores
+from ..sm80 import mma
+from ..sm80.forward import Copier
+from .arguments import ROW_STATS_BYTES, Backward, RowStats, Run
+from .row_stats import weight
+from .scores import ScoreTile
+
+THREADS, STAGES, TENSORS = 32 * CELL // WARP_ROWS, 2, 4
+
+
+class Place(NamedTuple):
+    sequence: Int32
+    head: Int32
+    query: Int32
+    key: Int32
+
+
+class Tiles(NamedTuple):
+    """Numbers tiles by their counts in each dimension. What is left of a number counts further dimensions."""
+
+    sequences: Divisor
+    heads: Divisor
+    queries: Divisor
+    keys: Divisor
+
+    def locate(self, number: Int32) -> tuple[Int32, Place]:
+        number, key = self.keys.split(number)
+        number, query = self.queries.split(number)
+        number, head = self.heads.split(number)
+        number, sequence = self.sequences.split(number)
+        return number, Place(sequence, head, query * CELL, key * CELL)
+
+
+class Work(NamedTuple):
+    own: Tiles  # of the mask
+    shared: Tiles  # that each is broadcast to
+    shared_count: Int64
+    share: Int64  # of those, for each part
+    group: Divisor  # query heads for each key head
+    sums: Scores  # float32, with an even number of columns
+    part_stride: Int64
+    rows: Int64  # of the sums
+    columns: Int64
+    blocks: Int64
+
+
+def _layout(config: MaskGradient) -> TileLayout:
+    return TileLayout(element_type(config.dtype), CELL, CELL)
+
+
+@dataclass(frozen=True)
+class Block:
+    config: MaskGradient
+    work: Work
+    args: Backward
+    own: Place
+    memory: Int32
+    warp_row: Int32
+
+    @cute.jit
+    def run(self, part: Int32) -> None:
+        work, args = self.work, self.args
+        sums, values, scores, grads = (make_accumulator(CELL) for _ in range(4))
+        self._clear(sums, scores, grads)
+        self._load_values(by_rows(values))
+        number = part * Int32(work.share)
+        end = select(self._is_seen(), cutlass.min(number + Int32(work.share), Int32(work.shared_count)), number)
+        width, column, stage = Int32(cutlass.max(args.q.columns, args.v.columns)), Int32(0), Int32(0)
+        if number < end:
+            self._copy(number, column, stage)
+        while number < end:
+            is_last = column + CELL >= width
+            following, column = number + Int32(is_last), select(is_last, Int32(0), column + CELL)
+            wait_for_copies()
+            cute.arch.sync_threads()
+            if following < end:
+                self._copy(following, column, stage ^ 1)
+            row_stats = self._load_row_stats(self._place(number))
+            self._multiply(scores, grads, stage)
+            if is_last:
+                self._add(
+                    self._place(number), row_stats, by_rows(values), by_rows(scores), by_rows(grads), by_rows(sums)
+                )
+                self._clear(scores, grads)
+            number, stage = following, stage ^ 1
+        self._store(by_rows(sums), part)
+
+    def _clear(self, *fragments: cute.Tensor) -> None:
+        for fragment in fragments:
+            fragment.fill(0.0)
+
+    def _place(self, number: Int32) -> Place:
+        return Place(*(x + y for x, y in zip(self.own, self.work.shared.locate(number)[1], strict=True)))
+
+    def _tile(self, place: Place) -> ScoreTile:
+        queries, keys = (Run(Int32(0), Int32(side.rows)) for side in (self.args.queries, self.args.keys))
+        visibility, middle = self.args.visibility(queries, keys, False), self.args.middle(queries, keys)
+        row = place.query + self.warp_row
+        return ScoreTile(self.args, False, visibility, place.sequence, place.head, middle, row, place.key, CELL, None)
+
+    def _is_seen(self) -> Boolean:
+        own, shared = self.own, self.work.shared
+        first, end = self._tile(own).visibility.tile_range(own.query, CELL, CELL)
+        in_window = (own.key >= first * CELL) & (own.key < end * CELL)
+        spans_tiles = (shared.queries.value > 1) | (shared.keys.value > 1)
+        return (in_window | spans_tiles) & (self.args.mask.entry(*own) != HIDDEN)
+
+    def _load_values(self, values: cute.Tensor) -> None:
+        mask = self._tile(self.own).mask
+        for row in range(ROWS):
+            for column in range(cute.size(values, [1])):
+                values[row, column] = mask.value(self.own.key, row, column)
+
+    def _staged(self, stage: Int32) -> list[Shared]:
+        layout = _layout(self.config)
+        return [Shared(layout, self.memory + (stage * TENSORS + index) * layout.bytes) for index in range(TENSORS)]
+
+    def _copy(self, number: Int32, column: Int32, stage: Int32) -> None:
+        args, place = self.args, self._place(number)
+        queries = (place.head, place.query, args.queries.rows)
+        keys = (self.work.group.quotient(place.head), place.key, args.keys.rows)
+        sources = ((args.q, *queries), (args.grad_out, *queries), (args.k, *keys), (args.v, *keys))
+        for tile, (view, head, first, length) in zip(self._staged(stage), sources, strict=True):
+            rows = view.rows()
+            start = rows.at(place.sequence, Int32(0), head, ELEMENT_BYTES) + Int64(column * ELEMENT_BYTES)
+            Copier(tile, THREADS, rows._replace(columns=rows.columns - column), start, Int32(length)).copy(first)
+
+    def _multiply(self, scores: cute.Tensor, grads: cute.Tensor, stage: Int32) -> None:
+        q, grad_out, k, v = self._staged(stage)
+        mma.gemm([scores], [q.from_row(self.warp_row)], k, accumulate=True)
+        mma.gemm([grads], [grad_out.from_row(self.warp_row)], v, accumulate=True)
+
+    def _load_row_stats(self, place: Place) -> list[RowStats]:
+        """A query past the end gets zeros."""
+        args, found = self.args, []
+        for query in (place.query + self.warp_row + first_row() + 8 * row for row in range(ROWS)):
+            address = args.row_stats + ROW_STATS_BYTES * args.row_index(place.sequence, place.head, query)
+            found.append(RowStats(*load_if(query < Int32(args.queries.rows), address, Float32(0.0), 4)))
+        return found
+
+    def _add(
+        self,
+        place: Place,
+        row_stats: list[RowStats],
+        values: cute.Tensor,
+        scores: cute.Tensor,
+        grads: cute.Tensor,
+        sums: cute.Tensor,
+    ) -> None:
+        tile = self._tile(place)
+        factor = tile.cap(scores, None)
+        tile.mask.add(scores, place.key, factor, lambda row, column: values[row, column])
+        tile.hide_edges(scores)
+        tile.drop(grads)
+        for row, stats in enumerate(row_stats):
+            for column in range(cute.size(scores, [1])):
+                share = weight(scores[row, column], stats.origin) * stats.factor
+                sums[row, column] += share * (grads[row, column] - stats.delta)
+
+    def _store(self, sums: cute.Tensor, part: Int32) -> None:
+        work, own, key = self.work, self.own, self.own.key + first_column()
+        for row in range(ROWS):
+            query = own.query + self.warp_row + first_row() + 8 * row
+            address = work.sums.at(own.sequence, own.head, query, key) + Int64(part) * work.part_stride
+            limit = select(query < Int32(work.rows), Int32(work.columns) - key, Int32(0))
+            store_float_row(sums, row, Float32(1.0), address, limit)
+
+
+@cute.kernel
+def attention_mask_gradient(config: cutlass.Constexpr[MaskGradient], work: Work, args: Backward) -> None:
+    part, own = work.own.locate(cute.arch.block_idx()[0])
+    warp_row = cute.arch.make_warp_uniform(cute.arch.warp_idx()) * WARP_ROWS
+    follow_previous_kernel(config.arch)
+    Block(config, work, args, own, shared_base(), warp_row).run(part)
+
+
+@cute.jit
+def launch(config: cutlass.Constexpr[MaskGradient], work: Work, args: Backward, stream: cuda.CUstream) -> None:
+    attention_mask_gradient(config, work, args).launch(
+        grid=(Int32(work.blocks), 1, 1),
+        block=(THREADS, 1, 1),
+        smem=STAGES * TENSORS * _layout(config).bytes,
+        min_blocks_per_mp=2,
+        preferred_smem_carveout=-1,
+        stream=stream,
+        use_pdl=config.arch != "8.0",
+    )

@@ -1,0 +1,53 @@
+"""The launch that sums a floating mask's gradient."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...runtime.device import Gpu
+from ...runtime.instances import ARCHS, CELL, MaskGradient
+from ...runtime.operand import Operand, dtype_name
+from ...runtime.program import Arguments, Program
+from ...runtime.tiling import ceil_div, round_up
+from ..arguments import check_count, divisor
+from ..call import Call
+from ..masks.plan import scores, with_four_dims
+
+# Two blocks share an SM, and a few rounds of them even out.
+BLOCKS_PER_SM = 4
+_DIMS = ("sequences", "heads", "queries", "keys")
+
+
+def write_mask_gradient(program: Program, call: Call, args: Arguments, grad: Operand, gpu: Gpu) -> None:
+    """`args` are those of the kernel for Q, which has run. Along a broadcast dimension, one tile is left to add up."""
+    grad, sizes = with_four_dims(grad), (*call.lse_shape, call.capacity)
+    tiles = (*sizes[:2], *(ceil_div(size, CELL) for size in sizes[2:]))
+    own = [count if size > 1 else 1 for count, size in zip(tiles, grad.shape)]
+    shared = [count // kept for count, kept in zip(tiles, own)]
+    check_count("tiles", max(math.prod(own), math.prod(shared)))
+    share = ceil_div(math.prod(shared), ceil_div(BLOCKS_PER_SM * gpu.multiprocessors, math.prod(own)))
+    parts = ceil_div(math.prod(shared), share)
+    rows, columns = (min(size, count * CELL) for size, count in zip(sizes[2:], own[2:]))
+    sums = program.new((parts, *own[:2], rows, round_up(columns, 2)), torch.float32)
+    work = {
+        "own": dict(zip(_DIMS, map(divisor, own))),
+        "shared": dict(zip(_DIMS, map(divisor, shared))),
+        "shared_count": math.prod(shared),
+        "share": share,
+        "group": divisor(call.group),
+        "sums": scores(sums.squeeze(0)),
+        "part_stride": sums.byte_strides()[0],
+        "rows": rows,
+        "columns": columns,
+        "blocks": parts * math.prod(own),
+    }
+    kernel = MaskGradient(ARCHS[gpu.capability.major], dtype_name(call.q.dtype))
+    program.launch(kernel.name, {"work": work, "args": args})
+    program.call_last(_add_up, grad, sums.narrow(4, 0, columns))
+
+
+def _add_up(grad: Tensor, sums: Tensor) -> None:
+    grad.copy_(sums.sum_to_size(1, *grad.shape)[0])

@@ -1,0 +1,1 @@
+"""Masks: preparing them, planning how the kernels read them, and reading them in PyTorch."""
