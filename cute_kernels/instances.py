@@ -33,8 +33,8 @@ class _Scoped:
 
     @property
     def masked(self) -> bool:
-        """Whether it walks a mask's lists. Of the ragged kernels, only the 16-bit mma.sync ones have the registers."""
-        return self.scope >= SPARSE and (not self.ragged or isinstance(self, Sm80Forward))
+        """Whether it walks a mask's lists."""
+        return isinstance(self, Sm80MaskedRagged) if self.ragged else self.scope >= SPARSE
 
     @property
     def stages_mask(self) -> bool:
@@ -170,6 +170,10 @@ class Sm80Ragged(Sm80Forward):
     module, ragged = "ragged.forward", True
 
 
+class Sm80MaskedRagged(Sm80Ragged):
+    """Takes a mask, for sequences that are all alike. A decode without one would pay for its registers."""
+
+
 class Float32Ragged(Float32Forward):
     module, ragged = "ragged.forward", True
 
@@ -178,7 +182,7 @@ ForwardInstance = Union[Sm90Forward, Sm80Forward, Float32Forward]
 
 
 def _forward_name(x: ForwardInstance) -> str:
-    kind = ("forward", "windowed", "sparse", "general")[x.scope] + "_ragged" * x.ragged
+    kind = ("forward", "windowed", "sparse", "general")[x.scope] + ("_masked" * x.masked + "_ragged") * x.ragged
     return f"{x.family}_{kind}_{x.dtype}_d{x.head_dim}_v{x.value_dim}_{x.tile_rows}x{x.tile_keys}"
 
 
@@ -326,7 +330,7 @@ SM90_FORWARD = tuple(
         Sm90Forward(dtype, 64, 64, 1, 64, k_stages=5, v_stages=5, q_in_registers=True, speed=0.7, scope=SPARSE),
         Sm90Forward(dtype, 128, 128, 2, 128, q_in_registers=True, scope=SPARSE),
         Sm90Forward(
-            dtype, 128, 128, 1, 64, k_stages=3, q_in_registers=True, staged_output=False, speed=0.6, scope=SPARSE
+            dtype, 128, 128, 1, 64, k_stages=3, q_in_registers=True, staged_output=False, speed=0.67, scope=SPARSE
         ),
         Sm90Forward(dtype, 64, 64, 2, 128, k_stages=3, v_stages=3, q_in_registers=True, scope=GENERAL),
         Sm90Forward(dtype, 128, 128, 2, 128, staged_output=False, scope=GENERAL),
@@ -391,6 +395,8 @@ SM80_RAGGED = (
     ),
 )
 
+MASKED_RAGGED = tuple(Sm80MaskedRagged(**vars(x)) for x in SM80_RAGGED if x.general)
+
 FLOAT32_RAGGED = tuple(Float32Ragged(**vars(x)) for x in FLOAT32_FORWARD if not x.wgmma)
 
 BACKWARD = (
@@ -428,7 +434,7 @@ FUSED_BACKWARD = tuple(
 )
 
 FORWARD: tuple[ForwardInstance, ...] = (*SM90_FORWARD, *SM80_FORWARD, *FLOAT32_FORWARD)
-RAGGED: tuple[ForwardInstance, ...] = (*SM90_RAGGED, *SM80_RAGGED, *FLOAT32_RAGGED)
+RAGGED: tuple[ForwardInstance, ...] = (*SM90_RAGGED, *SM80_RAGGED, *MASKED_RAGGED, *FLOAT32_RAGGED)
 HELPERS = (
     *(
         kind(arch)

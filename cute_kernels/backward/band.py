@@ -110,7 +110,7 @@ class Band:
         derivatives.fill(1.0)
         tile.finish(scores, step.mixed != 0, derivatives)
         if not block.by_keys:
-            self._follow_shifted_rows(scores)
+            self._follow_shifted_rows(scores, step)
         kept = tile.drop(grads)
         self._recompute_softmax(scores, grads, row_stats)
         if "v" in block.gradients:
@@ -132,10 +132,11 @@ class Band:
         return [stats._replace(origin=self.origins[row]) for row, stats in enumerate(self.row_stats)]
 
     @cute.jit
-    def _follow_shifted_rows(self, scores: cute.Tensor) -> None:
-        upper, lower = self._shifts()
-        if cute.arch.vote_any_sync((upper != 0.0) | (lower != 0.0)):
-            self._move_origins(scores, (upper != 0.0, lower != 0.0))
+    def _follow_shifted_rows(self, scores: cute.Tensor, step: Step) -> None:
+        if (step.mixed != 0) & self.block.args.mask.has_values:
+            upper, lower = self._shifts()
+            if cute.arch.vote_any_sync((upper != 0.0) | (lower != 0.0)):
+                self._move_origins(scores, (upper != 0.0, lower != 0.0))
 
     def _move_origins(self, scores: cute.Tensor, shifted: tuple[Boolean, ...]) -> None:
         """Run a step of the online softmax."""

@@ -78,6 +78,11 @@ class Work(NamedTuple):
     blocks: Int64
 
 
+def _once_if(condition: Boolean) -> Int32:
+    """Return the count of a loop that stands for a branch. ptxas would predicate a branch, and run all of it."""
+    return cute.arch.make_warp_uniform(Int32(condition))
+
+
 def _layout(config: MaskGradient) -> TileLayout:
     return TileLayout(element_type(config.dtype), CELL, CELL)
 
@@ -109,12 +114,12 @@ class Block:
             cute.arch.sync_threads()
             if following < end:
                 self._copy(following, column, stage ^ 1)
-            row_stats = self._load_row_stats(self._place(number))
+            place = self._place(number)
+            row_stats = self._load_row_stats(place)
             self._multiply(scores, grads, stage)
             if is_last:
-                self._add(
-                    self._place(number), row_stats, by_rows(values), by_rows(scores), by_rows(grads), by_rows(sums)
-                )
+                self._finish_scores(place, by_rows(values), by_rows(scores), by_rows(grads))
+                self._add(row_stats, by_rows(scores), by_rows(grads), by_rows(sums))
                 self._clear(scores, grads)
             number, stage = following, stage ^ 1
         self._store(by_rows(sums), part)
@@ -172,20 +177,20 @@ class Block:
             found.append(RowStats(*load_if(query < Int32(args.queries.rows), address, Float32(0.0), 4)))
         return found
 
-    def _add(
-        self,
-        place: Place,
-        row_stats: list[RowStats],
-        values: cute.Tensor,
-        scores: cute.Tensor,
-        grads: cute.Tensor,
-        sums: cute.Tensor,
-    ) -> None:
-        tile = self._tile(place)
-        factor = tile.cap(scores, None)
-        tile.mask.add(scores, place.key, factor, lambda row, column: values[row, column])
-        tile.hide_edges(scores)
-        tile.drop(grads)
+    @cute.jit
+    def _finish_scores(self, place: Place, values: cute.Tensor, scores: cute.Tensor, grads: cute.Tensor) -> None:
+        tile, factor = self._tile(place), self.args.scale
+        for _ in cutlass.range(_once_if(ScoreTile.has_options(self.args)), unroll=1):
+            factor = tile.cap(scores, None)
+            tile.drop(grads)
+        self._add_values(tile, values, scores, factor)
+        for _ in cutlass.range(_once_if(tile.is_at_edge()), unroll=1):
+            tile.hide_edges(scores)
+
+    def _add_values(self, tile: ScoreTile, values: cute.Tensor, scores: cute.Tensor, factor: Float32) -> None:
+        tile.mask.add(scores, tile.first, factor, lambda row, column: values[row, column])
+
+    def _add(self, row_stats: list[RowStats], scores: cute.Tensor, grads: cute.Tensor, sums: cute.Tensor) -> None:
         for row, stats in enumerate(row_stats):
             for column in range(cute.size(scores, [1])):
                 share = weight(scores[row, column], stats.origin) * stats.factor

@@ -46,7 +46,7 @@ class ScoreTile:
         if cutlass.const_expr(derivatives is None):
             scale_scores(scores, self.args.scale)
             if mixed:
-                self.mask.hide(scores, self.first)
+                self.mask.afresh(self.first).hide(scores, self.first)
         else:
             self.mask.scale_and_apply(scores, self.first, self.cap(scores, derivatives), mixed)
             self._alibi().apply(scores, self.first)
@@ -54,12 +54,16 @@ class ScoreTile:
 
     @cute.jit
     def cap(self, scores: cute.Tensor, derivatives: cute.Tensor | None) -> Float32:
-        """Apply the softcap, if there is one. Return what is left of the scale."""
+        """Apply the softcap, if there is one. Return the factor that the scores then lack."""
         factor = self.args.scale
         if self.args.softcap != 0.0:
             self._cap(scores, derivatives)
-            factor = Float32(1.0)
+            factor = self.args.softcap
         return factor
+
+    def is_at_edge(self) -> Boolean:
+        starts_early = self.first < self.visibility.first_key(self.warp_row + (WARP_ROWS - 1))
+        return starts_early | (self.first + self.width > self.visibility.key_count(self.warp_row))
 
     @cute.jit
     def hide_edges(self, scores: cute.Tensor) -> None:
@@ -104,7 +108,7 @@ class ScoreTile:
         inverse = inverse_of_cap(self.args.softcap)
         for index in range(cute.size(scores)):
             bent = cute.math.tanh(scores[index] * self.args.scale * inverse)
-            scores[index] = self.args.softcap * bent
+            scores[index] = bent
             if derivatives is not None:
                 derivatives[index] = 1.0 - bent * bent
 

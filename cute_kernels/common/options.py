@@ -24,10 +24,11 @@ class KeyTiles:
     that lie past the last key.
     """
 
-    first: Int32  # the entry that is not read from a list
+    first: Int32  # of the tiles that are not read from a list
     count: Int32
     listed: Int64 | None = None  # the address of the entries; None if the kernel takes no mask
     listed_count: Int32 | None = None
+    mixed: Int32 | None = None  # 1 if there is a mask, but no list
 
     @staticmethod
     def of(config: ForwardInstance, args: Forward, sequence: Int32, head: Int32, row: Int32) -> "KeyTiles":
@@ -36,23 +37,24 @@ class KeyTiles:
             return KeyTiles(Int32(0), args.visibility.tiles_touched(row, tile_rows, tile_keys))
         first, end = args.visibility.tile_range(row, tile_rows, tile_keys)
         if not config.masked:
-            return KeyTiles(2 * first, end - first)
+            return KeyTiles(first, end - first)
         exists, listed = args.lists.address != 0, args.lists.of(sequence, head, divide(row, tile_rows))
         count = load_if(exists, listed, Int32(0))[0]
         if args.list_share is not None:
             split, splits = args.list_share
             share = divide_up(count, splits)
             listed, count = listed + 4 * Int64(split * share), cutlass.min(count - split * share, share)
-        unlisted = select(exists, 2 * divide_up(args.visibility.keys, tile_keys), 2 * first + Int32(args.mask.exists))
-        return KeyTiles(unlisted, select(exists, cutlass.max(count, 1), end - first), listed + 4, count)
+        unlisted, mixed = select(exists, divide_up(args.visibility.keys, tile_keys), first), args.mask.exists & ~exists
+        return KeyTiles(unlisted, select(exists, cutlass.max(count, 1), end - first), listed + 4, count, Int32(mixed))
 
     def number(self, index: Int32) -> Int32:
-        return (self.first >> 1) + index if self.listed is None else self.entry(index) >> 1
+        return self.first + index if self.listed is None else self.entry(index) >> 1
 
     def entry(self, index: Int32) -> Int32:
+        unlisted = 2 * (self.first + index)
         if self.listed is None:
-            return self.first + 2 * index
-        return load_if(index < self.listed_count, self.listed + Int64(4 * index), self.first + 2 * index)[0]
+            return unlisted
+        return load_if(index < self.listed_count, self.listed + Int64(4 * index), unlisted + self.mixed)[0]
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class Options:
         if cutlass.const_expr(self.general):
             if self.args.softcap != 0.0:
                 self._cap(scores)
-                factor = Float32(1.0)
+                factor = self.args.softcap
         if cutlass.const_expr(self.mask is None):
             scale_scores(scores, factor)
         else:
@@ -143,9 +145,10 @@ class Options:
             self.alibi.apply(scores, first_key)
 
     def _cap(self, scores: cute.Tensor) -> None:
-        cap, inverse = self.args.softcap, inverse_of_cap(self.args.softcap)
+        """The scores then lack the cap as a factor."""
+        inverse = inverse_of_cap(self.args.softcap)
         for index in range(cute.size(scores)):
-            scores[index] = cap * cute.math.tanh(scores[index] * self.args.scale * inverse)
+            scores[index] = cute.math.tanh(scores[index] * self.args.scale * inverse)
 
 
 def inverse_of_cap(cap: Float32) -> Float32:

@@ -13,11 +13,11 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
 from ..common.access import load_if, load_shared, store
 from ..common.fragments import across_lanes, element_type, select, unpack
-from ..instances import CELL, CELL_BYTES, FIRST_MIXED_ENTRY, FULL, HIDDEN, LOW, LOW_VALUE, MASK_DTYPES
+from ..instances import CELL, CELL_BYTES, FULL, HIDDEN, LOW, LOW_VALUE, MASK_DTYPES
 from .arguments import ROW_BYTES, Scores
-from .summary import HAS_OTHER_VALUES, HIGHEST_LOW, Summary
 
 LINES_AT_ONCE = 16
+NOT_UNIFORM = -1
 SIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1}
 
 
@@ -30,6 +30,11 @@ def _as_float(word: Int32, dtype: str) -> Float32:
     if dtype == "bool":
         return select(word != 0, Float32(0.0), Float32(-math.inf))
     return word.bitcast(Float32) if dtype == "float32" else unpack(word, element_type(dtype))[0]
+
+
+def is_other(value: Float32) -> Boolean:
+    """Say whether a bit cannot stand for the value."""
+    return ~((value <= LOW_VALUE) | (value == 0.0))
 
 
 def _nonzero_bytes(word: Int32) -> Uint32:
@@ -69,28 +74,28 @@ class Cell:
         return Cell(source.at(*place), line_stride, element_stride, lines, elements, by_keys, buffer)
 
     @cute.jit
-    def sort(self, kind: Int32, summary: Summary, own_entry: Int32, bits: Int64, both_ways: Boolean) -> Int32:
-        """Return the cell's entry in the table. If that is `own_entry`, store the bits, unless their address is 0."""
-        low, other, unread = Float32(-math.inf), Boolean(False), Int32(-1)
+    def sort(self, kind: Int32, own_entry: Int32, bits: Int64, both_ways: Boolean) -> tuple[Int32, Float32, Boolean]:
+        """Return the cell's entry in the table, its highest low value, and whether any value is neither low nor 0.
+
+        The bits of a mixed cell are stored, unless their address is 0.
+        """
+        low, other, uniform = Float32(-math.inf), Boolean(False), Int32(NOT_UNIFORM)
         for index in cutlass.range_constexpr(len(MASK_DTYPES)):
             if kind == index:
-                low, other, unread = self._read(MASK_DTYPES[index])
-        words, every, some = self._own_lines(), unread == FULL, unread == FULL
-        if unread < 0:
-            every = cute.arch.vote_all_sync(words[0] & words[1] & words[2] & words[3] == -1)
+                low, other, uniform = self._read(MASK_DTYPES[index])
+        words, every, some = self._own_lines(), uniform == FULL, uniform == FULL
+        if uniform == NOT_UNIFORM:
+            every = cute.arch.vote_all_sync(words[0] & words[1] & words[2] & words[3] == -1) & ~other
             some = cute.arch.vote_any_sync(words[0] | words[1] | words[2] | words[3] != 0)
-        entry = select(some, select(every, Int32(FULL), own_entry), select(low == -math.inf, Int32(HIDDEN), Int32(LOW)))
-        if (entry >= FIRST_MIXED_ENTRY) & (bits != 0):
+        if some & ~every & (bits != 0):
             self._store(words, bits, both_ways)
-        if other | (low != -math.inf):
-            summary.raise_to(HAS_OTHER_VALUES, Int32(other), cute.arch.lane_idx() == 0)
-            summary.raise_to(HIGHEST_LOW, ~low.bitcast(Int32), (cute.arch.lane_idx() == 0) & (low != -math.inf))
-        return select(other, own_entry, entry)
+        unseen = select(low == -math.inf, Int32(HIDDEN), Int32(LOW))
+        return select(some, select(every, Int32(FULL), own_entry), unseen), low, other
 
     @cute.jit
     def _read(self, dtype: cutlass.Constexpr[str]) -> tuple[Float32, Boolean, Int32]:
-        """Return the highest low value, whether any is neither low nor 0, and -1 or what the unread bits would say."""
-        size, low, other, unread = SIZES[dtype], Float32(-math.inf), Boolean(False), Int32(-1)
+        """A floating cell's first value is low or 0. If all others are the same, say what their bits would be."""
+        size, low, other, uniform = SIZES[dtype], Float32(-math.inf), Boolean(False), Int32(NOT_UNIFORM)
         in_vectors = (self.element_stride == size) & (Int32(self.start | self.line_stride) & 15 == 0)
         in_vectors = in_vectors & (self.elements == CELL)
         if cutlass.const_expr(dtype == "bool"):
@@ -99,17 +104,15 @@ class Cell:
             else:
                 self._read_singly(dtype)
         else:
-            first = _load(self.start, dtype)
-            value = _as_float(first, dtype)
-            is_low, uniform = value <= LOW_VALUE, Boolean(False)
-            other = ~(is_low | (value == 0.0))
-            if in_vectors & ~other:
-                uniform = self._all_equal(first * (0x10001 if cutlass.const_expr(size == 2) else 1), size)
-            if uniform | other:
-                low, unread = select(is_low, value, low), select(is_low, Int32(HIDDEN), Int32(FULL))
+            first, all_equal = _load(self.start, dtype), Boolean(False)
+            if in_vectors:
+                all_equal = self._all_equal(first * (0x10001 if cutlass.const_expr(size == 2) else 1), size)
+            if all_equal:
+                value = _as_float(first, dtype)
+                low, uniform = select(value == 0.0, low, value), select(value == 0.0, Int32(FULL), Int32(HIDDEN))
             else:
                 low, other = self._read_singly(dtype)
-        return low, other, unread
+        return low, other, uniform
 
     def _line(self, index: Int32) -> Int64:
         return self.start + Int64(Uint32(cutlass.min(index, self.lines - 1))) * self.line_stride
@@ -156,7 +159,7 @@ class Cell:
             for value in (_as_float(word, dtype) for word in halves):
                 is_low = value <= LOW_VALUE
                 words.append(~cute.arch.vote_ballot_sync(is_low))
-                low, other = select(is_low, cute.arch.fmax(low, value), low), other | ~(is_low | (value == 0.0))
+                low, other = select(is_low, cute.arch.fmax(low, value), low), other | is_other(value)
             store("shared", self.buffer + (first + line) * ROW_BYTES, words, lane == 0)
         return low, other
 

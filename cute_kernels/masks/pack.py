@@ -1,5 +1,10 @@
-"""Reads a mask tensor. The first warps each take a cell (`cells.py`), and the others a row (`rows.py`)."""
+"""Reads a mask tensor: first its cells (`cells.py`), and then, if it is floating, its rows (`rows.py`).
 
+Both are dealt out to the warps. Each lane probes one, which settles a bias's cells and most rows, and then the whole
+warp reads those that are left. A warp adds to the summary only once, since all would queue at its address.
+"""
+
+import math
 from typing import NamedTuple
 
 import cuda.bindings.driver as cuda
@@ -8,15 +13,16 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.access import follow_previous_kernel, store
-from ..common.divisor import divide, divide_up
+from ..common.divisor import divide
+from ..common.elements import load_float
 from ..common.fragments import select
 from ..common.tiles import shared_base
 from ..common.visibility import Visibility
 from ..instances import CELL, CELL_BYTES, FIRST_MIXED_ENTRY, FULL, HIDDEN, PackMask
 from .arguments import Mask, Scores
-from .cells import Cell
-from .rows import find_shift
-from .summary import HAS_OTHER_VALUES, HIGHEST_LOW, Summary
+from .cells import Cell, is_other
+from .rows import Row
+from .summary import HAS_OTHER_VALUES, HAS_UNANCHORED_ROWS, HIGHEST_LOW, Summary
 
 WARPS = 4
 # No tile holds both a visible score and one that is so far from the window.
@@ -32,6 +38,7 @@ class Work(NamedTuple):
     cell_columns: Int64
     cells: Int64  # or 0 if the mask was prepared
     rows: Int64  # or 0 if it has no values
+    blocks: Int64
     diagonal: Int64
     lowest: Int64
     # What `prepare_mask` found for two words of the summary.
@@ -49,45 +56,87 @@ def _split(index: Int32, *sizes: Int64) -> list[Int32]:
     return [index, *place]
 
 
-@cute.jit
-def _sort_cell(mask: Mask, summary: Summary, work: Work, index: Int32, buffer: Int32) -> None:
+def _lowest_lane(lanes: Int32) -> Int32:
+    return cute.arch.popc((lanes & -lanes) - 1)
+
+
+def _probe_cell(mask: Mask, work: Work, index: Int32) -> tuple[Boolean, Boolean]:
+    """Say whether the cell must be read, and whether it starts with a value that is neither low nor 0."""
     sequence, head, row, column = _split(index, work.heads, work.cell_rows, work.cell_columns)
-    query, key, entry = row * CELL, column * CELL, Int32(HIDDEN)
-    near = (key - query < Int32(work.diagonal) + FAR) & (key - query > Int32(work.lowest) - FAR)
-    if near | (work.cell_rows == 1) | (work.cell_columns == 1):
-        cell = Cell.at(
-            work.source, (sequence, head, query, key), Int32(mask.queries) - query, Int32(mask.keys) - key, buffer
-        )
-        own = index + FIRST_MIXED_ENTRY
-        bits = select(mask.bits != 0, mask.cell(own, query, key, False), Int64(0))
-        entry = cell.sort(Int32(mask.kind), summary, own, bits, mask.stored_cell_bytes > CELL_BYTES)
+    ahead, present = (column - row) * CELL, index < Int32(work.cells)
+    near = (ahead < Int32(work.diagonal) + FAR) & (ahead > Int32(work.lowest) - FAR)
+    wanted = present & (near | (work.cell_rows == 1) | (work.cell_columns == 1))
+    start = work.source.at(sequence, head, row * CELL, column * CELL)
+    other = is_other(load_float(start, mask.kind, wanted & mask.has_values))
+    entry = select(other, index + FIRST_MIXED_ENTRY, Int32(HIDDEN))
+    store("global", mask.table.at(sequence, head, row, column), [entry], present & (other | ~wanted))
+    return wanted & ~other, other
+
+
+def _read_cell(mask: Mask, work: Work, index: Int32, buffer: Int32) -> tuple[Float32, Boolean]:
+    sequence, head, row, column = _split(index, work.heads, work.cell_rows, work.cell_columns)
+    query, key, own = row * CELL, column * CELL, index + FIRST_MIXED_ENTRY
+    left = (Int32(mask.queries) - query, Int32(mask.keys) - key)
+    cell = Cell.at(work.source, (sequence, head, query, key), *left, buffer)
+    bits = select(mask.bits != 0, mask.cell(own, query, key, False), Int64(0))
+    cute.arch.sync_warp()
+    entry, low, other = cell.sort(Int32(mask.kind), own, bits, mask.stored_cell_bytes > CELL_BYTES)
     store("global", mask.table.at(sequence, head, row, column), [entry], cute.arch.lane_idx() == 0)
+    return low, other
 
 
+@cute.jit
+def _sort_cells(mask: Mask, summary: Summary, work: Work, warp: Int32, buffer: Int32) -> None:
+    lane, warps = cute.arch.lane_idx(), Int32(work.blocks) * WARPS
+    low, other = Float32(-math.inf), Boolean(False)
+    for first in cutlass.range(warp, Int32(work.cells), 32 * warps, unroll=1):
+        unread, found = _probe_cell(mask, work, first + lane * warps)
+        lanes, other = cute.arch.vote_ballot_sync(unread), other | cute.arch.vote_any_sync(found)
+        while lanes != 0:
+            own_low, own_other = _read_cell(mask, work, first + _lowest_lane(lanes) * warps, buffer)
+            low, other, lanes = cute.arch.fmax(low, own_low), other | own_other, lanes & (lanes - 1)
+    if other & (lane == 0):
+        summary.raise_to(HAS_OTHER_VALUES, Int32(1))
+    if (low != -math.inf) & (lane == 0):
+        summary.raise_to(HIGHEST_LOW, ~low.bitcast(Int32))
+
+
+@cute.jit
+def _find_shifts(mask: Mask, summary: Summary, work: Work, warp: Int32) -> None:
+    lane, warps, unanchored = cute.arch.lane_idx(), Int32(work.blocks) * WARPS, Boolean(False)
+    visibility = Visibility(Int32(mask.queries), Int32(mask.keys), Int32(work.diagonal), Int32(work.lowest))
+    for first in cutlass.range(warp, Int32(work.rows), 32 * warps, unroll=1):
+        index = first + lane * warps
+        settled = Row(*_split(index, work.heads, mask.queries)).probe(mask, visibility, index < Int32(work.rows))
+        lanes = cute.arch.vote_ballot_sync(~settled)
+        while lanes != 0:
+            row = Row(*_split(first + _lowest_lane(lanes) * warps, work.heads, mask.queries))
+            unanchored, lanes = unanchored | row.scan(mask, summary, visibility, work.shift_limit), lanes & (lanes - 1)
+    if unanchored & (lane == 0):
+        summary.raise_to(HAS_UNANCHORED_ROWS, Int32(1))
+
+
+@cute.jit
 def _store_constants(mask: Mask, summary: Summary, work: Work) -> None:
-    """Store the bits of the cells that are not mixed, and what is known of the summary."""
+    """Store the bits of the cells that are not mixed, or else what `prepare_mask` knows of the summary."""
     thread = cute.arch.thread_idx()[0]
-    for entry in range(FIRST_MIXED_ENTRY):
-        address = mask.bits + entry * mask.stored_cell_bytes + Int64(16 * thread)
-        wanted = (work.cells != 0) & (mask.bits != 0) & (16 * thread < Int32(mask.stored_cell_bytes))
-        store("global", address, [Int32(-(entry == FULL))] * 4, wanted)
-    for word, value in ((HIGHEST_LOW, work.highest_low), (HAS_OTHER_VALUES, work.has_other_values)):
-        summary.raise_to(word, Int32(value), Boolean(thread == 0))
+    if (work.cells != 0) & (mask.bits != 0) & (16 * thread < Int32(mask.stored_cell_bytes)):
+        for entry in cutlass.range_constexpr(FIRST_MIXED_ENTRY):
+            address = mask.bits + entry * mask.stored_cell_bytes + Int64(16 * thread)
+            store("global", address, [Int32(-(entry == FULL))] * 4)
+    if (work.cells == 0) & (thread == 0):
+        summary.raise_to(HIGHEST_LOW, Int32(work.highest_low))
+        summary.raise_to(HAS_OTHER_VALUES, Int32(work.has_other_values))
 
 
 @cute.kernel
 def attention_pack_mask(config: cutlass.Constexpr[PackMask], mask: Mask, summary: Summary, work: Work) -> None:
     block, warp = cute.arch.block_idx()[0], cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    index, buffer = block * WARPS + warp, shared_base() + warp * CELL_BYTES
     follow_previous_kernel(config.arch)
     if block == 0:
         _store_constants(mask, summary, work)
-    if index < Int32(work.cells):
-        _sort_cell(mask, summary, work, index, buffer)
-    elif index < Int32(work.cells + work.rows):
-        visibility = Visibility(Int32(mask.queries), Int32(mask.keys), Int32(work.diagonal), Int32(work.lowest))
-        sequence, head, query = _split(index - Int32(work.cells), work.heads, mask.queries)
-        find_shift(mask, summary, visibility, work.shift_limit, sequence, head, query)
+    _sort_cells(mask, summary, work, block * WARPS + warp, shared_base() + warp * CELL_BYTES)
+    _find_shifts(mask, summary, work, block * WARPS + warp)
 
 
 @cute.jit
@@ -95,10 +144,10 @@ def launch(
     config: cutlass.Constexpr[PackMask], mask: Mask, summary: Summary, work: Work, stream: cuda.CUstream
 ) -> None:
     attention_pack_mask(config, mask, summary, work).launch(
-        grid=(divide_up(Int32(work.cells + work.rows), WARPS), 1, 1),
+        grid=(Int32(work.blocks), 1, 1),
         block=(32 * WARPS, 1, 1),
         smem=WARPS * CELL_BYTES,
-        min_blocks_per_mp=6,
+        min_blocks_per_mp=5,
         preferred_smem_carveout=-1,
         stream=stream,
         use_pdl=config.arch != "8.0",

@@ -5,6 +5,7 @@ is not anchored (`summary.py`) is shifted by its highest value. Where float64 wo
 """
 
 import math
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -16,40 +17,52 @@ from ..common.fragments import across_lanes, fold, select
 from ..common.visibility import Visibility
 from ..instances import ANCHOR_VALUE
 from .arguments import CELL_SHIFT, Mask
-from .summary import HAS_UNANCHORED_ROWS, Summary
+from .summary import Summary
 
 LOADS_AT_ONCE = 8
 
 
-def _highest(mask: Mask, start: Int64, keys: list[Int32]) -> Float32:
-    values = [load_float(start + Int64(key) * mask.values.key_stride, mask.kind, Boolean(True)) for key in keys]
-    return across_lanes(fold(values, cute.arch.fmax), cute.arch.fmax, 32)
+def _highest_of(mask: Mask, start: Int64, keys: list[Int32], present: Boolean) -> Float32:
+    values = [load_float(start + Int64(key) * mask.values.key_stride, mask.kind, present) for key in keys]
+    return fold(values, cute.arch.fmax)
 
 
 def _highest_from(mask: Mask, start: Int64, key: Int32, last: Int32) -> Float32:
-    own = key + cute.arch.lane_idx()
-    return _highest(mask, start, [cutlass.min(own + 32 * index, last) for index in range(LOADS_AT_ONCE)])
+    keys = [cutlass.min(key + cute.arch.lane_idx() + 32 * index, last) for index in range(LOADS_AT_ONCE)]
+    return across_lanes(_highest_of(mask, start, keys, Boolean(True)), cute.arch.fmax, 32)
 
 
-@cute.jit
-def find_shift(
-    mask: Mask, summary: Summary, visibility: Visibility, limit: Float32, sequence: Int32, head: Int32, query: Int32
-) -> None:
-    """A warp takes the row. No shift is larger in size than `limit`."""
-    lane, start = cute.arch.lane_idx(), mask.values.at(sequence, head, query)
-    key, last = cutlass.max(visibility.first_key(query), 0), visibility.key_count(query) - 1
-    highest = Float32(-math.inf)
-    if key <= last:
-        # Most rows have an anchor on the diagonal, or among a few keys that are spread over all.
-        diagonal = cutlass.max(cutlass.min(query + visibility.keys - visibility.queries, last), key)
-        spread = cutlass.min(key + lane * ((last - key + 30) >> 5), last)
-        highest = _highest(mask, start, [diagonal, spread])
-    while (key <= last) & ~(highest > ANCHOR_VALUE):
-        highest = cute.arch.fmax(highest, _highest_from(mask, start, key, last))
-        key += 32 * LOADS_AT_ONCE
-    unanchored = (highest <= ANCHOR_VALUE) & (highest != -math.inf)
-    shift = select(unanchored & (-highest < limit), highest, Float32(0.0))
-    store("global", mask.shifts.at(sequence, head) + 4 * Int64(query), [shift], lane == 0)
-    if unanchored & (lane == 0):
-        store("global", summary.unanchored.at(sequence, head, query >> CELL_SHIFT), [Int32(1)])
-        summary.raise_to(HAS_UNANCHORED_ROWS, Int32(1), Boolean(True))
+class Row(NamedTuple):
+    sequence: Int32
+    head: Int32
+    query: Int32
+
+    def probe(self, mask: Mask, visibility: Visibility, present: Boolean) -> Boolean:
+        """Look for an anchor at both ends and on the diagonal, where most rows have one. Say if that settles it."""
+        first, last = self._keys(visibility)
+        diagonal = cutlass.max(cutlass.min(self.query + visibility.keys - visibility.queries, last), first)
+        highest = _highest_of(mask, mask.values.at(*self), [first, diagonal, last], present & (first <= last))
+        settled = highest > ANCHOR_VALUE
+        self._store_shift(mask, Float32(0.0), present & settled)
+        return settled
+
+    @cute.jit
+    def scan(self, mask: Mask, summary: Summary, visibility: Visibility, limit: Float32) -> Boolean:
+        """A whole warp reads the row, and says whether it is unanchored. No shift is larger in size than `limit`."""
+        key, last = self._keys(visibility)
+        highest, first_lane = Float32(-math.inf), cute.arch.lane_idx() == 0
+        while (key <= last) & ~(highest > ANCHOR_VALUE):
+            highest = cute.arch.fmax(highest, _highest_from(mask, mask.values.at(*self), key, last))
+            key += 32 * LOADS_AT_ONCE
+        unanchored = (highest <= ANCHOR_VALUE) & (highest != -math.inf)
+        self._store_shift(mask, select(unanchored & (-highest < limit), highest, Float32(0.0)), first_lane)
+        flag = summary.unanchored.at(self.sequence, self.head, self.query >> CELL_SHIFT)
+        store("global", flag, [Int32(1)], unanchored & first_lane)
+        return unanchored
+
+    def _keys(self, visibility: Visibility) -> tuple[Int32, Int32]:
+        """Return the first and the last that it sees."""
+        return cutlass.max(visibility.first_key(self.query), 0), visibility.key_count(self.query) - 1
+
+    def _store_shift(self, mask: Mask, shift: Float32, when: Boolean) -> None:
+        store("global", mask.shifts.at(self.sequence, self.head) + 4 * Int64(self.query), [shift], when)

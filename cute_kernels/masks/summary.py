@@ -30,9 +30,9 @@ class Summary(NamedTuple):
     def read(self, word: int) -> Int32:
         return load_if(self.words != 0, self.words + 4 * word, Int32(0), reading=Reading.FRESH)[0]
 
-    def raise_to(self, word: int, value: Int32, when: Boolean) -> None:
+    def raise_to(self, word: int, value: Int32, when: Boolean | bool = True) -> None:
         """Reading it first spares most of the atomics, which would queue at one address."""
-        higher = when & (Uint32(value) > Uint32(self.read(word)))
+        higher = (Uint32(value) > Uint32(self.read(word))) & when
         instruction = "red.relaxed.gpu.global.max.u32 [{$r0}], {$r1};"
         cute.arch.inline_ptx(instruction, read_only_args=[self.words + 4 * word, value], predicate=higher)
 

@@ -66,11 +66,11 @@ class WarpMask:
     @cute.jit
     def scale_and_apply(self, scores: cute.Tensor, first: Int32, factor: Float32, mixed: Boolean) -> None:
         if mixed & self.mask.has_values:
-            self._afresh(first).add_values(scores, first, factor)
+            self.afresh(first).add_values(scores, first, factor)
         else:
             scale_scores(scores, factor)
             if mixed:
-                self._afresh(first).hide(scores, first)
+                self.afresh(first).hide(scores, first)
 
     def hide(self, scores: cute.Tensor, first: Int32) -> None:
         """Apply the bits."""
@@ -115,7 +115,7 @@ class WarpMask:
     def row_shifts(self) -> list[Float32]:
         return [self.mask.shift(self.sequence, head, row) for head, row in zip(self.heads, self.rows, strict=True)]
 
-    def _afresh(self, first: Int32) -> "WarpMask":
+    def afresh(self, first: Int32) -> "WarpMask":
         """Its places seem to depend on the column, so that no address is kept in a register between steps."""
         zero = first >> 31
         heads, rows = (tuple(x | zero for x in own) for own in (self.heads, self.rows))

@@ -30,7 +30,7 @@ class PackedTile:
 
     @staticmethod
     def of(config: ForwardInstance, args: Ragged, tile_index: Int32, entry: Entry) -> "PackedTile":
-        tile = args.tile_list.tile(config, args.batch, tile_index, entry, args.mask.exists if config.masked else False)
+        tile = args.tile_list.tile(config, args.batch, tile_index, entry)
         return PackedTile(config, args, tile, args.batch.is_broken(tile.span))
 
     @property

@@ -82,26 +82,24 @@ class RaggedBlock(Block):
     @cute.jit
     def run_alone(self) -> None:
         """`run` for a block of one warp. Each copy is a group, so waiting for all but one means the older."""
-        tiles = self._key_tiles()
+        tiles = KeyTiles.of(self.config, self.args, self.sequence, self.head, self.row)
         self.q.copy(self.row)
-        first_key = self.options.first_key(tiles.entry(Int32(0)))
+        first_key = tiles.number(Int32(0)) * self.config.tile_keys
         self._refill(self.k, first_key, Boolean(True))
         self._refill(self.v, first_key, Boolean(True))
         _wait_for_older_copy()
         queries = self._read_queries()
-        if ~self._needs_no_options():
-            self._take_steps(tiles, queries)
-        elif self.args.mask.exists:
-            self._without_options(masked=True)._take_steps(tiles, queries)
+        if self._needs_no_options():
+            self._without_options()._take_steps(tiles, queries)
         else:
-            self._without_options()._take_steps(KeyTiles(tiles.first, tiles.count), queries)
+            self._take_steps(tiles, queries)
         self._store()
 
     @cute.jit
     def run_together(self) -> None:
-        if cutlass.const_expr(not self.config.general):
+        if cutlass.const_expr(not self.config.general or self.config.masked):
             self.run()
-        elif self._needs_no_options() & ~self.args.mask.exists:
+        elif self._needs_no_options():
             self._without_options().run()
         else:
             self.run()
@@ -109,9 +107,9 @@ class RaggedBlock(Block):
     def _needs_no_options(self) -> Boolean:
         return self.options.are_idle(self.row + (self.config.tile_rows - 1))
 
-    def _without_options(self, masked: bool = False) -> "RaggedBlock":
+    def _without_options(self) -> "RaggedBlock":
         """ptxas predicates their instructions, so that even idle options would take half of each step."""
-        return replace(self, options=replace(self.options, general=False, mask=self.options.mask if masked else None))
+        return replace(self, options=replace(self.options, general=False))
 
     @cute.jit
     def _take_steps(self, tiles: KeyTiles, queries: tuple[Operand, ...]) -> None:

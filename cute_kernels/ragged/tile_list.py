@@ -70,10 +70,7 @@ class TileList(NamedTuple):
         alike = (sequence, sequence * each, splits, sequence * splits * Int32(batch.queries))
         return Entry(*(select(self.listed != 0, *choices) for choices in zip(listed, alike, strict=True)))
 
-    def tile(
-        self, config: ForwardInstance, batch: Batch, tile_index: Int32, entry: Entry, listed: Boolean | bool = False
-    ) -> Tile:
-        """If a mask has `listed` the tiles of keys, the splits share the list, and each spans all keys."""
+    def tile(self, config: ForwardInstance, batch: Batch, tile_index: Int32, entry: Entry) -> Tile:
         span, heads = batch.span(entry.sequence), Int32(self.heads)
         row_tiles = divide_up(span.queries * Int32(self.packing), config.tile_rows)
         cached_heads = divide(Int32(self.cached_keys), cutlass.max(span.keys, 1))
@@ -81,8 +78,8 @@ class TileList(NamedTuple):
         order, own = TileOrder(heads, heads, row_tiles, l2_group, None), tile_index - entry.first * heads
         split = divide(own, order.tiles()) if config.splits_keys else Int32(0)
         _, head, row_tile = order.locate(own - split * order.tiles())
-        if config.splits_keys:
-            span = span.share(select(listed, Int32(0), split), select(listed, Int32(1), entry.splits), config.tile_keys)
+        # With a mask, the splits share its list instead, and each spans all keys.
+        span = span.share(split, entry.splits, config.tile_keys) if config.splits_keys and not config.masked else span
         return Tile(span, head, row_tile * config.tile_rows, split, entry.splits, entry.part + split)
 
     def _heeds_verdicts(self, config: ForwardInstance) -> bool:

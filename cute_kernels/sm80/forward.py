@@ -138,7 +138,7 @@ class Block:
     def run(self) -> None:
         config = self.config
         self.q.copy(self.row)
-        tiles = self._key_tiles()
+        tiles = KeyTiles.of(config, self.args, self.sequence, self.head, self.row)
         entry = tiles.entry(Int32(0))
         self.k.copy(self.options.first_key(entry))
         self.options.fetch(entry)
@@ -166,10 +166,6 @@ class Block:
             self._gemm_pv()
             entry = following
         self._store()
-
-    def _key_tiles(self) -> KeyTiles:
-        tiles = KeyTiles.of(self.config, self.args, self.sequence, self.head, self.row)
-        return tiles if self.options.mask else KeyTiles(tiles.first, tiles.count)
 
     def _read_queries(self) -> tuple[Operand, ...]:
         tiles = tuple(self.q.target.from_row(band.row - self.row) for band in self.bands)

@@ -1,11 +1,14 @@
 """Every ragged instance that an H100 runs, whichever the plan would choose."""
 
+import random
+
 import pytest
 import torch
-from oracle import randn
+from mask_oracle import as_mask, check_forward, patchy
+from oracle import make_qkv, randn
 from ragged_oracle import Flash
 
-from cute_kernels.instances import PLAIN, RAGGED
+from cute_kernels.instances import MASKED_RAGGED, PLAIN, RAGGED
 
 
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -20,7 +23,9 @@ def forced(request, lib, internal, instance, patch_plans):
 
 
 @pytest.mark.edge
-@pytest.mark.parametrize("instance", [x for x in RAGGED if x.arch == "9.0a"], ids=lambda instance: instance.name)
+@pytest.mark.parametrize(
+    "instance", [x for x in RAGGED if x.arch == "9.0a" and not x.masked], ids=lambda instance: instance.name
+)
 def test_instance(forced, instance):
     lengths = [(1, 1), (270, 330), (70, 20), (2, 600), (9, 0)]
     inputs = forced.sequences(lengths, 2, 1, instance.head_dim, instance.value_dim, getattr(torch, instance.dtype))
@@ -31,6 +36,16 @@ def test_instance(forced, instance):
         options |= {"softcap": 4.0, "alibi_slopes": torch.rand(len(lengths), 2, device=forced.device) / 8}
     forced.check_varlen(*inputs, causal=True, softmax_scale=-0.1)
     forced.check_varlen(*inputs, 16, 3 * instance.splits_keys, **options)
+
+
+@pytest.mark.edge
+@pytest.mark.parametrize("instance", [x for x in MASKED_RAGGED if x.arch == "9.0a"], ids=lambda instance: instance.name)
+def test_masked_instance(forced, instance):
+    inputs = make_qkv(forced.device, 2, 21, 700, 4, 2, instance.head_dim, dtype=getattr(torch, instance.dtype))
+    kept = patchy(random.Random(0), forced.device, (2, 4, 21, 700))
+    check_forward(forced, *inputs, kept, causal=True, scale=-0.1)
+    bias = as_mask(kept[0], inputs[0].dtype) + randn(forced.device, 700).to(inputs[0].dtype)
+    check_forward(forced, *inputs, bias, window=(300, 5), softcap=4.0, sinks=randn(forced.device, 4))
 
 
 @pytest.mark.gpu

@@ -41,7 +41,8 @@ def test_random_plans_cover_their_problem_and_use_every_instance(plan, make_gpu,
         shapes = [(queries, kv_heads * group, dim), (keys, kv_heads, dim), (keys, kv_heads, value_dim)]
         tensors = [meta(batch * length, *rest, dtype=dtype) for length, *rest in shapes]
         scope = rng.choice([PLAIN, PLAIN, WINDOWED, GENERAL])
-        options = [{}, {"window_left": 300}, {"softcap": 9.0}][scope] | {"strategy": rng.choice(["auto", "sm80"])}
+        options = [{}, {"window_left": 300}, {"softcap": 9.0}]
+        options = options[[PLAIN, WINDOWED, GENERAL].index(scope)] | {"strategy": rng.choice(["auto", "sm80"])}
         options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), meta(batch + 1, dtype=torch.int32))
         program = plan(*tensors, max_seqlen_q=queries, max_seqlen_k=keys, gpu=make_gpu(capability), **options)
         names = launched(program)
@@ -52,7 +53,7 @@ def test_random_plans_cover_their_problem_and_use_every_instance(plan, make_gpu,
             assert instance.scope >= scope
             used.add(instance.name)
         assert program.scratch_bytes < 2**26
-    assert used == {instance.name for instance in RAGGED if instance.arch == arch}
+    assert used == {instance.name for instance in RAGGED if instance.arch == arch and not instance.masked}
 
 
 def test_launches_only_what_a_batch_needs(plan):

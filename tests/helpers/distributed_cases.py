@@ -68,6 +68,8 @@ for kv_heads, mask, placements, kept in (
     check_sharded(
         with_options, (*floats(3, 20, 20, 4, kv_heads, 16), torch.randn(mask), torch.randn(4)), placements, kept
     )
+blocks = lib.prepare_mask(torch.randn(2, 4, 3, 3) > 0, block_size=8)
+check_sharded(lambda *x: [lib.attention(*x, mask=blocks)], floats(2, 20, 20), [batch, heads], [batch, heads])
 check_sharded(varlen, [x[0] for x in floats(1, 20, 20)], [Shard(1), Replicate()], [Shard(1), Replicate()])
 compiled = torch.compile(partial(lib.attention, return_lse=True), fullgraph=True, backend="aot_eager")
 check_sharded(compiled, floats(2, 20, 20), [batch, heads], [batch, heads])

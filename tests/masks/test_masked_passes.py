@@ -38,7 +38,9 @@ def test_a_bias_along_either_dimension(flash, mask_dtype, length, transposed):
 
 @pytest.mark.edge
 @pytest.mark.parametrize("mask_dtype", MASK_DTYPES[:2], ids=str)
-def test_neither_pass_reads_hidden_tiles(trainer, mask_dtype):
+def test_neither_pass_reads_hidden_tiles(trainer, patch_plans, mask_dtype):
+    # The packed kernels have one list for all queries.
+    patch_plans("exact.plan", "beats_dense", lambda *_: False)
     if trainer.place == "cpu":
         pytest.skip("the reference reads all of a mask tensor")
     inputs = q, _, _ = make_qkv(trainer.device, 1, 500, 520, 2, 1)

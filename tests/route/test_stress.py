@@ -42,6 +42,28 @@ def masked(flash, size):
     return dense("attention", flash, size, mask=mask, strategy=flash.strategy)
 
 
+def blocks(flash, size):
+    counts = (-(-length // 64) for length in (size, size + 7))
+    mask = flash.lib.prepare_mask(randn(flash.device, 16, *counts) > 0.5, block_size=64)
+    return dense("attention", flash, size, mask=mask, strategy=flash.strategy)
+
+
+def masked_decode(flash, size):
+    mask = torch.arange(size + 7, device=flash.device) < flash.ints([1, size, size // 3])[:, None, None, None]
+    return dense("attention", flash, size, queries=1, mask=mask, strategy=flash.strategy)
+
+
+def learned_mask(flash, size):
+    bias = randn(flash.device, size, size + 7).masked_fill(randn(flash.device, size, 1) > 1, -1e9)
+
+    def gradients(**tensors):
+        leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in (*tensors.values(), bias)]
+        out = flash.lib.attention(*leaves[:3], mask=leaves[3], strategy=flash.strategy)
+        return torch.autograd.grad(out, leaves, out.detach())
+
+    return Call(gradients, dense("attention", flash, size).tensors)
+
+
 def backward(flash, size):
     def gradients(**tensors):
         leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors.values()]
@@ -86,6 +108,9 @@ WITH_STRATEGY = {
     "float32": partial(exact, dtype=torch.float32),
     "few queries": partial(exact, queries=2),
     "mask": masked,
+    "blocks": blocks,
+    "masked decode": masked_decode,
+    "learned mask": learned_mask,
     "backward": backward,
     "varlen": lambda flash, size: varlen("flash_attn_varlen_func", flash, size, causal=True, strategy=flash.strategy),
     "kvcache": kvcache,

@@ -55,6 +55,14 @@ def test_padding(lib, device, guarded, hidden):
 
 
 @pytest.mark.edge
+def test_a_prepared_mask_of_low_values(lib, device, guarded):
+    inputs, kept = make_qkv(device, 1, 300, 700), randn(device, 300, 700) > -1
+    assert_quantized(lib, inputs, lib.prepare_mask(as_mask(kept, torch.float32, -1e9)), kept)
+    kept[7] = False
+    assert not attend(lib, inputs, lib.prepare_mask(as_mask(kept, torch.float32, -1e9)))[2].any()
+
+
+@pytest.mark.edge
 def test_a_bias_and_wholly_low_rows_are_exact(lib, device, guarded):
     inputs = make_qkv(device, 2, 300, 700)
     kept = torch.arange(700, device=device) < torch.tensor([0, 400], device=device)[:, None, None, None]

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from oracle import make_qkv
+from oracle import make_qkv, relative_l2
 
 from builder.manifest import ROOT
 
@@ -35,6 +35,11 @@ def test_the_first_example_runs(lib, run_python, page):
 def test_the_cache_example_appends(lib, device):
     exec(example("docs/flash.md"), names := {"lib": lib, "torch": torch, "device": device})
     assert torch.equal(names["k_cache"][[3, 4], [4, 8]], names["k"][:, 0])
+
+
+def test_the_blocks_example_quantizes_close_to_exact_attention(lib, device):
+    exec(example("docs/masks.md"), names := {"lib": lib, "torch": torch, "device": device})
+    assert relative_l2(names["quantized"], names["out"]) < 0.08
 
 
 def test_the_transformers_example_reaches_our_op(exact_calls):

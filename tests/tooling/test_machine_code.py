@@ -17,6 +17,7 @@ from cute_kernels.instances import (
     FLOAT32_RAGGED,
     FUSED_BACKWARD,
     INSTANCES,
+    MASKED_RAGGED,
     SM80_FORWARD,
     SM80_RAGGED,
     SM90_FORWARD,
@@ -78,7 +79,7 @@ def test_the_build_holds_each_instance_of_its_architectures(internal):
         )
 
 
-@each(SM80_FORWARD + SM80_RAGGED)
+@each(SM80_FORWARD + SM80_RAGGED + MASKED_RAGGED)
 def test_uses_mma_sync_and_asynchronous_copies(instance):
     code = disassemble(cubin_of(instance))
     assert set(re.findall(r"H\w?MMA[.\w]+", code)) == {"HMMA.16816.F32" + ".BF16" * (instance.dtype == "bfloat16")}
@@ -86,11 +87,10 @@ def test_uses_mma_sync_and_asynchronous_copies(instance):
     assert spilled_bytes(instance) <= FEW_SPILLS
 
 
-@each([x for x in SM80_RAGGED if x.general])
+@each([x for x in SM80_RAGGED + MASKED_RAGGED if x.general and (x.warps == 1 or not x.masked)])
 def test_a_general_ragged_kernel_has_its_own_loop_for_calls_without_options(instance):
     code, each_loop = disassemble(cubin_of(instance)), 2 * instance.head_dim * instance.tile_keys // (16 * 8)
-    # A decode has one more, for a mask alone.
-    assert code.count("HMMA") == (3 if instance.warps == 1 else 2) * each_loop
+    assert code.count("HMMA") == 2 * each_loop
     # Some versions of ptxas give a copy with a cache policy an odd descriptor, which is an illegal instruction.
     assert not re.search(r"desc\[UR(\d*[13579]|Z)\]", code)
 

@@ -18,6 +18,7 @@ EXACT_SCORES_PER_US = {64: 15000.0, 96: 11900.0, 128: 11100.0}  # of one SM, wit
 BYTES_PER_US = 2.7e6
 QUANTIZING_US = 24.0  # whatever the size, the guard's launches included
 LISTING_US = 6.0  # a mask's tiles are listed a second time, for the guard's exact kernel
+MASKED_MARGIN = 1.02  # a mask's tiles are uneven, so the model knows less
 # The same for one SM of any other GPU. These are estimates from data sheets: 8-bit products run twice as fast.
 MMA_OPERATIONS_PER_US, MMA_BYTES_PER_US = 1.5e6, 1.0e4
 MMA_GAINS = {"fp16": 1.2, "fp8": 1.8}
@@ -65,4 +66,5 @@ def quantizing_pays(call: Call, packed: Packed | None, gpu: Gpu, head_dim: int, 
     exact_dim = min(x.head_dim for x in able if x.head_dim >= max(q_columns, v_columns))
     exact_scores = min(relative_time(x, visited(x.tile_rows), gpu) for x in able if x.head_dim == exact_dim)
     attending = choose_tiling("fp8", head_dim, work, gpu, masked)[0].microseconds(work, gpu)
-    return fixed + moved / BYTES_PER_US + attending < exact_scores / EXACT_SCORES_PER_US[exact_dim]
+    margin = MASKED_MARGIN if masked else 1
+    return margin * (fixed + moved / BYTES_PER_US + attending) < exact_scores / EXACT_SCORES_PER_US[exact_dim]

@@ -21,11 +21,10 @@ _SHARED_FIELDS = ("table", "block_shift", "bits", "stored_cell_bytes", "last_ent
 
 
 def may_quantize(call: Call) -> bool:
-    """Any other mask may be a bias, or leave so few tiles that the passes over K and V would take longer."""
-    if call.mask is None:
-        return True
-    facts = call.mask_facts
-    return stored_shape(call)[2] == 1 and not (facts and facts.has_other_values)
+    """A mask tensor that is not padding may be a bias, or leave so few tiles that the passes over K and V cost more."""
+    if call.mask_facts is not None:
+        return not call.mask_facts.has_other_values
+    return call.mask is None or stored_shape(call.mask)[2] == 1
 
 
 def visited_share(call: Call, tile_rows: int) -> float:
@@ -46,7 +45,7 @@ def seen_keys(call: Call, rows: slice, keys: slice) -> Tensor:
 
 
 def needs_values(call: Call) -> bool:
-    """Decide on the CPU as cute_kernels/masks/summary.py does. The mask is the same for all queries."""
+    """Decide on the CPU as cute_kernels/masks/summary.py does."""
     if not call.has_mask_values:
         return False
     values = unexpanded(call.mask).double()
@@ -56,7 +55,10 @@ def needs_values(call: Call) -> bool:
         return True
     if not is_low.any():
         return False
-    anchors = is_zero.cumsum(3) if call.causal else is_zero.sum(3, keepdim=True)
+    keys = torch.arange(values.shape[3])
+    first_low, first_zero = (torch.where(x, keys, call.capacity).amin(3) for x in (is_low, is_zero))
+    last_seen = torch.arange(call.queries).clamp(max=call.capacity - 1) if call.causal else call.capacity - 1
+    unanchored = (first_low <= last_seen) & (first_zero > last_seen)
     q, k = (x.double().norm(dim=3).max() for x in call[:2])
     vanish = 2 * abs(call.resolved_scale()) * q * k < ANCHOR_VALUE - VANISHING - values[is_low].max()
-    return not (vanish and measuring_pays(call)) or bool((is_low & (anchors == 0)).any())
+    return not (vanish and measuring_pays(call)) or bool(unanchored.any())

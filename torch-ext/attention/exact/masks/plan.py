@@ -32,6 +32,7 @@ SHIFT_LIMIT = 2.0**54
 # Reading Q and K for their norms pays from so many scores for each of their rows.
 MIN_SCORES_TO_MEASURE = 100
 NORM_BLOCKS_PER_SM, NORM_BLOCK_ROWS = 8, 32
+PACKING_BLOCKS_PER_SM, PACKING_WARPS = 20, 4
 MAX_LISTING_WARPS = 32
 _STRIDES = ("sequence_stride", "head_stride", "query_stride", "key_stride")
 
@@ -44,6 +45,7 @@ class MaskReading:
     ) -> None:
         """A floating mask gets bits only on request. `by_keys` asks for the transposed bits too."""
         assert program.gpu is not None
+        self._gpu = program.gpu
         self._program, self._call, self._arch = program, call, ARCHS[program.gpu.capability.major]
         source = call.mask and readable_mask(program, call.mask)
         values = source if call.has_mask_values else None
@@ -148,19 +150,20 @@ class MaskReading:
             "has_other_values": facts.has_other_values if facts else 0,
             "shift_limit": shift_limit,
         }
-        check_count("cells and rows in its mask", work["cells"] + work["rows"])
+        items = max(work["cells"], work["rows"])
+        check_count("cells or rows in its mask", items)
+        work["blocks"] = min(ceil_div(items, PACKING_WARPS), PACKING_BLOCKS_PER_SM * self._gpu.multiprocessors)
         self._program.launch(
             PackMask(self._arch).name, {"mask": self.arguments, "summary": self._summary, "work": work}
         )
 
     def _measure_rows(self) -> None:
-        assert self._program.gpu is not None
         sources: dict[str, Arguments] = {
             name: {"view": view(x), "heads": divisor(x.shape[2]), "length": divisor(x.shape[1]), "rows": _rows(x)}
             for name, x in (("q", self._call.q), ("k", self._call.k))
         }
         blocks = ceil_div(max(x["rows"] for x in sources.values()), NORM_BLOCK_ROWS)
-        blocks = min(blocks, NORM_BLOCKS_PER_SM * self._program.gpu.multiprocessors)
+        blocks = min(blocks, NORM_BLOCKS_PER_SM * self._gpu.multiprocessors)
         kind = FLOATS.index(dtype_name(self._call.q.dtype))
         arguments = {**sources, "kind": kind, "summary": self._summary, "blocks": blocks}
         self._program.launch(RowNorms(self._arch).name, arguments)
@@ -205,9 +208,9 @@ def readable_mask(program: Program, mask: Operand) -> Operand:
     return converted
 
 
-def stored_shape(call: Call) -> tuple[int, ...]:
-    """Return the sizes of the mask, or of a prepared one's table, with 1 where it is broadcast."""
-    return _unexpanded(call.mask_table or call.mask).shape
+def stored_shape(mask: Operand) -> tuple[int, ...]:
+    """Return four sizes, with 1 where the mask is broadcast."""
+    return _unexpanded(mask).shape
 
 
 def scores(operand: Operand) -> Arguments:

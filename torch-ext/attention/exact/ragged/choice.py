@@ -46,10 +46,10 @@ def divide(shape: Shape, family: str, gpu: Gpu) -> Division:
     """With `num_splits`, a sequence's kernel depends on nothing but its own number of queries."""
     queries, chosen = shape.most_queries, shape.num_splits == 0
     kind = _kind(shape, gpu)
-    packed = _candidates("sm80", GENERAL, False, *kind)[0]
+    packed = _candidates("sm80", GENERAL, False, *kind, shape.masked)[0]
     if packed.dtype == "float32":
         return Division(None, packed, MAX_COUNT)
-    decode, few = _candidates("sm80", GENERAL, True, *kind)[0], max(DECODE_ROWS // shape.group, 1)
+    decode, few = _candidates("sm80", GENERAL, True, *kind, shape.masked)[0], max(DECODE_ROWS // shape.group, 1)
     if queries <= few:
         return Division(None, decode, MAX_COUNT)
 
@@ -107,12 +107,13 @@ def _best_tiling(shape: Shape, tilings: list[ForwardInstance], gpu: Gpu) -> Forw
 
 @cache
 def _candidates(
-    family: str, scope: int, decoding: bool, arch: str, dtype: str, head_dim: int, value_dim: int
+    family: str, scope: int, decoding: bool, arch: str, dtype: str, head_dim: int, value_dim: int, masked: bool = False
 ) -> list[ForwardInstance]:
     able = [
         x
         for x in RAGGED
         if (x.family, x.arch, x.dtype, x.tile_rows == DECODE_TILE_ROWS) == (family, arch, dtype, decoding)
         and x.scope >= scope
+        and x.masked == masked
     ]
     return smallest_fitting(able, head_dim, value_dim)

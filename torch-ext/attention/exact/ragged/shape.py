@@ -31,6 +31,7 @@ class Shape(NamedTuple):
     windowed: bool  # on the left
     scope: int
     num_splits: int
+    masked: bool = False
 
     @property
     def group(self) -> int:
@@ -68,4 +69,5 @@ def shape_of(call: Call) -> Shape:
         windowed,
         GENERAL if general else WINDOWED if windowed else PLAIN,
         call.num_splits,
+        call.has_mask,
     )
