@@ -4,7 +4,8 @@
 // Warps
 //   Warp 0 is the producer: it picks tiles, brings their Q into L2, and loads K and V by TMA, with K's scales.
 //   Warpgroups 1 and up are consumers of 64 query rows each. A step is S = Q·Kᵀ, the softmax, and O += P·V, in turn,
-//   so that P can reuse S's registers. One consumer's softmax runs under the others' products.
+//   so that P can reuse S's registers. One consumer's softmax runs under the others' products. Where there are only
+//   two, with e4m3 V, each also issues P·V one step late, under the start of its own softmax.
 // Guard
 //   Every head's first tile comes before all others, so that a head which fails is flagged before most of its work is
 //   dealt. That reads K and V once more, so a dense call does it only if the screen has found a suspect head.
@@ -34,8 +35,10 @@ struct WgmmaAttention {
   static constexpr bool kFp8 = kFp8_, kMasked = kMasked_;
   static constexpr int kThreads = 128 * (kConsumers + 1), kRows = 64 * kConsumers;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32, kConsumerRegisters = kConsumers == 2 ? 232 : 160;
-  // O twice, S, and some 32 others.
-  static constexpr bool kFlushesInRegisters = kHeadDim + kKeys / 2 + 32 <= kConsumerRegisters;
+  // Whether each softmax runs under the last step's P·V. Two consumers alone would leave the tensor cores idle.
+  static constexpr bool kOverlaps = kFp8 && kConsumers == 2;
+  // O twice, S, P if it overlaps, and some 32 others.
+  static constexpr bool kFlushesInRegisters = kHeadDim + kKeys / 2 + kKeys / 8 * kOverlaps + 32 <= kConsumerRegisters;
   // Whether P has registers of its own, so that the next Q·Kᵀ can be issued before P·V ends.
   static constexpr bool kIssuesEarly = !kFp8 && kConsumers == 2;
   // Steps left when the next tile is picked: late balances best, but its Q needs time to reach L2.
@@ -284,71 +287,146 @@ struct WgmmaAttention {
     }
   }
 
+  // A warp's state while it takes the steps of a tile.
+  struct Band {
+    const Rows rows;
+    const int warp, keys, unmasked_steps;
+    uint32_t own_scales;
+    int steps, own_steps;  // the block's, and this warpgroup's
+    float (&output)[kHeadDim / 2];
+    Query<kHeadDim>& q;
+    Softmax<kFp8, kMasked> softmax;
+  };
+  using Weights = uint32_t[kKeys / (kFp8 ? 8 : 4)];
+
+  // Q·Kᵀ has been issued, and `wait` waits for it. `scaled` is scaled wherever a row gets a new reference.
+  template <int kEarly = 0, typename Wait, int kCount, typename WaitForPv = NoWait>
+  __device__ void softmax_step(Band& band, int step, Position position, float k_scale, uint32_t (&bits)[kKeys / 2],
+                               Wait wait, float (&scaled)[kCount], Weights& weights, WaitForPv wait_for_pv = {}) const {
+    const int listed = kMasked ? uniform(entry(position)) : 0, tile = kMasked ? listed >> 1 : step;
+    auto line = band.softmax.line(band.q.scale, k_scale);
+    wait();
+    wgmma::pin(bits);
+
+    float scores[kKeys / 2];
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) scores[i] = __uint_as_float(bits[i]);
+    const auto limit = [&](int half) { return key_limit(p, band.rows.row(half), band.keys) - tile * kKeys; };
+    const auto mask_bits = bits_of<kMasked, kKeys>(p, band.rows, listed & 1, tile * kKeys);
+    band.softmax.settle(p, scores, line, listed & 1 || tile >= band.unmasked_steps, limit, mask_bits, scaled);
+    band.softmax.template softmax_step<kEarly>(scores, line, weights, wait_for_pv);
+    wgmma::pin(weights);
+    wgmma::pin(band.softmax.row_sum);
+  }
+
+  __device__ float k_scale(const Band& band, Position at) const {
+    return load_shared(band.own_scales + at.stage * kScalesBytes);
+  }
+
+  // Before the step at `position`, which follows `key` keys.
+  template <typename Flushed>
+  __device__ void flush(Band& band, Flushed& flushed, int key, Position position) const {
+    flushed.take(band.output, band.softmax.shift, key == int(p.flush_keys));
+    band.steps = uniform(step_count(position)), band.own_steps = min(band.own_steps, band.steps);
+  }
+
+  template <typename Flushed>
+  __device__ void take_steps_in_turn(Band& band, Flushed& flushed, Position& position) const {
+    const int flush_keys = p.flush_keys;
+    Position used;
+    const auto end_step = [&](bool exists) {
+      wgmma::wait<0>();
+      wgmma::pin(band.output);
+      if (exists) pipeline().release(used);
+    };
+    __builtin_assume(band.own_steps > 0);
+#pragma unroll 1
+    for (int step = 0; step < band.own_steps; ++step) {
+      const int key = step * kKeys;
+      uint32_t bits[kKeys / 2];
+      Weights weights;
+      const float scale = k_scale(band, position);
+      gemm_qk(bits, band.warp, tiles(position));
+      const auto wait = [&] { kIssuesEarly ? end_step(step > 0) : wgmma::wait<0>(); };
+      softmax_step(band, step, position, scale, bits, wait, band.output, weights);
+      wgmma::pin(band.output);
+
+      gemm_pv(band.output, weights, tiles(position), (kFp8 ? key & (flush_keys - 1) : key) != 0);
+      used = position;
+      position = used.following();
+      if (step + 1 < band.own_steps) pipeline().wait_full(position);
+      if (!kIssuesEarly) end_step(true);
+      // Here the scores' registers are free, and no branch parts the row sums from the exponentials that hide them.
+      if (kFp8 && ((key + kKeys) & (flush_keys - 1)) == 0 && step + 1 < band.own_steps) {
+        flush(band, flushed, key + kKeys, position);
+      }
+    }
+    if (kIssuesEarly) end_step(true);
+  }
+
+  template <typename Flushed>
+  __device__ void take_steps_overlapped(Band& band, Flushed& flushed, Position& position) const {
+    const int flush_keys = p.flush_keys;
+    uint32_t bits[kKeys / 2];
+    Weights weights;
+    Position used = position;
+    const auto adds = [&](int step) { return (step * kKeys & (flush_keys - 1)) != 0; };
+    const auto end_pv = [&] {
+      wgmma::wait<0>();
+      wgmma::pin(band.output);
+      pipeline().release(used);
+    };
+    float unused[4] = {};
+    const float first_scale = k_scale(band, used);
+    gemm_qk(bits, band.warp, tiles(used));
+    softmax_step(band, 0, used, first_scale, bits, [] { wgmma::wait<0>(); }, unused, weights);
+    position = used.following();
+#pragma unroll 1
+    for (int step = 1; step < band.own_steps; ++step) {
+      pipeline().wait_full(position);
+      const float scale = k_scale(band, position);
+      gemm_qk(bits, band.warp, tiles(position));
+      gemm_pv(band.output, weights, tiles(used), adds(step - 1));
+      // The output is in use, so this takes its rows' factors for now.
+      float decay[] = {1.0f, 1.0f, 1.0f, 1.0f};
+      softmax_step<kKeys / 4>(band, step, position, scale, bits, [] { wgmma::wait<1>(); }, decay, weights, end_pv);
+      if (__builtin_expect(__any_sync(kWholeWarp, decay[0] != 1.0f || decay[2] != 1.0f), 0)) {
+#pragma unroll
+        for (int i = 0; i < kHeadDim / 2; ++i) band.output[i] *= decay[i & 2];
+      }
+      if (!adds(step)) flush(band, flushed, step * kKeys, position);
+      wgmma::pin(band.output);
+      used = position;
+      position = used.following();
+    }
+    gemm_pv(band.output, weights, tiles(used), adds(band.own_steps - 1));
+    end_pv();
+  }
+
   __device__ void attend(const Work& work, int warp, int own_steps, Position& position) const {
     const Rows rows{{work.sequence, work.first_query, work.end}, work.head, kv_head(work.head), work.row + 16 * warp};
-    const int keys = work.keys;
-    const int unmasked_steps = uint32_t(key_limit(p, rows.first, keys)) / kKeys;
+    const int unmasked_steps = uint32_t(key_limit(p, rows.first, work.keys)) / kKeys;
     uint32_t own_scales = base + kScalesAt + 4 * Rows::quad_lane();
     // Or it would be worked out again in each step.
     asm volatile("" : "+r"(own_scales));
-    const QueryWatch watch(p, rows);
     Query<kHeadDim> q;
+    float output[kHeadDim / 2];
+    Band band{rows, warp, work.keys, unmasked_steps, own_scales, work.steps, own_steps, output, q};
+    const QueryWatch watch(p, rows);
     q.load(p, rows);
     watch.judge(p, rows, q);
     share(q, warp);
 
-    Softmax<kFp8, kMasked> softmax;
     auto flushed = new_flushed(warp);
-    const int flush_keys = p.flush_keys;
-    float output[kHeadDim / 2];
-    Position used;
-    int steps = work.steps;
-    const auto end_step = [&](bool exists) {
-      wgmma::wait<0>();
-      wgmma::pin(output);
-      if (exists) pipeline().release(used);
-    };
     pipeline().wait_full(position);
-    __builtin_assume(own_steps > 0);
-#pragma unroll 1
-    for (int step = 0; step < own_steps; ++step) {
-      const int key = step * kKeys;
-      uint32_t bits[kKeys / 2];
-      const float k_scale = load_shared(own_scales + position.stage * kScalesBytes);
-      gemm_qk(bits, warp, tiles(position));
-      const int listed = kMasked ? uniform(entry(position)) : 2 * step,
-                first_key = kMasked ? (listed >> 1) * kKeys : key;
-      auto line = softmax.line(q.scale, k_scale);
-      kIssuesEarly ? end_step(step > 0) : wgmma::wait<0>();
-      wgmma::pin(bits);
-
-      float scores[kKeys / 2];
-      uint32_t weights[kKeys / (kFp8 ? 8 : 4)];
-#pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) scores[i] = __uint_as_float(bits[i]);
-      const auto limit = [&](int half) { return key_limit(p, rows.row(half), keys) - first_key; };
-      const bool mixed = kMasked && listed & 1, hides = mixed || (kMasked ? listed >> 1 : step) >= unmasked_steps;
-      softmax.settle(p, scores, line, hides, limit, bits_of<kMasked, kKeys>(p, rows, mixed, first_key), output);
-      softmax.softmax_step(scores, line, weights);
-      wgmma::pin(weights);
-      wgmma::pin(softmax.row_sum);
-      wgmma::pin(output);
-
-      gemm_pv(output, weights, tiles(position), (kFp8 ? key & (flush_keys - 1) : key) != 0);
-      used = position;
-      position = used.following();
-      if (step + 1 < own_steps) pipeline().wait_full(position);
-      if (!kIssuesEarly) end_step(true);
-      // Here the scores' registers are free, and no branch parts the row sums from the exponentials that hide them.
-      if (kFp8 && ((key + kKeys) & (flush_keys - 1)) == 0 && step + 1 < own_steps) {
-        flushed.take(output, softmax.shift, key + kKeys == flush_keys);
-        steps = uniform(step_count(position)), own_steps = min(own_steps, steps);
-      }
+    if constexpr (kOverlaps) {
+      take_steps_overlapped(band, flushed, position);
+    } else {
+      take_steps_in_turn(band, flushed, position);
     }
-    if (kIssuesEarly) end_step(true);
-    skip(own_steps, steps, position);
-    if (kFp8 && own_steps * kKeys > flush_keys) flushed.add_to(output, softmax.shift);
-    finish(p, rows, softmax, output);
+    skip(band.own_steps, band.steps, position);
+    if (kFp8 && band.own_steps * kKeys > int(p.flush_keys)) flushed.add_to(band.output, band.softmax.shift);
+    finish(p, rows, band.softmax, band.output);
   }
 
   __device__ void consume(int warp) const {

@@ -14,6 +14,10 @@ namespace attention::sage {
 // Between 2^23 and 2^24, with room on both sides for any sum of 128 products of int8.
 constexpr float kScoreBias = 32 * 640 * 640;
 
+struct NoWait {
+  __device__ void operator()() const {}
+};
+
 // With a mask, a row may see no key of a tile, or none at all.
 template <bool kFp8, bool kMasked>
 struct Softmax {
@@ -108,16 +112,25 @@ struct Softmax {
   }
 
   // Turns settled scores into the A operand of P·V. For e4m3, V's permuted layout matches the order of the accumulator.
-  template <int kCount>
+  // If the last P·V still reads `operand`, the first kEarly weights are made before `wait` waits for it.
+  template <int kEarly = 0, int kCount, typename Wait = NoWait>
   __device__ void softmax_step(const float (&scores)[kCount], const Line& line,
-                               uint32_t (&operand)[kCount / (kFp8 ? 4 : 2)]) {
+                               uint32_t (&operand)[kCount / (kFp8 ? 4 : 2)], Wait wait = {}) {
+    const auto weight = [&](int i) {
+      return fast_exp2(fmaf(scores[i], line.factor[i / 2 % 2], line.offset[i / 2 % 2]));
+    };
+    float early[kCount];
+#pragma unroll
+    for (int i = 0; i < kEarly; ++i) {
+      early[i] = weight(i);
+      asm volatile("" : "+f"(early[i]));
+    }
+    wait();
 #pragma unroll
     for (int first = 0; first < kCount; first += 8) {
       float weights[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        weights[i] = fast_exp2(fmaf(scores[first + i], line.factor[i / 2 % 2], line.offset[i / 2 % 2]));
-      }
+      for (int i = 0; i < 8; ++i) weights[i] = first < kEarly ? early[first + i] : weight(first + i);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float* row = weights + 2 * half;

@@ -37,7 +37,7 @@ from ..sm80 import mma
 from ..sm80.forward import Copier
 from .arguments import ROW_STATS_BYTES, Backward, RowStats, Run
 from .row_stats import weight
-from .scores import ScoreTile
+from .scores import ScoreTile, once_if
 
 THREADS, STAGES, TENSORS = 32 * CELL // WARP_ROWS, 2, 4
 
@@ -76,11 +76,6 @@ class Work(NamedTuple):
     rows: Int64  # of the sums
     columns: Int64
     blocks: Int64
-
-
-def _once_if(condition: Boolean) -> Int32:
-    """Return the count of a loop that stands for a branch. ptxas would predicate a branch, and run all of it."""
-    return cute.arch.make_warp_uniform(Int32(condition))
 
 
 def _layout(config: MaskGradient) -> TileLayout:
@@ -180,11 +175,11 @@ class Block:
     @cute.jit
     def _finish_scores(self, place: Place, values: cute.Tensor, scores: cute.Tensor, grads: cute.Tensor) -> None:
         tile, factor = self._tile(place), self.args.scale
-        for _ in cutlass.range(_once_if(ScoreTile.has_options(self.args)), unroll=1):
+        for _ in cutlass.range(once_if(ScoreTile.has_options(self.args)), unroll=1):
             factor = tile.cap(scores, None)
             tile.drop(grads)
         self._add_values(tile, values, scores, factor)
-        for _ in cutlass.range(_once_if(tile.is_at_edge()), unroll=1):
+        for _ in cutlass.range(once_if(tile.is_at_edge()), unroll=1):
             tile.hide_edges(scores)
 
     def _add_values(self, tile: ScoreTile, values: cute.Tensor, scores: cute.Tensor, factor: Float32) -> None:

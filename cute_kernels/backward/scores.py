@@ -15,6 +15,11 @@ from ..masks.warp_mask import WarpMask
 from .arguments import Backward
 
 
+def once_if(condition: Boolean) -> Int32:
+    """Return the count of a loop that stands for a branch. ptxas would predicate a short branch, and run all of it."""
+    return cute.arch.make_warp_uniform(Int32(condition))
+
+
 @dataclass(frozen=True)
 class ScoreTile:
     """Fragments are indexed (row, column)."""
@@ -45,12 +50,15 @@ class ScoreTile:
         """Turn products into scores. Options and a mask's values need `derivatives`, which get the softcap's."""
         if cutlass.const_expr(derivatives is None):
             scale_scores(scores, self.args.scale)
-            if mixed:
-                self.mask.afresh(self.first).hide(scores, self.first)
+            if cutlass.const_expr(self.width <= 32):
+                for _ in cutlass.range(once_if(mixed | self.is_at_edge()), unroll=1):
+                    self._hide(scores, mixed)
+            else:
+                self._hide(scores, mixed)
         else:
             self.mask.scale_and_apply(scores, self.first, self.cap(scores, derivatives), mixed)
             self._alibi().apply(scores, self.first)
-        self.hide_edges(scores)
+            self.hide_edges(scores)
 
     @cute.jit
     def cap(self, scores: cute.Tensor, derivatives: cute.Tensor | None) -> Float32:
@@ -86,6 +94,12 @@ class ScoreTile:
     def drop_again(self, weights: cute.Tensor, kept: Int32) -> None:
         if self.args.dropout.seed != 0:
             self._drop(weights, kept, keep_scale=False)
+
+    @cute.jit
+    def _hide(self, scores: cute.Tensor, mixed: Boolean) -> None:
+        if mixed:
+            self.mask.afresh(self.first).hide(scores, self.first)
+        self.hide_edges(scores)
 
     def _kept(self, count: int) -> Int32:
         dropout, kept = self.args.dropout, Int32(0)

@@ -101,9 +101,10 @@ def test_compiles(lib, device):
     assert torch.equal(compiled(*inputs, "NHD", attn_mask=mask), lib.sageattn(*inputs, "NHD", attn_mask=mask))
 
 
-@pytest.mark.parametrize(("keep", "quantizes"), [(0.5, True), (0.02, False)])
-def test_few_blocks_do_not_pay_for_the_passes(lib, internal, dry_run, make_gpu, keep, quantizes):
-    mask, sage = lib.prepare_mask(torch.rand(16, 128, 128) < keep, block_size=128).to("meta"), internal("sage.plan")
+@pytest.mark.parametrize(("size", "keep", "quantizes"), [(128, 0.5, True), (128, 0.02, False), (64, 0.9, False)])
+def test_few_blocks_or_many_mixed_tiles_do_not_pay(lib, internal, dry_run, make_gpu, size, keep, quantizes):
+    blocks = torch.rand(16, 16384 // size, 16384 // size) < keep
+    mask, sage = lib.prepare_mask(blocks, block_size=size).to("meta"), internal("sage.plan")
     fields = {"mask_table": mask.table, "mask_bits": mask.bits, "mask_facts": mask.facts}
     program = dry_run(
         sage.plan_sageattn, sage.Call(*make_qkv("meta", 1, 16384, 16384, 16, 16, 128), **fields), make_gpu()

@@ -170,7 +170,7 @@ def test_quantized_wgmma_kernels(internal, tmp_path):
         )
         values = f"QGMMA.64x{tiling.head_dim}x32.F32.E4M3.E4M3" if fp8 else f"HGMMA.64x{tiling.head_dim}x16.F32"
         assert all(instruction in code for instruction in ("IGMMA.64x128x32.S8.S8", values, "UTMALDG", "USETMAXREG"))
-        assert code.count("WARPGROUP.DEPBAR") == 2
+        assert code.count("WARPGROUP.DEPBAR") == (4 if fp8 and tiling.rows == 128 else 2)
         assert not re.search(r"\b(STL|LDL)\b", between_products(code, "GMMA")), "registers spill"
         # Between Q's rotation and the loop, once a tile, the kernel with the fewest registers to spare reloads six.
         reloads = 6 if (tiling.head_dim, tiling.rows) == (128, 192) else 0

@@ -10,7 +10,7 @@ from ..runtime.device import HOPPER, Gpu
 from ..runtime.instances import PLAIN, SM90_FORWARD, SPARSE
 from ..runtime.tiling import Workload, ceil_div
 from .formats import QUANTIZED_ROWS, Arithmetic
-from .masks import MASKED_ROWS, visited_share
+from .masks import MASKED_ROWS, slowdown, visited_share
 from .tilings import OVERHEAD_KEYS, choose_tiling
 
 # An H100's speeds.
@@ -60,11 +60,11 @@ def quantizing_pays(call: Call, packed: Packed | None, gpu: Gpu, head_dim: int, 
     if gpu.capability != HOPPER:
         exact = visited(64).busiest_scores(gpu, 128, 64) * 4 * max(q_columns, v_columns, 64) / MMA_OPERATIONS_PER_US
         scores = work.busiest_scores(gpu, 128, 64, OVERHEAD_KEYS)
-        attending = scores * 4 * head_dim / MMA_OPERATIONS_PER_US / MMA_GAINS[arithmetic.values]
+        attending = scores * 4 * head_dim / MMA_OPERATIONS_PER_US / MMA_GAINS[arithmetic.values] * slowdown(call)
         return fixed + moved / (MMA_BYTES_PER_US * gpu.multiprocessors) + attending < exact
     able = [x for x in SM90_FORWARD if x.scope == (SPARSE if masked else PLAIN)]
     exact_dim = min(x.head_dim for x in able if x.head_dim >= max(q_columns, v_columns))
     exact_scores = min(relative_time(x, visited(x.tile_rows), gpu) for x in able if x.head_dim == exact_dim)
-    attending = choose_tiling("fp8", head_dim, work, gpu, masked)[0].microseconds(work, gpu)
+    attending = choose_tiling("fp8", head_dim, work, gpu, masked)[0].microseconds(work, gpu) * slowdown(call)
     margin = MASKED_MARGIN if masked else 1
     return margin * (fixed + moved / BYTES_PER_US + attending) < exact_scores / EXACT_SCORES_PER_US[exact_dim]

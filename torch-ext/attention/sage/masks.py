@@ -31,6 +31,12 @@ def visited_share(call: Call, tile_rows: int) -> float:
     return call.visited_share(tile_rows) if call.mask_facts else UNPADDED_SHARE
 
 
+def slowdown(call: Call) -> float:
+    """A mixed tile takes the quantized kernels about twice as long as a full one."""
+    facts = call.mask_facts
+    return 1 + facts.mixed_share / facts.tile_share if facts and facts.tile_share else 1
+
+
 def mask_arguments(program: Program, call: Call, mask: MaskReading, tile_keys: int) -> Arguments:
     """Add the launch that lists the tiles, and return the `Mask` of csrc/sage/mask.cuh."""
     needs_values = program.scratch((1,), torch.int32) if call.has_mask_values else None

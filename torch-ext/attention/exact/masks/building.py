@@ -137,12 +137,15 @@ def tabulate(
 
 def finish(table: Tensor, bits: Tensor, side: int, extents: tuple[Extent, Extent]) -> Mask:
     """Count the blocks that are not hidden."""
-    seen, counts = unexpanded(table) != HIDDEN, [0] * 4
-    tiles = seen if side > CELL else _pooled(seen, 2, True)
+    seen, full = unexpanded(table) != HIDDEN, unexpanded(table) == FULL
+    tiles, full = (seen, full) if side > CELL else (_pooled(seen, 2, True), _pooled(full, 2, False))
+    counts = [0] * 5
     if seen.numel():
-        by_row, by_column, by_tiles = (x.sum(dim, dtype=torch.int32) for x, dim in ((seen, 3), (seen, 2), (tiles, 3)))
-        counts = torch.stack([by_row.max(), by_column.max(), by_row.sum(), by_tiles.sum()]).tolist()
-        counts[2:] = ceil_div(WHOLE_SHARE * counts[2], seen.numel()), ceil_div(WHOLE_SHARE * counts[3], tiles.numel())
+        by_column, *by_row = (
+            x.sum(dim, dtype=torch.int32) for x, dim in zip((seen, seen, tiles, tiles & ~full), (2, 3, 3, 3))
+        )
+        counts = torch.stack([by_row[0].max(), by_column.max(), *(x.sum() for x in by_row)]).tolist()
+        counts[2:] = (ceil_div(WHOLE_SHARE * count, x.numel()) for count, x in zip(counts[2:], (seen, tiles, tiles)))
     sizes = (ANY_SIZE, ANY_SIZE, *extents[0][:2], *extents[1][:2])
     return Mask(None, table, bits, Facts(int(side > CELL), *sizes, *map(_rounded_up, counts)))
 

@@ -27,11 +27,12 @@ class Facts(NamedTuple):
     most_queries: int
     fewest_keys: int
     most_keys: int
-    # These four are rounded up, so that masks which are much alike share their programs.
+    # These five are rounded up, so that masks which are much alike share their programs.
     widest_row: int  # in blocks that are not hidden
     widest_column: int
     cell_share: int  # of the cells that are not hidden, in WHOLE_SHARE
     tile_share: int  # the same for tiles of 128 x 128
+    mixed_share: int  # of all such tiles, those that are seen in part
     # These two are words of cute_kernels/masks/summary.py.
     highest_low: int = 0
     has_other_values: int = 0
