@@ -16,7 +16,7 @@ def test_opcheck(lib, device, name):
     q, k, v = make_hnd(device, dim=96, value_dim=40)
     q = q.transpose(1, 2).contiguous().transpose(1, 2)
     options = (name, True, True, 0.2, True, name == FP16, False, "per_warp", "fp32", False, -1, -1)
-    torch.library.opcheck(lib.ops.sageattn, (q, k, v, None, None, None, *options))
+    torch.library.opcheck(lib.ops.sageattn, (q, k, v, *[None] * 5, *options, None))
 
 
 @each_function
