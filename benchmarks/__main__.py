@@ -11,7 +11,21 @@ from builder.local import load_build
 from . import changes, host, plot, report
 from .shapes import EXACT_MODELS, GRID, GUARDED, MODELS, OFF_GRID
 
-SUITES = ("host", "exact", "backward", "shapes", "options", "masks", "sm80", "serving", "model", "quantized", "mla")
+SUITES = (
+    "host",
+    "exact",
+    "backward",
+    "shapes",
+    "options",
+    "everyday",
+    "blocks",
+    "sweep",
+    "sm80",
+    "serving",
+    "model",
+    "quantized",
+    "mla",
+)
 PLOTS = {"exact": "Exact attention", "backward": "The backward pass", "quantized": "Quantized attention"}
 
 
@@ -19,7 +33,7 @@ def measure(suites: list[str]) -> dict[str, Any]:
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a GPU, and torch sees none.")
     # Imported late: they need Triton's timer, which a CPU build of torch lacks.
-    from . import backward, forward, masks, mla, options, overheads, quantized, serving
+    from . import backward, blocks, everyday, forward, mla, options, overheads, quantized, serving, sweep
 
     lib = load_build()
     torch.manual_seed(0)
@@ -52,9 +66,10 @@ def measure(suites: list[str]) -> dict[str, Any]:
     if "options" in suites:
         print("Timing masks, windows and float32", file=sys.stderr, flush=True)
         results["options"] = options.measure(lib)
-    if "masks" in suites:
-        print("Timing both passes with masks and blocks", file=sys.stderr, flush=True)
-        results["masks"] = masks.measure(lib)
+    for suite, module in (("everyday", everyday), ("blocks", blocks), ("sweep", sweep)):
+        if suite in suites:
+            print(f"Timing both passes: {suite}", file=sys.stderr, flush=True)
+            results[suite] = module.measure(lib)
     if "sm80" in suites:
         print("Timing the mma.sync kernel", file=sys.stderr, flush=True)
         results["sm80"] = [forward.measure_sm80(lib, shape) for shape in GRID if shape.length == 4096]

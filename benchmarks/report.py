@@ -39,8 +39,12 @@ def tables(results: dict[str, Any]) -> str:
     if options := results.get("options"):
         parts += ["## Masks and windows", *_masks(options["masks"], options["windows"], peak)]
         parts += ["## float32", _float32(options["float32"], peak), _float32(options["float32_odd"], peak)]
-    if masks := results.get("masks"):
-        parts += ["## Training with masks", _everyday(masks["everyday"]), "## Blocks", *_blocks(masks["blocks"])]
+    if everyday := results.get("everyday"):
+        parts += ["## Everyday calls", _beside_sdpa(everyday), _sdpa_means(everyday)]
+    if sweep := results.get("sweep"):
+        parts += ["## Random calls", *_sweep(sweep)]
+    if blocks := results.get("blocks"):
+        parts += ["## Blocks", *_blocks(blocks)]
     if sm80 := results.get("sm80"):
         parts += ["## The mma.sync kernel", _throughput(sm80, [("sm80", "FA2")], ("sm80", "FA2"), peak)]
     if serving := results.get("serving"):
@@ -97,7 +101,26 @@ def _pass(row: Row) -> str:
     return "training" if row["training"] else "forward"
 
 
-def _everyday(rows: list[Row]) -> str:
+def _over_sdpa(row: Row) -> float:
+    return float(row["us"]["sdpa"] / row["us"]["ours"])
+
+
+def _sdpa_means(rows: list[Row]) -> str:
+    ratios = {name: [_over_sdpa(row) for row in rows if _pass(row) == name] for name in ("forward", "training")}
+    means = ((name, statistics.geometric_mean(x), min(x)) for name, x in ratios.items() if x)
+    return "\n".join(f"- ours / SDPA, {name}: {mean:.2f}, worst row {worst:.2f}" for name, mean, worst in means)
+
+
+def _sweep(rows: list[Row]) -> list[str]:
+    lost = sorted((row for row in rows if _over_sdpa(row) < 1), key=_over_sdpa)
+    far_behind = sum(_over_sdpa(row) < 0.8 for row in lost)
+    counts = (
+        f"- Of {len(rows)} calls, SDPA is faster on {len(lost)}, and on {far_behind} of those the ratio is under 0.8"
+    )
+    return [f"{_sdpa_means(rows)}\n{counts}", _beside_sdpa(lost)]
+
+
+def _beside_sdpa(rows: list[Row]) -> str:
     times = [(row, row["us"]["ours"], row["us"]["sdpa"]) for row in rows]
     lines = [[row["name"], _pass(row), f"{ours:.0f}", f"{peer:.0f}", f"{peer / ours:.2f}"] for row, ours, peer in times]
     return table(["Call", "Pass", "ours, µs", "SDPA, µs", "Ratio"], lines)

@@ -36,13 +36,16 @@ def throughputs(contenders: dict[str, Contender], shape: Shape) -> dict[str, flo
     return {name: shape.operations / time / 1e6 for name, time in times.items()}
 
 
-def microseconds(calls: Calls, settings: dict[str, Setting] | None = None, rounds: int = ROUNDS) -> dict[str, float]:
+def microseconds(
+    calls: Calls, settings: dict[str, Setting] | None = None, rounds: int = ROUNDS, duration: int = 100
+) -> dict[str, float]:
+    """Each round takes about `duration` milliseconds for each call, after a quarter of that to warm up."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         # The card throttles on power, so a time depends on what ran just before.
         for name in _ORDER.sample(list(calls), len(calls)):
             with settings[name]() if settings else nullcontext():
-                times[name].append(do_bench(calls[name], return_mode="median"))
+                times[name].append(do_bench(calls[name], duration // 4, duration, return_mode="median"))
     return {name: 1e3 * statistics.median(own) for name, own in times.items()}
 
 

@@ -122,7 +122,8 @@ class Band:
         block = self.block
         head, middle = step.head if block.by_keys else block.head, block.args.middle(block.queries, block.keys)
         place = (block.sequence, head, middle, self.row, step.row)
-        return ScoreTile(block.args, block.by_keys, block.visibility, *place, block.step_rows, self.buffer)
+        others = (block.step_rows, self.buffer, block.config.family == "sm90")
+        return ScoreTile(block.args, block.by_keys, block.visibility, *place, *others)
 
     def _shifts(self) -> list[Float32]:
         block = self.block

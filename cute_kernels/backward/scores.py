@@ -9,7 +9,8 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.access import load_if
 from ..common.fragments import ROWS, WARP_ROWS, column_offset, first_column, first_row, scale_scores, select
-from ..common.options import Alibi, inverse_of_cap
+from ..common.options import Alibi
+from ..common.softcap import bend
 from ..common.visibility import Visibility
 from ..masks.warp_mask import WarpMask
 from .arguments import Backward
@@ -34,6 +35,7 @@ class ScoreTile:
     first: Int32  # column
     width: int
     buffer: Int32 | None  # for the mask's values
+    on_wgmma: bool = False
 
     @staticmethod
     def has_options(args: Backward) -> Boolean:
@@ -119,12 +121,10 @@ class ScoreTile:
             values[bit] = select((kept >> bit) & 1 != 0, value, Float32(0.0))
 
     def _cap(self, scores: cute.Tensor, derivatives: cute.Tensor | None) -> None:
-        inverse = inverse_of_cap(self.args.softcap)
-        for index in range(cute.size(scores)):
-            bent = cute.math.tanh(scores[index] * self.args.scale * inverse)
-            scores[index] = bent
-            if derivatives is not None:
-                derivatives[index] = 1.0 - bent * bent
+        bend(scores, self.args.scale, self.args.softcap, self.on_wgmma)
+        if derivatives is not None:
+            for index in range(cute.size(scores)):
+                derivatives[index] = 1.0 - scores[index] * scores[index]
 
     def _alibi(self) -> Alibi:
         args = self.args

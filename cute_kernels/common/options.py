@@ -7,13 +7,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from ..instances import PLAIN, ForwardInstance
+from ..instances import PLAIN, ForwardInstance, Sm90Forward
 from ..masks.warp_mask import WarpMask
 from .access import load_if
 from .arguments import Forward
 from .divisor import divide, divide_up
 from .dropout import OwnRows
 from .fragments import WARP_ROWS, column_offset, first_column, first_row, scale_scores, select
+from .softcap import bend
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Options:
 
     args: Forward
     tile_keys: int
+    on_wgmma: bool  # in 16 bits
     warp_row: Int32
     general: bool  # or else there is only the scale, the causal mask and `mask`
     mask: WarpMask | None
@@ -98,7 +100,10 @@ class Options:
         mask = WarpMask.of(args.mask, False, config.tile_keys, sequence, head, warp_row, staging)
         query, middle = warp_row + first_row(), args.visibility.keys - args.visibility.queries
         rows = OwnRows(sequence, (head, head), (query, query + 8), middle)
-        return Options(args, config.tile_keys, warp_row, config.general, mask if config.masked else None, rows)
+        on_wgmma = isinstance(config, Sm90Forward)
+        return Options(
+            args, config.tile_keys, on_wgmma, warp_row, config.general, mask if config.masked else None, rows
+        )
 
     def first_key(self, entry: Int32) -> Int32:
         return (entry >> 1) * self.tile_keys
@@ -121,7 +126,7 @@ class Options:
         factor = self.args.scale
         if cutlass.const_expr(self.general):
             if self.args.softcap != 0.0:
-                self._cap(scores)
+                bend(scores, self.args.scale, self.args.softcap, self.on_wgmma)
                 factor = self.args.softcap
         if cutlass.const_expr(self.mask is None):
             scale_scores(scores, factor)
@@ -143,17 +148,6 @@ class Options:
     def _bias(self, scores: cute.Tensor, first_key: Int32) -> None:
         if self.alibi is not None:
             self.alibi.apply(scores, first_key)
-
-    def _cap(self, scores: cute.Tensor) -> None:
-        """The scores then lack the cap as a factor."""
-        inverse = inverse_of_cap(self.args.softcap)
-        for index in range(cute.size(scores)):
-            scores[index] = cute.math.tanh(scores[index] * self.args.scale * inverse)
-
-
-def inverse_of_cap(cap: Float32) -> Float32:
-    """The reciprocal of a cap near float32's largest is subnormal, so take a quarter of the cap."""
-    return cute.arch.rcp_approx(select(cap > 1.0, cap * 0.25, cap)) * select(cap > 1.0, Float32(0.25), Float32(1.0))
 
 
 def rescaled(config: ForwardInstance, args: Forward, factors: list[Float32]) -> list[Float32]:

@@ -19,8 +19,8 @@ from .fragments import ROWS, Dtype, across_lanes, add, fold, pack, select
 
 # float16 weights must stay in range. bfloat16 ones need only leave the float32 output room for large values.
 MAX_TILE_SUM = {cutlass.Float16: 2.0**15, cutlass.BFloat16: 2.0**24}
-# Past this, the rounding of reference*scale would show in the weights, so the subtraction must come first.
-MAX_FUSED_SHIFT = 2.0**10
+# Past this, the rounding of reference*scale would show beside the weights' own, so the subtraction must come first.
+MAX_FUSED_SHIFT = {cutlass.Float16: 2.0**10, cutlass.BFloat16: 2.0**13}
 SAMPLED_COLUMNS = 8  # for each of a row's four lanes
 LOG2_E = math.log2(math.e)
 
@@ -126,7 +126,7 @@ class Softmax:
     def _set_reference(self, row: int, reference: Float32) -> None:
         shift = -reference * cute.math.abs(self.scale_log2)
         self.reference[row] = reference
-        self.shift[row] = select(cute.math.abs(shift) <= MAX_FUSED_SHIFT, shift, Float32(math.inf))
+        self.shift[row] = select(cute.math.abs(shift) <= MAX_FUSED_SHIFT[self.dtype], shift, Float32(math.inf))
 
     def _exp_fused(self, scores: cute.Tensor, weights: cute.Tensor, row: int) -> Float32:
         values = [

@@ -100,7 +100,9 @@ def test_a_group_of_heads_in_parts(flash, force, parts, dim, options):
     check(flash, *make_qkv(flash.device, 1, 70, 140, 8, 2, dim), **options)
 
 
-def test_parts_of_varlen_and_of_a_call_too_large_to_fuse(flash, force):
+@pytest.mark.parametrize("hopper_stands_by", [False, True])
+def test_parts_of_varlen_and_of_a_call_too_large_to_fuse(flash, force, patch_plans, hopper_stands_by):
+    patch_plans("exact.backward.choice", "MIN_HOPPER_STANDBY_SCORES", 0 if hopper_stands_by else 2**60)
     force("choose_parts", 2)
     q, k, v = make_qkv(flash.device, 1, 70, 70, 4, 2, 64)
     q[..., 0], k[..., 0], offsets = 64, 1024, flash.ints([0, 70])
@@ -223,7 +225,7 @@ def test_equal_huge_scores_share_the_gradient(flash, key):
     assert all(x.isfinite().all() for x in found)
 
 
-@pytest.mark.parametrize("score", [-600.0, 600.0])
+@pytest.mark.parametrize("score", [-5600.0, -600.0, 600.0, 5600.0, 6000.0])
 def test_a_large_offset_of_all_scores(flash, score):
     """The tile's unused keys score 0."""
     q, k, v = make_qkv(flash.device, 1, 20, 70, 1, 1, 64)
@@ -271,9 +273,9 @@ def test_large_calls_are_right_and_repeat_bit_for_bit(lib, strategy, dim):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("always_fused")
 @pytest.mark.parametrize("dim", [64, 128, 192, 256])
-@pytest.mark.parametrize("spread", [1, 1000])
+@pytest.mark.parametrize("spread", [1, 1000, 10000])
 def test_many_tiles_for_each_block_agree_with_ordered_sums(lib, dim, spread):
-    """The wide spread is past the fused kernel's range."""
+    """The widest spread is past the fused kernel's range."""
     q, k, v = make_qkv("cuda", 5, 1100, 1100, 32, 16, dim)
     attend = partial(lib.flash_attn_func, causal=True, return_attn_probs=True)
     inputs, grads = (q * spread, k, v), [torch.randn_like(q)]

@@ -43,6 +43,14 @@ def test_a_row_with_no_key_has_its_sink_as_lse(lib, device, dtype, keys):
 
 
 @pytest.mark.usefixtures("each_family")
+def test_a_hidden_score_above_the_softcap_changes_no_bit(lib, device):
+    """It sends its whole tile the longer way to the tanh."""
+    q, k, v = make_qkv(device, 2, 300, 300)
+    expected, _ = check(lib, q, k, v, softcap=20.0, causal=True)
+    k[:, -1] *= 100
+    assert torch.equal(check(lib, q, k, v, softcap=20.0, causal=True)[0][:, :-1], expected[:, :-1])
+
+
 @pytest.mark.parametrize("softcap", [2e-38, 1e-3, 1e4, 3e38])
 def test_any_softcap(lib, device, softcap):
     q, k, v = make_qkv(device)

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
-from benchmarks import changes, host, options, peers, report, serving
+from benchmarks import changes, host, options, peers, report, serving, sweep
 from benchmarks.__main__ import main
 from benchmarks.shapes import GRID
 
@@ -54,8 +54,22 @@ def test_a_row_of_blocks_without_its_peer_stays_out_of_the_mean():
     speeds = [{"ours": 600, "sageattn": 900, "flex": 300}, {"ours": 600, "flex": 400}, {"ours": 1}]
     blocks = [{"name": "B", "training": index > 0, "tflops": x} for index, x in enumerate(speeds)]
     everyday = [{"name": "E", "training": True, "us": {"ours": 10, "sdpa": 25}}]
-    text = report.tables(MACHINE | {"masks": {"everyday": everyday, "blocks": blocks}})
+    text = report.tables(MACHINE | {"everyday": everyday, "blocks": blocks})
     assert all(part in text for part in ("| E | training | 10 | 25 | 2.50 |", "forward: 2.00,", "training: 1.50,"))
+
+
+def test_the_sweep_lists_only_lost_calls_and_the_worst_first():
+    rows = [{"name": f"N{time}", "training": False, "us": {"ours": time, "sdpa": 90}} for time in (100, 50, 200)]
+    text = report.tables(MACHINE | {"sweep": rows})
+    assert re.findall(r"N\d+", text) == ["N200", "N100"]
+    assert "Of 3 calls, SDPA is faster on 2, and on 1 of those" in text
+
+
+def test_the_sweep_s_calls_repeat_and_cover_each_kind():
+    drawn = [sweep.draw(seed) for seed in range(sweep.CALLS)]
+    assert sweep.draw(7)[0] == drawn[7][0]
+    assert all(any(word in name for name, _, _ in drawn) for word in (*sweep.MASKS, "float32", "dropout", " x 1 on"))
+    assert not any(call.dropout and not training for _, call, training in drawn)
 
 
 def test_masks_and_windows_count_only_the_visible_pairs():

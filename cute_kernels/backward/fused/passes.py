@@ -66,9 +66,8 @@ def _prepare(config: FusedBackward, scratch: Scratch, args: Backward) -> None:
         shift = -stats.origin * LOG2_E
         store("global", address, [shift], first_lane)
         store("global", address + config.step_queries * FLOAT_BYTES, [stats.delta], first_lane)
-        store(
-            "global", args.large_lse, [Int32(1)], (cute.math.abs(shift) > MAX_FUSED_SHIFT) & (stats.origin != math.inf)
-        )
+        is_large = cute.math.abs(shift) > MAX_FUSED_SHIFT[element_type(config.dtype)]
+        store("global", args.large_lse, [Int32(1)], is_large & (stats.origin != math.inf))
         query.store(stats)
 
 

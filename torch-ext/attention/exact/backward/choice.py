@@ -21,6 +21,8 @@ MIN_CACHED_KEYS = {64: 128, 128: 480, 192: 128, 256: 500}
 MAX_PADDING = 2
 # The fused kernel multiplies the scale by log2(e).
 MAX_FUSED_SCALE = 2.0**100
+# Hopper's deterministic kernels are twice as fast, but standing by costs them a few microseconds more.
+MIN_HOPPER_STANDBY_SCORES = 2**28
 # In the time that a tile of keys takes for so many queries: a part's start, store and sum, and the sums' launches.
 PART_QUERIES, SUM_QUERIES = 320, 1024
 # At the end, the SMs idle for about this share of the longest tile.
@@ -51,8 +53,9 @@ def choose_backward(call: Call, family: str, gpu: Gpu) -> BackwardPlan:
             batch_heads = batch_size(call) * call.k.shape[-2] * parts
             l2_group = choose_l2_group(call, fused, batch_heads, gpu)
             held = min(max(held_batch_heads(call, fused, l2_group, gpu), l2_group), batch_heads)
-            # Only the GPU finds out whether a floating mask is a bias, so the kernels behind it must be fast too.
-            standby = deterministic if call.has_mask else _deterministic("sm80", arch, dtype, widest, False)
+            # Only the GPU finds out whether a floating mask is a bias, so then the kernels behind it must be fast too.
+            is_long = batch_size(call) * call.queries * call.heads * _seen_keys(call) >= MIN_HOPPER_STANDBY_SCORES
+            standby = deterministic if call.has_mask or is_long else _deterministic("sm80", arch, dtype, widest, False)
             plan = BackwardPlan(fused, standby, parts, l2_group, held)
             if gains_by_fusing(call, fused, plan, gpu):
                 return plan
