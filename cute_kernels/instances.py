@@ -203,8 +203,8 @@ class BackwardInstance:
 
     @property
     def stages_mask(self) -> bool:
-        """Whether a floating mask's values go through shared memory. The widest mma.sync kernels have no room."""
-        return self.general and (self.family == "sm90" or self.head_dim <= 128)
+        """Whether a floating mask's values go through shared memory. Some mma.sync kernels have no room."""
+        return self.general and self.dtype in HALVES and (self.family == "sm90" or self.head_dim <= 128)
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -225,6 +225,13 @@ class Sm90Backward(BackwardInstance):
 
 class Sm80Backward(BackwardInstance):
     module, family, tile_rows = "backward.sm80", "sm80", 64
+
+
+class Float32Backward(Sm80Backward):
+    @property
+    def tile_rows(self) -> int:  # type: ignore[override]
+        """Its own rows of two tensors fill at most 64 KB."""
+        return 64 if self.head_dim <= 128 else 32
 
 
 @dataclass(frozen=True)
@@ -418,6 +425,11 @@ BACKWARD = (
         for dtype in HALVES
         for sizes in ((64, 64, 48), (128, 48, 32), (256, 16, 16))
     ),
+    *(
+        Float32Backward(arch, "float32", dim, 2048 // dim, 2048 // dim)
+        for arch in ARCHS.values()
+        for dim in (64, 128, 256)
+    ),
 )
 
 FUSED_BACKWARD = tuple(
@@ -441,6 +453,6 @@ HELPERS = (
         for kind in (PackMask, RowNorms, ListTiles, Combine, Append, Schedule, Merge)
         for arch in ARCHS.values()
     ),
-    *(MaskGradient(arch, dtype) for arch in ARCHS.values() for dtype in HALVES),
+    *(MaskGradient(arch, dtype) for arch in ARCHS.values() for dtype in FLOATS),
 )
 INSTANCES = (*FORWARD, *RAGGED, *BACKWARD, *FUSED_BACKWARD, *HELPERS)

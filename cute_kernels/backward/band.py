@@ -1,5 +1,6 @@
 """A warp's part of a backward `Block`: P and dS for each step, and the gradients at the end."""
 
+import math
 from dataclasses import dataclass
 
 import cutlass
@@ -20,7 +21,7 @@ from ..common.fragments import (
     make_accumulator,
     select,
 )
-from ..common.output import PackedStore, normalize
+from ..common.output import PackedStore, normalize, store_float_row
 from ..common.softmax import exp
 from ..instances import BackwardInstance
 from .arguments import ROW_STATS_BYTES, RowStats
@@ -28,7 +29,7 @@ from .block import Block, Step
 from .row_stats import Query, read_row_stats, weight
 from .scores import ScoreTile
 
-# A shifted row starts here, and finds its own origin: the lse has no bits left for it.
+# A row that finds its own origin starts here.
 LOWEST_ORIGIN = -3e38
 
 
@@ -53,9 +54,9 @@ class Band:
         for each in (*sums, row_sums):
             each.fill(0.0)
         band = Band(block, row, sums, row_stats, origins, row_sums, buffer if config.stages_mask else None)
-        shifts = band._shifts() if config.general and not block.by_keys else [Float32(0.0)] * ROWS
-        for index, stats in enumerate(row_stats):
-            origins[index] = select(shifts[index] != 0.0, Float32(LOWEST_ORIGIN), stats.origin)
+        for index, (query, stats, moves) in enumerate(zip(queries, row_stats, band._moving_rows(), strict=False)):
+            lowest = cute.arch.fmax(query.sink(), Float32(LOWEST_ORIGIN)) if config.general else stats.origin
+            origins[index] = select(moves, lowest, stats.origin)
         return band
 
     def fetch(self, step: Step) -> None:
@@ -87,8 +88,19 @@ class Band:
             factors = [query.close(row_stats[row], self.row_sums[row]).factor for row, query in enumerate(queries)]
         for name, acc in zip(block.gradients, self.sums, strict=True):
             scaled = [factor * (args.dropout.keep_scale if name == "v" else args.scale) for factor in factors]
-            packed = normalize(by_rows(acc), scaled, element_type(block.config.dtype))
-            self._store_rows(packed, getattr(args, f"grad_{name}"), policy)
+            view = getattr(args, f"grad_{name}")
+            if block.config.dtype == "float32":
+                self._store_floats(by_rows(acc), scaled, view)
+            else:
+                self._store_rows(normalize(by_rows(acc), scaled, element_type(block.config.dtype)), view, policy)
+
+    def _store_floats(self, sums: cute.Tensor, factors: list[Float32], view: View) -> None:
+        block, run = self.block, self.block.owned.run
+        for row, factor in enumerate(factors):
+            index = self.row + first_row() + 8 * row
+            address = view.rows().at(block.sequence, run.first + index, block.head, 4) + Int64(4 * first_column())
+            limit = select(index < run.length, Int32(view.columns) - first_column(), Int32(0))
+            store_float_row(sums, row, factor, address, limit)
 
     def _store_rows(self, packed: cute.Tensor, view: View, policy: Policy) -> None:
         block, run, lane = self.block, self.block.owned.run, PackedStore.of_lane()
@@ -104,12 +116,16 @@ class Band:
         block, tile = self.block, self._tile(step)
         if not options:
             tile.finish(scores, step.mixed != 0, None)
+            if block.config.dtype == "float32" and not block.by_keys:
+                self._move_origins(scores, self._moving_rows())
             self._recompute_softmax(scores, grads, row_stats)
             return
         derivatives = by_rows(make_accumulator(block.step_rows))
         derivatives.fill(1.0)
         tile.finish(scores, step.mixed != 0, derivatives)
-        if not block.by_keys:
+        if block.config.dtype == "float32" and not block.by_keys:
+            self._move_origins(scores, self._moving_rows())
+        elif not block.by_keys:
             self._follow_shifted_rows(scores, step)
         kept = tile.drop(grads)
         self._recompute_softmax(scores, grads, row_stats)
@@ -125,9 +141,17 @@ class Band:
         others = (block.step_rows, self.buffer, block.config.family == "sm90")
         return ScoreTile(block.args, block.by_keys, block.visibility, *place, *others)
 
-    def _shifts(self) -> list[Float32]:
-        block = self.block
-        return [block.args.mask.shift(block.sequence, block.head, self.row + first_row() + 8 * x) for x in range(ROWS)]
+    def _moving_rows(self) -> list[Boolean]:
+        """Say which queries find their own origin, since the lse will not do.
+
+        It has no bits left for a shifted row. In float32 the forward pass rounds the scores in another way.
+        """
+        block, rows = self.block, [self.row + first_row() + 8 * row for row in range(ROWS)]
+        if block.by_keys or not block.config.general:
+            return [Boolean(False)] * ROWS
+        if block.config.dtype == "float32":
+            return [(block.args.partial == 0) & (stats.origin != math.inf) for stats in self.row_stats]
+        return [block.args.mask.shift(block.sequence, block.head, row) != 0.0 for row in rows]
 
     def _moved_stats(self) -> list[RowStats]:
         return [stats._replace(origin=self.origins[row]) for row, stats in enumerate(self.row_stats)]
@@ -135,14 +159,14 @@ class Band:
     @cute.jit
     def _follow_shifted_rows(self, scores: cute.Tensor, step: Step) -> None:
         if (step.mixed != 0) & self.block.args.mask.has_values:
-            upper, lower = self._shifts()
-            if cute.arch.vote_any_sync((upper != 0.0) | (lower != 0.0)):
-                self._move_origins(scores, (upper != 0.0, lower != 0.0))
+            upper, lower = self._moving_rows()
+            if cute.arch.vote_any_sync(upper | lower):
+                self._move_origins(scores, [upper, lower])
 
-    def _move_origins(self, scores: cute.Tensor, shifted: tuple[Boolean, ...]) -> None:
+    def _move_origins(self, scores: cute.Tensor, moving: list[Boolean]) -> None:
         """Run a step of the online softmax."""
         sums = by_rows(self.sums[0])
-        for row, moves in enumerate(shifted):
+        for row, moves in enumerate(moving):
             highest = fold([scores[row, column] for column in range(cute.size(scores, [1]))], cute.arch.fmax)
             origin = cute.arch.fmax(across_lanes(highest, cute.arch.fmax), self.origins[row])
             decay = select(moves, exp(self.origins[row] - origin), Float32(1.0))
@@ -170,6 +194,8 @@ class Band:
 
 def as_factor(config: BackwardInstance, values: cute.Tensor) -> cute.Tensor:
     """P or dS, rounded for the next product."""
+    if config.dtype == "float32":
+        return values
     return normalize(by_rows(values), [Float32(1.0)] * ROWS, element_type(config.dtype))
 
 

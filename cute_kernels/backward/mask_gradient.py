@@ -4,7 +4,7 @@ A block owns 64 x 64 values of the mask. It takes in turn the tiles of scores th
 one's dS again, and sums those in registers. So the order is fixed, and nothing of the scores' size is stored. Where
 that leaves too few blocks, the tiles are shared among parts, which torch's `sum` adds.
 
-Shared memory: two stages, each with 64 columns of Q, grad_out, K and V.
+Shared memory: two stages, each with 128 bytes of each row of Q, grad_out, K and V.
 Barriers: one of the whole block in each step. This step's stage has landed, and the other is free.
 """
 
@@ -23,21 +23,23 @@ from ..common.fragments import (
     ROWS,
     WARP_ROWS,
     by_rows,
+    element_bytes,
     element_type,
     first_column,
     first_row,
     make_accumulator,
+    once_if,
     select,
 )
 from ..common.output import store_float_row
 from ..common.tiles import Shared, TileLayout, shared_base
 from ..instances import CELL, HIDDEN, MaskGradient
 from ..masks.arguments import Scores
-from ..sm80 import mma
+from ..sm80 import mma, tf32
 from ..sm80.forward import Copier
 from .arguments import ROW_STATS_BYTES, Backward, RowStats, Run
 from .row_stats import weight
-from .scores import ScoreTile, once_if
+from .scores import ScoreTile
 
 THREADS, STAGES, TENSORS = 32 * CELL // WARP_ROWS, 2, 4
 
@@ -99,7 +101,9 @@ class Block:
         self._load_values(by_rows(values))
         number = part * Int32(work.share)
         end = select(self._is_seen(), cutlass.min(number + Int32(work.share), Int32(work.shared_count)), number)
-        width, column, stage = Int32(cutlass.max(args.q.columns, args.v.columns)), Int32(0), Int32(0)
+        # Columns count 16 bits.
+        width = Int32(cutlass.max(args.q.columns, args.v.columns)) * (element_bytes(self.config.dtype) // 2)
+        column, stage = Int32(0), Int32(0)
         if number < end:
             self._copy(number, column, stage)
         while number < end:
@@ -155,14 +159,17 @@ class Block:
         keys = (self.work.group.quotient(place.head), place.key, args.keys.rows)
         sources = ((args.q, *queries), (args.grad_out, *queries), (args.k, *keys), (args.v, *keys))
         for tile, (view, head, first, length) in zip(self._staged(stage), sources, strict=True):
-            rows = view.rows()
+            rows = view.rows().in_halves(element_bytes(self.config.dtype))
             start = rows.at(place.sequence, Int32(0), head, ELEMENT_BYTES) + Int64(column * ELEMENT_BYTES)
             Copier(tile, THREADS, rows._replace(columns=rows.columns - column), start, Int32(length)).copy(first)
 
     def _multiply(self, scores: cute.Tensor, grads: cute.Tensor, stage: Int32) -> None:
         q, grad_out, k, v = self._staged(stage)
-        mma.gemm([scores], [q.from_row(self.warp_row)], k, accumulate=True)
-        mma.gemm([grads], [grad_out.from_row(self.warp_row)], v, accumulate=True)
+        for result, left, right in ((scores, q, k), (grads, grad_out, v)):
+            if self.config.dtype == "float32":
+                tf32.gemm(result, left.from_row(self.warp_row), right, accumulate=True)
+            else:
+                mma.gemm([result], [left.from_row(self.warp_row)], right, accumulate=True)
 
     def _load_row_stats(self, place: Place) -> list[RowStats]:
         """A query past the end gets zeros."""

@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.access import View, load_if, load_shared_vector, store
-from ..common.fragments import ELEMENT_BYTES, Dtype, across_lanes, add, first_column, fold, select, unpack
+from ..common.fragments import Dtype, across_lanes, add, first_column, fold, select, unpack
 from ..common.softmax import exp
 from .arguments import ROW_STATS_BYTES, Backward, RowStats
 
@@ -57,20 +57,23 @@ class Query:
         address = self.args.row_stats + ROW_STATS_BYTES * self._index()
         store("global", address, list(whole), self.present & (first_column() == 0))
 
+    def sink(self) -> Float32:
+        return load_if(self.args.sinks != 0, self.args.sinks + 4 * Int64(self.head), Float32(-math.inf))[0]
+
     def _sink_share(self, stats: RowStats) -> Float32:
-        sinks = self.args.sinks
-        return weight(load_if(sinks != 0, sinks + 4 * Int64(self.head), Float32(-math.inf))[0], stats.origin)
+        return weight(self.sink(), stats.origin)
 
     def _index(self) -> Int64:
         return self.args.row_index(self.sequence, self.head, self.row)
 
     def _values(self, view: View, dtype: Dtype, columns: int) -> list[Float32]:
-        own = 4 * first_column()
-        start = view.rows().at(self.sequence, self.row, self.head, ELEMENT_BYTES) + Int64(own * ELEMENT_BYTES)
+        size = dtype.width // 8
+        own = 8 // size * first_column()
+        start = view.rows().at(self.sequence, self.row, self.head, size) + Int64(own * size)
         return [
             value
-            for done in range(0, columns, 32)
+            for done in range(0, columns, 64 // size)
             for present in [self.present & (Int32(view.columns) - own > done)]
-            for word in load_if(present, start + done * ELEMENT_BYTES, Int32(0), 4)
+            for word in load_if(present, start + done * size, Int32(0), 4)
             for value in unpack(word, dtype)
         ]

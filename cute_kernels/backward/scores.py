@@ -8,17 +8,12 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.access import load_if
-from ..common.fragments import ROWS, WARP_ROWS, column_offset, first_column, first_row, scale_scores, select
+from ..common.fragments import ROWS, WARP_ROWS, column_offset, first_column, first_row, once_if, scale_scores, select
 from ..common.options import Alibi
 from ..common.softcap import bend
 from ..common.visibility import Visibility
 from ..masks.warp_mask import WarpMask
 from .arguments import Backward
-
-
-def once_if(condition: Boolean) -> Int32:
-    """Return the count of a loop that stands for a branch. ptxas would predicate a short branch, and run all of it."""
-    return cute.arch.make_warp_uniform(Int32(condition))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""The backward pass on mma.sync. `block.py` has the arithmetic.
+"""The backward pass on mma.sync, for float32 too. `block.py` has the arithmetic.
 
 Warps
-    Each of four computes 16 of the block's rows, and all of them copy.
+    Each computes 16 of the block's rows, and all of them copy.
 
 Shared memory, at most 99 KB
     the two owned tiles | two stages of each streamed tile | two stages of the streamed queries' `RowStats` |
@@ -19,30 +19,33 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from ..common.access import copy_async, follow_previous_kernel, wait_for_copies
-from ..common.fragments import ELEMENT_BYTES, WARP_ROWS, element_type, make_accumulator, select
+from ..common.fragments import ELEMENT_BYTES, WARP_ROWS, element_bytes, element_type, make_accumulator, select
 from ..common.tiles import Shared, TileLayout, shared_base, shared_total
-from ..instances import Sm80Backward
+from ..instances import BackwardInstance, Sm80Backward
 from ..masks.staging import buffer_bytes
-from ..sm80 import mma
+from ..sm80 import mma, tf32
 from ..sm80.forward import Copier
 from .arguments import ROW_STATS_BYTES, Backward
 from .band import Band
 from .block import Block, Step, Tensors
 
 STAGES = 2
-THREADS = 32 * Sm80Backward.tile_rows // WARP_ROWS
 # A prime mixes the tiles that each block takes.
 STANDBY_BLOCKS = 263
 
 
+def _threads(config: BackwardInstance) -> int:
+    return 32 * config.tile_rows // WARP_ROWS
+
+
 def _layouts(config: Sm80Backward, gradients: str) -> list[TileLayout]:
-    owned = TileLayout(element_type(config.dtype), config.tile_rows, config.head_dim)
+    owned = TileLayout(element_type(config.dtype), config.tile_rows, config.head_dim * element_bytes(config.dtype) // 2)
     return [owned] * 2 + [replace(owned, rows=config.step_rows(gradients), stages=STAGES)] * 2
 
 
 def _regions(config: Sm80Backward, gradients: str) -> list[int]:
     rows = config.step_rows(gradients)
-    masks = config.stages_mask * THREADS // 32 * buffer_bytes(rows)
+    masks = config.stages_mask * _threads(config) // 32 * buffer_bytes(rows)
     return [*(x.bytes for x in _layouts(config, gradients)), STAGES * rows * ROW_STATS_BYTES, masks]
 
 
@@ -88,8 +91,9 @@ class Loop:
 
     def _copy(self, tiles: tuple[Shared, ...], tensors: Tensors, head: Int32, row: Int32) -> None:
         for tile, view in zip(tiles, tensors.views, strict=True):
-            start = view.rows().at(self.block.sequence, tensors.run.first, head, ELEMENT_BYTES)
-            Copier(tile, THREADS, view.rows(), start, tensors.run.length).copy(row)
+            rows = view.rows().in_halves(element_bytes(self.block.config.dtype))
+            start = rows.at(self.block.sequence, tensors.run.first, head, ELEMENT_BYTES)
+            Copier(tile, _threads(self.block.config), rows, start, tensors.run.length).copy(row)
 
     def _staged(self, stage: Int32) -> tuple[Shared, ...]:
         return tuple(replace(x, address=x.address + stage * x.layout.stage_bytes) for x in self.tiles[2:])
@@ -108,15 +112,26 @@ class Loop:
     def _compute(self, band: Band, step: Step, following: Step, stage: Int32) -> None:
         scores, grads = (make_accumulator(self.block.step_rows) for _ in range(2))
         streamed = self._staged(stage)
-        mma.gemm([scores], [self.tiles[0].from_row(self.warp_row)], streamed[0])
+        self._multiply(scores, 0, streamed)
         if self.block.gradients == "v":
             grads.fill(0.0)
         else:
-            mma.gemm([grads], [self.tiles[1].from_row(self.warp_row)], streamed[1])
+            self._multiply(grads, 1, streamed)
         band.differentiate(step, scores, grads, self._row_stats(stage))
         band.fetch(following)
         for acc, left, right in band.factors(scores, grads):
-            mma.gemm([acc], [left], replace(streamed[right], transposed=True), accumulate=True)
+            if self.block.config.dtype == "float32":
+                tf32.add_gemm_of_fragment(acc, left, streamed[right])
+            else:
+                mma.gemm([acc], [left], replace(streamed[right], transposed=True), accumulate=True)
+
+    def _multiply(self, result: cute.Tensor, index: int, streamed: tuple[Shared, ...]) -> None:
+        """Compute S if `index` is 0, and dP if it is 1."""
+        own = self.tiles[index].from_row(self.warp_row)
+        if self.block.config.dtype == "float32":
+            tf32.gemm(result, own, streamed[index], swapped=self.block.by_keys)
+        else:
+            mma.gemm([result], [own], streamed[index])
 
 
 @cute.kernel
@@ -138,7 +153,7 @@ def launch(config: cutlass.Constexpr[Sm80Backward], args: Backward, stream: cuda
         regions = _regions(config, gradients)
         attention_backward_mma(config, gradients, args).launch(
             grid=(Block.grid(args, gradients, STANDBY_BLOCKS), 1, 1),
-            block=(THREADS, 1, 1),
+            block=(_threads(config), 1, 1),
             smem=shared_total(config, regions) - select(args.mask.has_values, Int32(0), Int32(regions[-1])),
             min_blocks_per_mp=2,
             preferred_smem_carveout=-1,

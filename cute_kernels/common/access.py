@@ -23,6 +23,10 @@ class Rows(NamedTuple):
         index = Int64(sequence) * self.sequence_stride + Int64(row) * self.row_stride + Int64(head) * self.head_stride
         return self.address + index * element_bytes
 
+    def in_halves(self, element_bytes: int) -> "Rows":
+        """Count strides and columns in 16 bits."""
+        return Rows(self.address, *(x * (element_bytes // 2) for x in self[1:]))
+
 
 class View(NamedTuple):
     """`Rows`, as the launcher passes them. A tensor that holds all sequences in a run has no sequence stride."""

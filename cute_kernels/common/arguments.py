@@ -29,7 +29,7 @@ class Forward(NamedTuple):
     verdicts: Int64  # 0, or those of csrc/sage/verdicts.cuh, with a flag for each head: only flagged heads are computed
     softcap: Float32  # or 0
     sinks: Int64  # address of float32 (H,), or 0
-    dropout: Dropout  # but not in float32
+    dropout: Dropout
     # And only float32 kernels read these.
     splits: Int32  # of the keys
     scratch: Int64  # for `presplit`

@@ -11,7 +11,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
 from .access import load_if
-from .fragments import first_column, select
+from .fragments import column_offset, first_column, select
 
 STRIDE = 0x9E3779B9
 
@@ -46,6 +46,17 @@ class OwnRows(NamedTuple):
     heads: tuple[Int32, ...]
     queries: tuple[Int32, ...]
     middle: Int32
+
+    def drop_floats(self, dropout: Dropout, weights: cute.Tensor, first_key: Int32) -> None:
+        """The weights that are kept are scaled up here too."""
+        # Seeming to depend on the key, no part of the hash is kept in a register between steps.
+        zero = first_key >> 31
+        distance = first_key + first_column() - (self.middle | zero)
+        for row, (head, query) in enumerate(zip(self.heads, self.queries, strict=True)):
+            (state,) = dropout.states(self.sequence | zero, head | zero, [query | zero])
+            for column in range(cute.size(weights, [1])):
+                kept = dropout.keeps(state, distance + column_offset(column))
+                weights[row, column] = select(kept, weights[row, column] * dropout.keep_scale, Float32(0.0))
 
     def drop(self, dropout: Dropout, weights: cute.Tensor, first_key: Int32) -> None:
         """The weights are packed in pairs."""

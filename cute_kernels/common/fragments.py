@@ -19,8 +19,12 @@ Reduction = Callable[[Float32, Float32], Float32]
 
 
 def element_type(name: str) -> Dtype:
-    types: dict[str, Dtype] = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}
+    types: dict[str, Dtype] = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "float32": Float32}
     return types[name]
+
+
+def element_bytes(name: str) -> int:
+    return 4 if name == "float32" else ELEMENT_BYTES
 
 
 def make_accumulator(columns: int) -> cute.Tensor:
@@ -74,6 +78,8 @@ def transposed(word: Int32) -> Int32:
 
 
 def unpack(word: Int32, dtype: Dtype) -> list[Float32]:
+    if dtype is Float32:
+        return [word.bitcast(Float32)]
     if dtype is cutlass.BFloat16:
         return [(word << 16).bitcast(Float32), (word & -(2**16)).bitcast(Float32)]
     instruction = "{ .reg .b16 a, b; mov.b32 {a, b}, {$r0}; cvt.f32.f16 {$w0}, a; cvt.f32.f16 {$w1}, b; }"
@@ -107,6 +113,11 @@ def across_lanes(value: Float32, combine: Reduction, lanes: int = 4) -> Float32:
     for bit in range(lanes.bit_length() - 1):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, 1 << bit))
     return value
+
+
+def once_if(condition: cutlass.Boolean) -> Int32:
+    """Return the count of a loop that stands for a branch. ptxas would predicate a short branch, and run all of it."""
+    return cute.arch.make_warp_uniform(Int32(condition))
 
 
 def select(condition: cutlass.Boolean, if_true: cutlass.Numeric, if_false: cutlass.Numeric) -> cutlass.Numeric:

@@ -16,7 +16,7 @@ CAPACITY = {"sm90": 227 * 1024, "sm80": 99 * 1024}
 
 @dataclass(frozen=True)
 class TileLayout:
-    """`stages` tiles of rows x columns 16-bit values.
+    """`stages` tiles of rows x columns 16-bit values. A float32 counts as two.
 
     A tile is a run of panels. A panel holds every row of one swizzle span of columns, and is what one TMA box fills.
     """

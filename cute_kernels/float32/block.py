@@ -16,7 +16,17 @@ from cutlass import Float32, Int32, Uint32
 
 from ..common.access import Reading, wait_for_copies
 from ..common.arguments import Forward
-from ..common.fragments import ROWS, WARP_ROWS, by_rows, first_column, first_row, make_accumulator, make_packed, select
+from ..common.fragments import (
+    ROWS,
+    WARP_ROWS,
+    by_rows,
+    first_column,
+    first_row,
+    make_accumulator,
+    make_packed,
+    once_if,
+    select,
+)
 from ..common.options import KeyTiles, Options, sink_of
 from ..common.tiles import Operand, Shared, TileLayout, shared_base, shared_total
 from ..instances import WARPGROUP_ROWS, Float32Forward
@@ -181,7 +191,21 @@ class Block:
             wait_for_copies()
         self.options.apply(scores, entry)
         self.options.fetch(following)
-        return softmax.softmax_step(scores)
+        decays = softmax.softmax_step(scores)
+        if self.config.general:
+            self._drop(scores, self.options.first_key(entry))
+        return decays
+
+    @cute.jit
+    def _drop(self, weights: cute.Tensor, first_key: Int32) -> None:
+        dropout = self.args.dropout
+        # A loop would make this one kernel spill its output.
+        if cutlass.const_expr(self.config.ragged and self.config.head_dim == 128):
+            if dropout.seed != 0:
+                self.options.rows.drop_floats(dropout, weights, first_key)
+        else:
+            for _ in cutlass.range(once_if(dropout.seed != 0), unroll=1):
+                self.options.rows.drop_floats(dropout, weights, first_key)
 
     def start_sums(self, weights: cute.Tensor, v: PairedTile) -> tuple[cute.Tensor, list[Float32]]:
         """P·V, and its rows' units."""

@@ -29,7 +29,7 @@ def _load(address: Int64, dtype: str) -> Int32:
 def _as_float(word: Int32, dtype: str) -> Float32:
     if dtype == "bool":
         return select(word != 0, Float32(0.0), Float32(-math.inf))
-    return word.bitcast(Float32) if dtype == "float32" else unpack(word, element_type(dtype))[0]
+    return unpack(word, element_type(dtype))[0]
 
 
 def is_other(value: Float32) -> Boolean:

@@ -27,8 +27,6 @@ class Source(NamedTuple):
 
 def _sum_squares(vectors: list[list[Int32]], dtype: str) -> Float32:
     words = [word for vector in vectors for word in vector]
-    if dtype == "float32":
-        return fold([word.bitcast(Float32) * word.bitcast(Float32) for word in words], add)
     return fold([x * x for word in words for x in unpack(word, element_type(dtype))], add)
 
 

@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from ..common.access import View, store
 from ..common.arguments import Forward
 from ..common.dropout import OwnRows
-from ..common.fragments import ELEMENT_BYTES, ROWS, element_type, first_column, first_row, select
+from ..common.fragments import ROWS, element_bytes, element_type, first_column, first_row, select
 from ..common.options import Alibi, Options, sink_of
 from ..common.output import PackedStore, normalize, store_float_row
 from ..common.softmax import Closed
@@ -35,7 +35,7 @@ class PackedTile:
 
     @property
     def element_bytes(self) -> int:
-        return 4 if self.config.dtype == "float32" else ELEMENT_BYTES
+        return element_bytes(self.config.dtype)
 
     @property
     def rows(self) -> Int32:

@@ -67,7 +67,9 @@ def test_the_drop_in_with_a_mask(lib, flash, dtype):
             seeded(lib.scaled_dot_product_attention, *(x.transpose(1, 2) for x in inputs), mask, 0.5).transpose(1, 2)
         ]
 
-    assert_gradients(ours, partial(plain_attention, mask=mask, dropout=factors), inputs, through_lse=False)
+    assert_gradients(
+        ours, partial(plain_attention, mask=mask, dropout=factors), inputs, False, flash.place == "emulated"
+    )
 
 
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.9])

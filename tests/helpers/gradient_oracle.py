@@ -5,7 +5,7 @@ from functools import partial
 from unittest import mock
 
 import torch
-from oracle import plain_attention, poisoned_memory
+from oracle import FLOAT32_ERROR, plain_attention, poisoned_memory
 
 # Of the largest gradient of V: what float32 sums leave of a gradient that is exactly 0.
 CANCELLED = 1e-5
@@ -18,10 +18,11 @@ def gradients(function, inputs, grads, dtype=None):
     return torch.autograd.grad(results, leaves, [grad.to(x.dtype) for grad, x in zip(grads, results)])
 
 
-def assert_gradients(ours, plain, inputs, through_lse=True):
+def assert_gradients(ours, plain, inputs, through_lse=True, emulated=False):
     """`inputs` start with Q, K and V. Each gradient may err twice as much as plain attention's in the same dtype.
 
-    On few elements that can be lucky, so its error counts as at least one rounding of the largest.
+    On few elements that can be lucky, so its error counts as at least one rounding of the largest. The float32
+    kernels may err by FLOAT32_ERROR of that, as in the forward pass.
     """
     with torch.no_grad():
         out, lse = plain(*inputs)
@@ -34,7 +35,8 @@ def assert_gradients(ours, plain, inputs, through_lse=True):
         assert (own.shape, own.dtype) == (given.shape, given.dtype)
         error, usual_error, size = (largest(x) for x in (own - exact[index], usual[index] - exact[index], exact[index]))
         floor = max(torch.finfo(inputs[0].dtype).eps / 2 * size, CANCELLED * largest(exact[2]) * (size < CANCELLED))
-        assert error <= 2 * max(usual_error, floor), f"input {index}"
+        allowed = FLOAT32_ERROR * size * ((own.is_cuda or emulated) and inputs[0].dtype == torch.float32)
+        assert error <= max(2 * usual_error, 2 * floor, allowed), f"input {index}"
     return found
 
 
@@ -46,7 +48,9 @@ def check_gradients(flash, q, k, v, learnt=(), through_lse=True, **options):
 
     ours = partial(flash.lib.attention, return_lse=True, strategy=flash.strategy)
     inputs = [q, k, v, *(options[name] for name in learnt)]
-    return assert_gradients(partial(run, ours), partial(run, plain_attention), inputs, through_lse)
+    return assert_gradients(
+        partial(run, ours), partial(run, plain_attention), inputs, through_lse, flash.place == "emulated"
+    )
 
 
 def largest(values):

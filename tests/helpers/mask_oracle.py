@@ -41,4 +41,4 @@ def check_both_passes(flash, q, k, v, mask, plain_mask=None, **options):
     check_forward(flash, q, k, v, mask, plain_mask, **options)
     ours = partial(flash.lib.attention, mask=mask, return_lse=True, strategy=flash.strategy, **options)
     plain = partial(plain_attention, mask=mask if plain_mask is None else plain_mask, **options)
-    return assert_gradients(ours, plain, (q, k, v))
+    return assert_gradients(ours, plain, (q, k, v), emulated=flash.place == "emulated")

@@ -126,7 +126,8 @@ def test_backward_kernels_use_their_family_s_products(instance):
         assert all(instruction in code for instruction in ("HGMMA", "UTMALDG", "USETMAXREG"))
         assert code.count("WARPGROUP.DEPBAR") == 2 * len(instance.kernels)
     else:
-        assert all(instruction in code for instruction in ("HMMA.16816.F32", "LDGSTS", "LDSM"))
+        product = "HMMA.1688.F32.TF32" if instance.dtype == "float32" else "HMMA.16816.F32"
+        assert all(instruction in code for instruction in (product, "LDGSTS", "LDSM"))
     assert spilled_bytes(instance) <= FEW_SPILLS
 
 

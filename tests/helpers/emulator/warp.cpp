@@ -80,6 +80,18 @@ Action mma(bool bfloat) {
   };
 }
 
+void mma_tf32(Thread& t, const Operands& x) {
+  Factors factors{};
+  const auto value = [&](int lane, int slot) {
+    return std::bit_cast<float>((&t)[lane].get<uint32_t>(x[slot]) & ~0x1fffu);
+  };
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 4; ++i) factors.a[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4] = value(lane, 4 + i);
+    for (int i = 0; i < 2; ++i) factors.b[lane % 4 + i * 4][lane / 4] = value(lane, 8 + i);
+  }
+  multiply(&t, factors, 8, &x[0], &x[10]);
+}
+
 Action move_matrices(bool storing, bool transposed) {
   return [=](Thread& t, const Operands& x) {
     uint16_t* rows[32];
@@ -112,6 +124,7 @@ Action warp_collective(const Opcode& op) {
   const bool bfloat = op.has("bf16");
   if (op.is("wgmma.mma_async")) return wgmma(std::stoi(op.text.substr(op.text.find("m64n") + 4)), bfloat);
   if (op.is("mma.sync.aligned.m16n8k16.row.col.f32")) return mma(bfloat);
+  if (op.is("mma.sync.aligned.m16n8k8.row.col.f32.tf32")) return mma_tf32;
   if ((op.is("ldmatrix") || op.is("stmatrix")) && op.has("x4"))
     return move_matrices(op.is("stmatrix"), op.has("trans"));
   if (op.is("movmatrix")) return transpose;

@@ -124,7 +124,7 @@ def _ragged_formula_for(*arguments: Any) -> Formula | str:
 def _matrices_formula(recording: Recording, saved: Any, needed: Any, grads: Any) -> list[Any]:
     call, out, (grad,) = matrix_call(*recording.with_tensors(saved)[0]), saved[-1][None, :, None], grads
     grad_out = torch.zeros_like(out) if grad is None else grad[None, :, None]
-    # float32 gradients read no lse.
+    # float32 gradients find their own lse.
     found = differentiate(BackwardCall(grad_out, None, out, out.new_zeros(call.lse_shape), False, False, call))
     return [x[0, :, 0] for x in found[:3]]
 

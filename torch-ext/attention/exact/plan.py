@@ -104,8 +104,7 @@ def choose_plan(call: Call, gpu: Gpu | None) -> Plan:
     q, k = call.q, call.k
     family = kernel_family(call.strategy, q.device, gpu)
     dense = not call.is_indexed and call.alibi_slopes is None and k.shape[0] == q.shape[0]
-    # The float32 kernels have no dropout.
-    if family is None or gpu is None or (call.seed is not None and q.dtype == torch.float32):
+    if family is None or gpu is None:
         return ReferencePlan(dense)
     if 0 in q.shape or 0 in k.shape or call.sequences == 0 or call.capacity == 0:
         return NoScores()

@@ -46,6 +46,8 @@ def choose_backward(call: Call, family: str, gpu: Gpu) -> BackwardPlan:
         choose_parts(call, gpu),
         any(x is not None for x in (call.softcap, call.seed, call.alibi_slopes)),
     )
+    # float32 has only mma.sync kernels.
+    family = "sm80" if dtype == "float32" else family
     deterministic = _deterministic(family, arch, dtype, widest, has_options or call.has_mask_values)
     if family == "sm90" and not has_options and _may_fuse(call):
         able = (x for x in FUSED_BACKWARD if (x.dtype, x.masked) == (dtype, call.has_mask))

@@ -38,12 +38,7 @@ def plan_backward(program: Program, *fields: Any) -> tuple[Operand | None, ...]:
         x and program.new(x.shape, x.dtype) for x in (call.mask if backward.mask_gradient else None, call.sinks)
     )
     grads = Gradients(q, k, v, mask, sinks)
-    if (
-        family is None
-        or gpu is None
-        or call.q.dtype == torch.float32
-        or 0 in (*call.q.shape, *call.k.shape, call.sequences)
-    ):
+    if family is None or gpu is None or 0 in (*call.q.shape, *call.k.shape, call.sequences):
         program.call(reference.differentiate, backward, grads)
     else:
         _write(program, backward, grads, family, gpu)

@@ -1,4 +1,4 @@
-"""Blockwise gradients in PyTorch ops: for the CPU, for float32, and for `strategy="reference"`."""
+"""Blockwise gradients in PyTorch ops: for the CPU, and for `strategy="reference"`."""
 
 from __future__ import annotations
 
