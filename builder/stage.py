@@ -16,6 +16,7 @@ from .manifest import ROOT, BuildError, Manifest, exit_on_error, read_manifest
 from .run_cmake import run_cmake
 from .table import table_source
 from .target import add_arguments, cache_of, own_cuda, parse_cudas
+from .toolkit import find_toolkit
 
 TABLE = "exported/kernel_table.cpp"
 MARK = ".staged"
@@ -32,9 +33,10 @@ def stage(manifest: Manifest, cuda: str, archs: tuple[str, ...], tree: Path) -> 
     served, exports = {ARCHS[int(arch.partition(".")[0])] for arch in archs}, exports_of(cuda)
     names = [instance.name for instance in INSTANCES if instance.arch in served]
     settings = {"PYTHON": sys.executable, "ROOT": ROOT, "CUDA_MAJOR": cuda.partition(".")[0]}
+    settings["FATBINARY"] = find_toolkit(cuda).nvcc.with_name("fatbinary")
     run_cmake("export", exports, {"INSTANCES": names, **{key: [value] for key, value in settings.items()}})
 
-    objects = {f"exported/{name}.o": (exports / f"{name}.o").read_bytes() for name in names}
+    objects = {f"exported/{name}.o": (exports / "compressed" / f"{name}.o").read_bytes() for name in names}
     rows = [json.loads((exports / f"{name}.json").read_text()) for name in names]
     copied = (*manifest.sources, *manifest.package.rglob("*.py"), *(ROOT / x for x in ("flake.nix", "LICENSE")))
     files = {

@@ -92,6 +92,18 @@ def test_follows_the_generator_and_keeps_the_lse(lib, device):
     assert not attend(1.0)[0].any()
 
 
+def test_repeated_calls_of_the_drop_in_follow_the_generator(lib, device):
+    inputs = [x.transpose(1, 2).requires_grad_() for x in make_qkv(device, 2, 70, 100, 2, 2)]
+
+    def step():
+        out = lib.scaled_dot_product_attention(*inputs, dropout_p=0.3)
+        return out, *torch.autograd.grad(out.sum(), inputs[1:])
+
+    first, second, again = seeded(step), step(), seeded(step)
+    assert all(map(torch.equal, first, again))
+    assert not any(map(torch.equal, first, second))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(lib, device, reentrant):
     inputs, found = make_qkv(device), []

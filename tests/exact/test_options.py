@@ -46,9 +46,10 @@ def test_a_row_with_no_key_has_its_sink_as_lse(lib, device, dtype, keys):
 def test_a_hidden_score_above_the_softcap_changes_no_bit(lib, device):
     """It sends its whole tile the longer way to the tanh."""
     q, k, v = make_qkv(device, 2, 300, 300)
-    expected, _ = check(lib, q, k, v, softcap=20.0, causal=True)
-    k[:, -1] *= 100
-    assert torch.equal(check(lib, q, k, v, softcap=20.0, causal=True)[0][:, :-1], expected[:, :-1])
+    options = {"softcap": 20.0, "mask": torch.arange(300, device=device) != 200}
+    expected, _ = check(lib, q, k, v, **options)
+    k[:, 200] *= 100
+    assert torch.equal(check(lib, q, k, v, **options)[0], expected)
 
 
 @pytest.mark.parametrize("softcap", [2e-38, 1e-3, 1e4, 3e38])

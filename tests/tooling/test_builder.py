@@ -10,6 +10,7 @@ import torch
 from local_build import TARGET, built_here, release_build
 from oracle import make_qkv
 
+from builder.compress import without_fatbin
 from builder.extension import build, objects_of, require_resolved, tree_of
 from builder.manifest import ROOT, BuildError, read_manifest
 from builder.stage import MARK, stage
@@ -57,6 +58,12 @@ def test_a_toolkit_must_be_whole_and_of_the_version_asked_for(tmp_path):
         (tmp_path / name).write_text(text)
     assert inspect_toolkit(tmp_path, "13.2").nvcc == tmp_path / "bin" / "nvcc"
     assert not any(inspect_toolkit(tmp_path, version) for version in ("13.0", "12.8"))
+
+
+@pytest.mark.parametrize("section", [b"no code", bytes.fromhex("50ed55ba01001000") + bytes(8) + b"a later symbol"])
+def test_only_code_at_a_section_s_end_is_replaced(section):
+    with pytest.raises(BuildError, match="does not end with its GPU code"):
+        without_fatbin(section)
 
 
 def test_staging_spares_a_directory_that_holds_other_files(tmp_path):

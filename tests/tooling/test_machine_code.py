@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from local_build import EXPORTED, TARGET, built_here
 
+from builder.compress import SECTION, without_fatbin
 from builder.extension import objects_of, tree_of
 from cute_kernels.instances import (
     BACKWARD,
@@ -65,6 +66,17 @@ def spilled_bytes(instance):
         [tool("cuobjdump"), "-res-usage", cubin_of(instance)], capture_output=True, text=True, check=True
     )
     return max(map(int, re.findall(r"STACK:(\d+)", usage.stdout)))
+
+
+@each({instance.arch: instance for instance in INSTANCES}.values())
+def test_the_staged_object_unpacks_to_the_exported_code(instance, tmp_path):
+    cubin, staged = cubin_of(instance), tree_of(TARGET.cuda) / "exported" / f"{instance.name}.o"
+    subprocess.run(["objcopy", "-O", "binary", f"--only-section={SECTION}", staged, tmp_path / "section"], check=True)
+    section = (tmp_path / "section").read_bytes()
+    assert len(section) < cubin.stat().st_size
+    (tmp_path / "code.fatbin").write_bytes(section.removeprefix(without_fatbin(section)))
+    subprocess.run([tool("cuobjdump"), "-xelf", "all", "code.fatbin"], cwd=tmp_path, capture_output=True, check=True)
+    assert next(tmp_path.glob(f"*.sm_{instance.arch.replace('.', '')}.cubin")).read_bytes() == cubin.read_bytes()
 
 
 def test_the_build_holds_each_instance_of_its_architectures(internal):

@@ -12,7 +12,15 @@ foreach(instance IN LISTS INSTANCES)
     WORKING_DIRECTORY ${ROOT}
     COMMENT "Exporting ${instance}"
     VERBATIM)
-  list(APPEND objects ${stem}.o)
+  set(compressed ${CMAKE_CURRENT_BINARY_DIR}/compressed/${instance}.o)
+  add_custom_command(
+    OUTPUT ${compressed}
+    COMMAND ${PYTHON} -m builder.compress ${instance} ${FATBINARY} ${CMAKE_CURRENT_BINARY_DIR}
+    DEPENDS ${stem}.o ${stem}.cubin ${ROOT}/builder/compress.py
+    WORKING_DIRECTORY ${ROOT}
+    COMMENT "Compressing ${instance}"
+    VERBATIM)
+  list(APPEND objects ${compressed})
 endforeach()
 
 add_custom_target(objects ALL DEPENDS ${objects})

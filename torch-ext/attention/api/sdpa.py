@@ -140,6 +140,9 @@ def _attend(
 ) -> Tensor:
     if q.dim() == 4:
         seed = draw_seed(q) if options["dropout_p"] else None
+        # Only with its seed can a call be known.
+        if origin and seed is not None and (known := repeat(origin := (*origin, seed))):
+            return known[0]
         return attend(Call(q, k, v, mask, seed=seed, caller="sdpa", heads_first=True, **options), origin)[0]
     outer, inner = q.shape[:2]
     if mask is not None and (mask.shape[0] != 1 or mask.shape[1] != 1):
