@@ -426,9 +426,10 @@ BACKWARD = (
         for sizes in ((64, 64, 48), (128, 48, 32), (256, 16, 16))
     ),
     *(
-        Float32Backward(arch, "float32", dim, 2048 // dim, 2048 // dim)
+        Float32Backward(arch, "float32", dim, step, step)
         for arch in ARCHS.values()
-        for dim in (64, 128, 256)
+        # For 10.0, ptxas spills with the longer steps.
+        for dim, step in zip((64, 128, 256), (16, 8, 8) if arch == "10.0" else (32, 16, 8))
     ),
 )
 
