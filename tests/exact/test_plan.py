@@ -6,7 +6,7 @@ import pytest
 import torch
 from oracle import make_qkv, randn
 
-from cute_kernels.instances import FORWARD, GENERAL, PLAIN, WINDOWED
+from cute_kernels.instances import FORWARD, GENERAL, PLAIN, SPARSE, WINDOWED
 
 
 def test_explain_prints_the_plan(lib):
@@ -76,6 +76,7 @@ def test_random_plans_cover_their_problem_and_use_every_instance(lib, internal, 
             "strategy": rng.choice(["auto", "sm80"]),
         }
         options["window"] = rng.choice([None, None, (300, 0)])
+        options["mask"] = rng.choice([None, None, torch.empty(keys, dtype=torch.bool, device="meta")])
         plan = lib.explain(*inputs, **options, capability=capability).plan
         if isinstance(plan, internal("exact.ragged.plan").RaggedPlan):
             continue
@@ -84,11 +85,13 @@ def test_random_plans_cover_their_problem_and_use_every_instance(lib, internal, 
         assert instance.head_dim >= dim
         assert instance.value_dim >= (min(value_dim, 128) if dtype == torch.float32 else value_dim)
         assert instance.scope >= (GENERAL if options["softcap"] else WINDOWED if options["window"] else PLAIN)
+        assert instance.masked or options["mask"] is None
         assert 0 <= schedule.row_tiles * instance.tile_rows - queries < instance.tile_rows
         pieces = (schedule.tiles - plan.tail.whole) * plan.tail.pieces
         assert 0 <= pieces <= 132
         assert pieces == 0 or (instance.cuts_tiles and 1 < plan.tail.pieces <= instance.warpgroups)
-        assert schedule.blocks in (min(plan.tail.whole + pieces, 132), schedule.tiles * plan.splits)
+        resident = 132 * (instance.blocks_per_sm if instance.scope == SPARSE else 1)
+        assert schedule.blocks in (min(plan.tail.whole + pieces, resident), schedule.tiles * plan.splits)
         assert plan.splits <= max(8, 9 * 132 // schedule.tiles)
         assert 1 <= schedule.l2_group <= batch * kv_heads * group
         used.add(instance.name)

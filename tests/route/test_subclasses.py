@@ -35,7 +35,11 @@ def test_a_causal_bias_means_what_it_does_in_torch(lib, device, bias, queries, k
     assert type(out) is torch.Tensor
     assert_right(out.transpose(1, 2), inputs, mask=seen)
     out = lib.sageattn(*inputs, "NHD", causal, attn_mask=mask)
-    assert relative_l2(out, plain_attention(*(x.double() for x in inputs), mask=seen)[0]) < 0.04
+    if device == "cpu" and seen.all():
+        # The bias hides nothing, so the call is quantized like one without it.
+        assert torch.equal(out, lib.sageattn(*inputs, "NHD"))
+    else:
+        assert relative_l2(out, plain_attention(*(x.double() for x in inputs), mask=seen)[0]) < 0.04
 
 
 @each_bias

@@ -47,7 +47,7 @@ def test_varlen_quantizes_where_long_sequences_are_most_of_the_work(internal, ma
     q = torch.empty(total, 16, 128, device="meta", dtype=torch.bfloat16)
     offsets = q.new_empty(packed[0] + 1, dtype=torch.int32)
     hints = {"max_seqlen_q": packed[1], "max_seqlen_k": packed[2]}
-    call = internal("sage.call").Call(q, q, q, None, offsets, offsets, "sageattn_varlen", **hints)
+    call = internal("sage.call").Call(q, q, q, None, offsets, offsets, function="sageattn_varlen", **hints)
     recipe = internal("sage.choice").choose_recipe(call.by_rows(), make_gpu())
     assert (recipe and recipe.arithmetic) == (("fp8", "fp32_flushed", True) if quantizes else None)
 
