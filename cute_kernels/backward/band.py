@@ -29,8 +29,8 @@ from .block import Block, Step
 from .row_stats import Query, read_row_stats, weight
 from .scores import ScoreTile
 
-# A row that finds its own origin starts here.
-LOWEST_ORIGIN = -3e38
+# A row that finds its own origin starts at the lowest float32, since a mask can put all of its scores there.
+LOWEST_ORIGIN = -(2 - 2**-23) * 2.0**127
 
 
 @dataclass(frozen=True)

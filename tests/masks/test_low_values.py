@@ -64,6 +64,15 @@ def test_wholly_low_rows_in_other_kernels(flash, dtype, queries):
     torch.testing.assert_close(out[3], inputs[2][3].double().mean(0).expand_as(out[3]).to(dtype), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("mask_dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_rows_at_the_lowest_number_keep_their_gradients(flash, dtype, mask_dtype):
+    """Left padding, as transformers masks it."""
+    places = torch.arange(150, device=flash.device)
+    mask = as_mask((places >= 40) & (places <= places[:, None]), mask_dtype, torch.finfo(mask_dtype).min)
+    assert_like_float64(flash, make_qkv(flash.device, 1, 150, 150, 2, 1, dtype=dtype), mask)
+
+
 def test_a_sink_outweighs_a_wholly_low_row(flash):
     inputs, mask = make_qkv(flash.device), as_mask(randn(flash.device, 70, 1) > 0, torch.float32, -1e9)
     assert_like_float64(flash, inputs, mask, sinks=randn(flash.device, 4))
