@@ -159,7 +159,11 @@ class Block:
         tiles = KeyTiles.of(self.config, self.args, self.sequence, self.head, self.row)
         share = Int32(Uint32(tiles.count + self.args.splits - 1) // Uint32(self.args.splits))
         begin, beyond = self.split * share, Int32(Uint32(self.k.length) // self.config.tile_keys) + 1
-        return Steps(tiles, begin, cutlass.min(begin + share, tiles.count), 2 * beyond)
+        end = cutlass.min(begin + share, tiles.count)
+        if self.config.stages and self.config.masked:
+            # An empty list would take the tile past the last key, which `presplit` does not make.
+            end = select((self.args.lists.address != 0) & (tiles.listed_count == 0), begin, end)
+        return Steps(tiles, begin, end, 2 * beyond)
 
     def load_q(self) -> cute.Tensor:
         values = self.q.make_registers()

@@ -64,6 +64,8 @@ class Copier:
         address = self.start + Int64(byte) + Int64(Uint32(first + row)) * stride
         target = self.target.address + layout.offset(row, byte)
         for done in range(0, layout.rows, self.threads // lanes):
+            # A short tile has fewer rows than the threads copy at once.
+            inside = row < layout.rows - done if layout.rows - done < self.threads // lanes else None
             for panel in range(layout.panels):
                 skipped = panel * layout.swizzle_bytes
                 size = cutlass.max(cutlass.min(self.source.columns * ELEMENT_BYTES - byte - skipped, 16), 0)
@@ -71,6 +73,7 @@ class Copier:
                     target + (panel * layout.panel_bytes + done * layout.swizzle_bytes),
                     address + skipped,
                     select(self.length - first - row > done, size, Int32(0)),
+                    inside,
                 )
             address += stride * (self.threads // lanes)
 
