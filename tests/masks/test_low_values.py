@@ -1,12 +1,13 @@
 """Masks of 0 and a large negative number: they skip tiles only where that changes nothing."""
 
 import math
+import random
 from functools import partial
 
 import pytest
 import torch
 from gradient_oracle import gradients
-from mask_oracle import as_mask, check_both_passes
+from mask_oracle import as_mask, check_both_passes, patchy
 from oracle import make_qkv, plain_attention, randn, relative_l2
 
 LOWS = [(torch.bfloat16, torch.finfo(torch.bfloat16).min), (torch.float32, -1e9), (torch.float16, -1e4)]
@@ -71,6 +72,16 @@ def test_rows_at_the_lowest_number_keep_their_gradients(flash, dtype, mask_dtype
     places = torch.arange(150, device=flash.device)
     mask = as_mask((places >= 40) & (places <= places[:, None]), mask_dtype, torch.finfo(mask_dtype).min)
     assert_like_float64(flash, make_qkv(flash.device, 1, 150, 150, 2, 1, dtype=dtype), mask)
+
+
+@pytest.mark.seeds(6)
+def test_random_low_masks_in_float32(flash, seed):
+    rng = random.Random(seed)
+    queries, keys, (mask_dtype, low) = rng.randint(130, 300), rng.randint(130, 300), LOWS[seed % len(LOWS)]
+    inputs = make_qkv(flash.device, 1, queries, keys, 2, 1, rng.choice([40, 128]), dtype=torch.float32)
+    kept = patchy(rng, flash.device, (1, 2, queries, keys)) & patchy(rng, flash.device, (1, 2, queries, 1))
+    mask = as_mask(kept, mask_dtype, low).masked_fill(~patchy(rng, flash.device, kept.shape), -math.inf)
+    assert_like_float64(flash, inputs, mask, **rng.choice([{}, {"causal": True}, {"window": (100, 30)}]))
 
 
 def test_a_sink_outweighs_a_wholly_low_row(flash):
