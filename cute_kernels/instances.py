@@ -18,9 +18,10 @@ HIDDEN, FULL, LOW, FIRST_MIXED_ENTRY = range(4)
 LOW_VALUE, ANCHOR_VALUE, VANISHING = -8192.0, -512.0, 256.0
 # What serves each major compute capability. Kernels that are not Hopper's own are built for all of them.
 ARCHS = {8: "8.0", 9: "9.0a", 10: "10.0", 12: "12.0"}
-# What a forward kernel takes: `causal` alone; a window and sinks too; a mask's bits too; and all options. A ragged
-# kernel always takes sinks, and a general one ALiBi.
-PLAIN, WINDOWED, SPARSE, GENERAL = range(4)
+# What a forward kernel takes: `causal` alone; a window and sinks too; dropout and a mask's bits too; in place of the
+# bits, a softcap and a bias that TMA can load; and all options. A ragged kernel always takes sinks, and a general one
+# ALiBi.
+PLAIN, WINDOWED, SPARSE, BIASED, GENERAL = range(5)
 
 
 class _Scoped:
@@ -30,6 +31,16 @@ class _Scoped:
     @property
     def general(self) -> bool:
         return self.scope == GENERAL
+
+    @property
+    def noted(self) -> bool:
+        """Whether its producer reads the mask, and passes each step on in `Notes`."""
+        return self.scope in (SPARSE, BIASED)
+
+    @property
+    def scales_scores(self) -> bool:
+        """Whether the scale is applied before the softmax, and not within it."""
+        return self.scope >= BIASED
 
     @property
     def masked(self) -> bool:
@@ -182,7 +193,9 @@ ForwardInstance = Union[Sm90Forward, Sm80Forward, Float32Forward]
 
 
 def _forward_name(x: ForwardInstance) -> str:
-    kind = ("forward", "windowed", "sparse", "general")[x.scope] + ("_masked" * x.masked + "_ragged") * x.ragged
+    kind = ("forward", "windowed", "sparse", "biased", "general")[x.scope] + (
+        "_masked" * x.masked + "_ragged"
+    ) * x.ragged
     return f"{x.family}_{kind}_{x.dtype}_d{x.head_dim}_v{x.value_dim}_{x.tile_rows}x{x.tile_keys}"
 
 
@@ -243,6 +256,7 @@ class FusedBackward(BackwardInstance):
 
     general: bool = False
     masked: bool = False
+    drops: bool = False  # whether it takes dropout, without which it would only be slower
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -250,7 +264,7 @@ class FusedBackward(BackwardInstance):
 
     @property
     def name(self) -> str:
-        return f"sm90_fused_backward{'_sparse' * self.masked}_{self.dtype}_d{self.head_dim}"
+        return f"sm90_fused_backward{'_sparse' * self.masked}{'_dropout' * self.drops}_{self.dtype}_d{self.head_dim}"
 
 
 class WideFusedBackward(FusedBackward):
@@ -339,6 +353,11 @@ SM90_FORWARD = tuple(
         Sm90Forward(
             dtype, 128, 128, 1, 64, k_stages=3, q_in_registers=True, staged_output=False, speed=0.67, scope=SPARSE
         ),
+        Sm90Forward(dtype, 64, 64, 2, 128, k_stages=3, v_stages=3, q_in_registers=True, scope=BIASED),
+        Sm90Forward(dtype, 64, 64, 3, 64, q_stages=2, k_stages=4, v_stages=3, scope=BIASED),
+        Sm90Forward(dtype, 64, 64, 4, 64, k_stages=3, v_stages=3, scope=BIASED),
+        Sm90Forward(dtype, 128, 128, 2, 128, staged_output=False, scope=BIASED),
+        Sm90Forward(dtype, 128, 128, 3, 64, k_stages=3, v_stages=3, staged_output=False, scope=BIASED),
         Sm90Forward(dtype, 64, 64, 2, 128, k_stages=3, v_stages=3, q_in_registers=True, scope=GENERAL),
         Sm90Forward(dtype, 128, 128, 2, 128, staged_output=False, scope=GENERAL),
         Sm90Forward(dtype, 256, 256, 2, 64, staged_output=False, scope=GENERAL),
@@ -389,7 +408,7 @@ FLOAT32_FORWARD = (
 )
 
 # The dense kernels' tilings. The first for a head size serves the calls whose results must not depend on their batch.
-SM90_RAGGED = tuple(Sm90Ragged(**vars(x)) for x in SM90_FORWARD if x.scope != SPARSE)
+SM90_RAGGED = tuple(Sm90Ragged(**vars(x)) for x in SM90_FORWARD if not x.noted)
 
 SM80_RAGGED = (
     *(Sm80Ragged(**vars(x)) for x in SM80_FORWARD),
@@ -441,6 +460,8 @@ FUSED_BACKWARD = tuple(
         FusedBackward("9.0a", dtype, 128, 128, 64),
         FusedBackward("9.0a", dtype, 64, 128, 128, masked=True),
         FusedBackward("9.0a", dtype, 128, 128, 64, masked=True),
+        FusedBackward("9.0a", dtype, 64, 128, 128, masked=True, drops=True),
+        FusedBackward("9.0a", dtype, 128, 128, 64, masked=True, drops=True),
         WideFusedBackward("9.0a", dtype, 192, 96, 64),
         WideFusedBackward("9.0a", dtype, 256, 80, 64),
     )

@@ -46,6 +46,7 @@ class Steps:
     rows: int  # of a step
     listed: Int64 | None = None  # the list's address, or 0; None if the kernel takes no mask
     member_shift: Int32 | None = None
+    mixed: Int32 | None = None  # 1 if there is a mask, but no list
 
     def first(self) -> Step:
         return self._listed_or(self.unlisted, Int32(0))
@@ -59,7 +60,8 @@ class Steps:
     def _listed_or(self, step: Step, index: Int32) -> Step:
         if self.listed is None:
             return step
-        entry = load_if((self.listed != 0) & (index < self.count), self.listed + 4 * Int64(index + 1), Int32(0))[0]
+        present, otherwise = (self.listed != 0) & (index < self.count), Int32(0) if self.mixed is None else self.mixed
+        entry = load_if(present, self.listed + 4 * Int64(index + 1), otherwise)[0]
         member = entry >> self.member_shift
         head, row = self.unlisted.head + member, ((entry - (member << self.member_shift)) >> 1) * self.rows
         return Step(select(self.listed != 0, head, step.head), select(self.listed != 0, row, step.row), entry & 1)
@@ -161,7 +163,8 @@ class Block:
         lists = {"q": self.args.query_lists, "v": self.args.value_lists}.get(self.gradients, self.args.key_lists)
         address = lists.of(self.sequence, self.head, divide(self.row, self.config.tile_rows))
         count = load_if(lists.address != 0, address, steps.count)[0]
-        return replace(steps, count=count, listed=address, member_shift=Int32(lists.member_shift))
+        mixed = Int32(self.args.mask.has_values & (lists.address == 0)) if self.config.general else None
+        return replace(steps, count=count, listed=address, member_shift=Int32(lists.member_shift), mixed=mixed)
 
     def stats_of(self, step: Step, index: Int32) -> tuple[Int64, Boolean]:
         """Return the address of a streamed query's `RowStats`, and whether it has any."""

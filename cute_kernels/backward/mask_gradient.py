@@ -18,11 +18,13 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.access import follow_previous_kernel, load_if, wait_for_copies
 from ..common.divisor import Divisor
+from ..common.elements import store_float
 from ..common.fragments import (
     ELEMENT_BYTES,
     ROWS,
     WARP_ROWS,
     by_rows,
+    column_offset,
     element_bytes,
     element_type,
     first_column,
@@ -31,7 +33,6 @@ from ..common.fragments import (
     once_if,
     select,
 )
-from ..common.output import store_float_row
 from ..common.tiles import Shared, TileLayout, shared_base
 from ..instances import CELL, HIDDEN, MaskGradient
 from ..masks.arguments import Scores
@@ -73,7 +74,8 @@ class Work(NamedTuple):
     shared_count: Int64
     share: Int64  # of those, for each part
     group: Divisor  # query heads for each key head
-    sums: Scores  # float32, with an even number of columns
+    sums: Scores  # the gradient itself, or float32 parts of it
+    kind: Int64  # of the sums
     part_stride: Int64
     rows: Int64  # of the sums
     columns: Int64
@@ -141,7 +143,7 @@ class Block:
         first, end = self._tile(own).visibility.tile_range(own.query, CELL, CELL)
         in_window = (own.key >= first * CELL) & (own.key < end * CELL)
         spans_tiles = (shared.queries.value > 1) | (shared.keys.value > 1)
-        return (in_window | spans_tiles) & (self.args.mask.entry(*own) != HIDDEN)
+        return (in_window | spans_tiles) & (self.args.mask.entry(*own, may_lack_table=True) != HIDDEN)
 
     def _load_values(self, values: cute.Tensor) -> None:
         mask = self._tile(self.own).mask
@@ -204,7 +206,9 @@ class Block:
             query = own.query + self.warp_row + first_row() + 8 * row
             address = work.sums.at(own.sequence, own.head, query, key) + Int64(part) * work.part_stride
             limit = select(query < Int32(work.rows), Int32(work.columns) - key, Int32(0))
-            store_float_row(sums, row, Float32(1.0), address, limit)
+            for column in range(cute.size(sums, [1])):
+                offset = column_offset(column)
+                store_float(address + offset * work.sums.key_stride, work.kind, sums[row, column], limit > offset)
 
 
 @cute.kernel

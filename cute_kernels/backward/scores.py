@@ -8,7 +8,8 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.access import load_if
-from ..common.fragments import ROWS, WARP_ROWS, column_offset, first_column, first_row, once_if, scale_scores, select
+from ..common.dropout import as_bits, is_set, own_distances
+from ..common.fragments import ROWS, WARP_ROWS, first_row, once_if, scale_scores, select
 from ..common.options import Alibi
 from ..common.softcap import bend
 from ..common.visibility import Visibility
@@ -99,21 +100,21 @@ class ScoreTile:
         self.hide_edges(scores)
 
     def _kept(self, count: int) -> Int32:
-        dropout, kept = self.args.dropout, Int32(0)
-        rows = [self.warp_row + first_row() + 8 * row for row in range(ROWS)]
-        columns = [self.first + first_column() + column_offset(index) for index in range(count)]
-        queries, keys = (columns, rows) if self.by_keys else (rows, columns)
-        lengths = self.visibility.keys - self.visibility.queries
-        for query, state in enumerate(dropout.states(self.sequence, self.head, queries)):
-            for key, number in enumerate(keys):
-                bit = key + ROWS * query if self.by_keys else query + ROWS * key
-                kept |= Int32(dropout.keeps(state, number + lengths if self.by_keys else number - lengths)) << bit
+        dropout, lengths = self.args.dropout, self.visibility.keys - self.visibility.queries
+        if self.by_keys:
+            choices = dropout.by_keys(
+                self.sequence, self.head, own_distances(self.warp_row, -lengths), self.first, count
+            )
+        else:
+            queries = [self.warp_row + first_row() + 8 * row for row in range(ROWS)]
+            choices = dropout.by_queries(self.sequence, [self.head] * ROWS, queries, self.first - lengths, count)
+        (kept,) = as_bits(choices)
         return kept
 
     def _drop(self, values: cute.Tensor, kept: Int32, keep_scale: bool = True) -> None:
         for bit in range(cute.size(values)):
             value = values[bit] * self.args.dropout.keep_scale if keep_scale else values[bit]
-            values[bit] = select((kept >> bit) & 1 != 0, value, Float32(0.0))
+            values[bit] = select(is_set([kept], bit), value, Float32(0.0))
 
     def _cap(self, scores: cute.Tensor, derivatives: cute.Tensor | None) -> None:
         bend(scores, self.args.scale, self.args.softcap, self.on_wgmma)

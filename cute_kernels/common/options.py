@@ -7,7 +7,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from ..instances import PLAIN, ForwardInstance, Sm90Forward
+from ..instances import PLAIN, SPARSE, ForwardInstance, Sm90Forward
 from ..masks.warp_mask import WarpMask
 from .access import load_if
 from .arguments import Forward
@@ -100,13 +100,16 @@ class Options:
         mask = WarpMask.of(args.mask, False, config.tile_keys, sequence, head, warp_row, staging)
         query, middle = warp_row + first_row(), args.visibility.keys - args.visibility.queries
         rows = OwnRows(sequence, (head, head), (query, query + 8), middle)
-        on_wgmma = isinstance(config, Sm90Forward)
-        return Options(
-            args, config.tile_keys, on_wgmma, warp_row, config.general, mask if config.masked else None, rows
-        )
+        on_wgmma, general = isinstance(config, Sm90Forward), config.scope >= SPARSE
+        return Options(args, config.tile_keys, on_wgmma, warp_row, general, mask if config.masked else None, rows)
 
     def first_key(self, entry: Int32) -> Int32:
         return (entry >> 1) * self.tile_keys
+
+    def shifted(self, lses: list[Float32]) -> list[Float32]:
+        """Give each lse back what was taken from its row's values."""
+        assert self.mask is not None
+        return [lse + shift for lse, shift in zip(lses, self.mask.row_shifts(), strict=True)]
 
     def are_idle(self, last_row: Int32) -> cutlass.Boolean:
         """Whether the rows up to that one would do as well without `general`."""
@@ -123,11 +126,7 @@ class Options:
     def apply(self, scores: cute.Tensor, entry: Int32) -> None:
         """Turn products into finished scores: scaled, capped and masked."""
         visibility, warp_row, first_key = self.args.visibility, self.warp_row, self.first_key(entry)
-        factor = self.args.scale
-        if cutlass.const_expr(self.general):
-            if self.args.softcap != 0.0:
-                bend(scores, self.args.scale, self.args.softcap, self.on_wgmma)
-                factor = self.args.softcap
+        factor = self.cap(scores) if cutlass.const_expr(self.general) else self.args.scale
         if cutlass.const_expr(self.mask is None):
             scale_scores(scores, factor)
         else:
@@ -138,6 +137,15 @@ class Options:
                 visibility.hide_before_window(scores, warp_row, first_key, Float32(-math.inf))
         if first_key + self.tile_keys > visibility.key_count(warp_row):
             visibility.hide(scores, warp_row, first_key, Float32(-math.inf))
+
+    @cute.jit
+    def cap(self, scores: cute.Tensor) -> Float32:
+        """Apply the softcap, if there is one. Return the factor that the scores then lack."""
+        factor = self.args.scale
+        if self.args.softcap != 0.0:
+            bend(scores, self.args.scale, self.args.softcap, self.on_wgmma)
+            factor = self.args.softcap
+        return factor
 
     @cute.jit
     def drop(self, weights: cute.Tensor, entry: Int32) -> None:
@@ -152,7 +160,7 @@ class Options:
 
 def rescaled(config: ForwardInstance, args: Forward, factors: list[Float32]) -> list[Float32]:
     """The output's factors, making up for the weights that were dropped."""
-    return [factor * args.dropout.keep_scale for factor in factors] if config.general else factors
+    return [factor * args.dropout.keep_scale for factor in factors] if config.scope >= SPARSE else factors
 
 
 def sink_of(args: Forward, head: Int32) -> Float32:

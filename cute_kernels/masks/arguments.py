@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
 from ..common.access import load_if
-from ..instances import CELL, CELL_BYTES
+from ..instances import CELL, CELL_BYTES, FIRST_MIXED_ENTRY
 
 CELL_SHIFT = CELL.bit_length() - 1
 ROW_BYTES = CELL_BYTES // CELL
@@ -32,7 +32,7 @@ class Mask(NamedTuple):
     A cell is stored as 64 bits for each query, and then, for the backward pass, as 64 bits for each key.
     """
 
-    table: Scores  # int32 for each block
+    table: Scores  # int32 for each block; a floating mask may have none, and then all of its blocks are mixed
     block_shift: Int64  # 1 if a block has four cells
     bits: Int64
     stored_cell_bytes: Int64
@@ -45,7 +45,7 @@ class Mask(NamedTuple):
 
     @property
     def exists(self) -> Boolean:
-        return self.table.address != 0
+        return self.table.address | self.values.address != 0
 
     @property
     def has_values(self) -> Boolean:
@@ -55,10 +55,12 @@ class Mask(NamedTuple):
         """Places past the end count as the last."""
         return cutlass.min(query, Int32(self.queries) - 1), cutlass.min(key, Int32(self.keys) - 1)
 
-    def entry(self, sequence: Int32, head: Int32, query: Int32, key: Int32) -> Int32:
+    def entry(self, sequence: Int32, head: Int32, query: Int32, key: Int32, may_lack_table: bool = False) -> Int32:
         shift = Int32(self.block_shift) + CELL_SHIFT
         address = self.table.at(sequence, head, *(x >> shift for x in self.inside(query, key)))
-        return load_if(Boolean(True), address, Int32(0))[0]
+        return load_if(self.table.address != 0 if may_lack_table else Boolean(True), address, Int32(FIRST_MIXED_ENTRY))[
+            0
+        ]
 
     def cell(self, entry: Int32, row: Int32, column: Int32, by_keys: bool) -> Int64:
         """Return the address of a cell's bits. `entry` is that of its block."""

@@ -24,10 +24,11 @@ class Notes:
     rows: int  # of a tile
     columns: int
     by_keys: bool
+    has_bits: bool = True
 
     @property
     def bytes(self) -> int:
-        return self.stages * (ENTRY_BYTES + self.rows * self.columns // 8)
+        return self.stages * (ENTRY_BYTES + self.has_bits * self.rows * self.columns // 8)
 
     def post(self, use: Uint32, entry: Int32, *others: Int32) -> Int32:
         """Store the entry and up to three more words, before arriving. Return the bytes that `send_bits` will bring."""

@@ -36,7 +36,7 @@ class Work(NamedTuple):
     heads: Int64
     cell_rows: Int64
     cell_columns: Int64
-    cells: Int64  # or 0 if the mask was prepared
+    cells: Int64  # or 0 if the mask was prepared, or gets no table
     rows: Int64  # or 0 if it has no values
     blocks: Int64
     diagonal: Int64

@@ -57,7 +57,7 @@ class Row(NamedTuple):
         unanchored = (highest <= ANCHOR_VALUE) & (highest != -math.inf)
         self._store_shift(mask, select(unanchored & (-highest < limit), highest, Float32(0.0)), first_lane)
         flag = summary.unanchored.at(self.sequence, self.head, self.query >> CELL_SHIFT)
-        store("global", flag, [Int32(1)], unanchored & first_lane)
+        store("global", flag, [Int32(1)], unanchored & first_lane & (summary.words != 0))
         return unanchored
 
     def _keys(self, visibility: Visibility) -> tuple[Int32, Int32]:

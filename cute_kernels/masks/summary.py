@@ -24,7 +24,7 @@ HIGHEST_LOW, HAS_OTHER_VALUES, HAS_UNANCHORED_ROWS, Q_SQUARE, K_SQUARE = range(5
 
 
 class Summary(NamedTuple):
-    words: Int64  # their address, or 0 if the mask has no values
+    words: Int64  # their address, or 0 if the mask has no values or no table
     unanchored: Scores  # int32 for each 64 queries: whether one of them is not anchored
 
     def read(self, word: int) -> Int32:
@@ -32,7 +32,7 @@ class Summary(NamedTuple):
 
     def raise_to(self, word: int, value: Int32, when: Boolean | bool = True) -> None:
         """Reading it first spares most of the atomics, which would queue at one address."""
-        higher = (Uint32(value) > Uint32(self.read(word))) & when
+        higher = (Uint32(value) > Uint32(self.read(word))) & (self.words != 0) & when
         instruction = "red.relaxed.gpu.global.max.u32 [{$r0}], {$r1};"
         cute.arch.inline_ptx(instruction, read_only_args=[self.words + 4 * word, value], predicate=higher)
 

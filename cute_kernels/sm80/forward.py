@@ -208,6 +208,7 @@ class Block:
             )
             packed = normalize(by_rows(band.output), rescaled(self.config, args, factors), softmax.dtype)
             args.results.store_out(packed, self.sequence, self.head, band.row)
+            lses = self.options.shifted(lses) if self.config.general else lses
             args.results.store_lse(lses, self.sequence, self.head, band.row)
 
 

@@ -7,13 +7,14 @@ Warps
     one's softmax runs under the others' products.
 
 Shared memory (`forward_memory`)
-    Q for each consumer | K stages | V stages | each warp's output | its rows of the mask, or `Notes` |
-    work slots | barriers
+    Q for each consumer | K stages | V stages | each warp's output | stages of a bias |
+    each warp's rows of the mask, or `Notes` | work slots | barriers
 
 Barriers: a `Pipeline` of full and empty barriers for each of
     work   filled by the producer's store; released once read
     Q      one pipeline for each consumer; released once Q is in registers, or else after the tile's last Q·Kᵀ
-    K, V   filled by TMA; released when the product that reads the stage ends, or unread if the mask hides it
+    K, V   filled by TMA; released when the product that reads the stage ends, or unread if the mask hides it. A bias
+           arrives with K, which is then released only once the bias is read.
 """
 
 import cuda.bindings.driver as cuda
@@ -24,7 +25,8 @@ from cutlass.experimental.cuda import TensorMap
 
 from ..common.access import follow_previous_kernel
 from ..common.arguments import Forward
-from ..instances import Sm90Forward
+from ..instances import BIASED, Sm90Forward
+from ..masks import bias_tiles
 from . import tma
 from .forward_consumer import Consumer
 from .forward_memory import WARPS_PER_GROUP, Layouts, Memory, shared_bytes
@@ -59,7 +61,31 @@ def attention_forward(
     out_map: GridConstant[TensorMap],
     args: Forward,
 ) -> None:
-    warp, memory = set_up(config, (q_map, k_map, v_map))
+    _run(config, (q_map, k_map, v_map), out_map, None, args)
+
+
+@cute.kernel
+def attention_forward_biased(
+    config: cutlass.Constexpr[Sm90Forward],
+    q_map: GridConstant[TensorMap],
+    k_map: GridConstant[TensorMap],
+    v_map: GridConstant[TensorMap],
+    out_map: GridConstant[TensorMap],
+    bias_map: GridConstant[TensorMap],
+    args: Forward,
+) -> None:
+    _run(config, (q_map, k_map, v_map), out_map, bias_map, args)
+
+
+@cute.jit
+def _run(
+    config: cutlass.Constexpr[Sm90Forward],
+    maps: tuple[TensorMap, TensorMap, TensorMap],
+    out_map: TensorMap,
+    bias_map: TensorMap | None,
+    args: Forward,
+) -> None:
+    warp, memory = set_up(config, maps)
     roomy = config.masked and config.warpgroups == 2
     registers = GENERAL_REGISTERS if cutlass.const_expr(roomy) else REGISTERS[config.warpgroups]
     if cutlass.const_expr(config.masked):
@@ -68,7 +94,7 @@ def attention_forward(
         cute.arch.setmaxregister_decrease(registers[0])
         if warp == 0:
             with cute.arch.elect_one():
-                Producer(config, memory, q_map, k_map, v_map, args).run()
+                Producer(config, memory, *maps, bias_map, args).run()
     else:
         cute.arch.setmaxregister_increase(registers[1])
         Consumer(config, memory, out_map, args, warp - WARPS_PER_GROUP).run()
@@ -83,11 +109,13 @@ def launch_options(config: Sm90Forward, blocks: Int32) -> dict[str, object]:
 def start(config: Sm90Forward, args: Forward, blocks: Int32, stream: cuda.CUstream) -> None:
     layouts, heads = Layouts.of(config), args.order.heads
     sequences, queries, keys = args.order.batch_heads // heads, args.visibility.queries, args.visibility.keys
-    attention_forward(
-        config,
+    maps = [
         tma.describe(args.q, sequences, queries, heads, layouts.q),
         tma.describe(args.k, sequences, keys, heads // args.group_size, layouts.k),
         tma.describe(args.v, sequences, keys, heads // args.group_size, layouts.v),
         tma.describe(args.results.out, sequences, queries, heads, layouts.out),
-        args,
-    ).launch(**launch_options(config, blocks), stream=stream, use_pdl=config.masked)
+    ]
+    if config.scope == BIASED:
+        maps.append(bias_tiles.describe(args.mask, args.q.address, sequences, heads, layouts.bias))
+    kernel = attention_forward_biased if config.scope == BIASED else attention_forward
+    kernel(config, *maps, args).launch(**launch_options(config, blocks), stream=stream, use_pdl=config.masked)

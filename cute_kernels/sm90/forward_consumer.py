@@ -9,13 +9,23 @@ from cutlass.experimental.cuda import TensorMap
 
 from ..common.access import wait_for_copies
 from ..common.arguments import Forward
-from ..common.fragments import WARP_ROWS, by_rows, element_type, make_accumulator, make_packed, select
+from ..common.fragments import (
+    ROWS,
+    WARP_ROWS,
+    by_rows,
+    element_type,
+    make_accumulator,
+    make_packed,
+    scale_scores,
+    select,
+)
 from ..common.options import KeyTiles, Options, rescaled, sink_of
 from ..common.output import normalize
 from ..common.softmax import LOG2_E, Softmax
 from ..common.tiles import Shared, load_operand, store_operand
 from ..common.visibility import Visibility
-from ..instances import PLAIN, SPARSE, WARPGROUP_ROWS, WINDOWED, Sm90Forward
+from ..instances import BIASED, PLAIN, SPARSE, WARPGROUP_ROWS, WINDOWED, Sm90Forward
+from ..masks.bias_tiles import BiasTile
 from ..masks.staging import buffer_bytes
 from . import tma, wgmma
 from .forward_memory import WARPS_PER_GROUP, AnyWork, Layouts, Memory, notes_at
@@ -41,6 +51,8 @@ class Consumer:
         done = Uint32(0)  # tiles
         use = Uint32(0)  # key tiles
         following, use = self._reach_window(self._receive(done), use)
+        shifts = cute.make_rmem_tensor(ROWS, Float32)
+        self._load_shifts(shifts, following)
         self._open(scores, q, following.key_tiles, done, use)
         wgmma.wait_for_gemms()
         while following.key_tiles > 0:
@@ -49,7 +61,7 @@ class Consumer:
             weights = make_packed(config.tile_keys)
             softmax = Softmax.create(element_type(config.dtype), self._scale_log2())
             tiles = self._own_tiles(work)
-            self._attend(work, tiles, q, scores, weights, output, softmax, done, use)
+            self._attend(work, tiles, q, scores, weights, output, softmax, shifts, done, use)
 
             last = use + Uint32(tiles - 1)
             done += 1
@@ -62,6 +74,7 @@ class Consumer:
                     wgmma.wait_for_gemms()
                     self._skip(last, use)
                 following = self._receive(done)
+                self._load_shifts(shifts, following)
                 self._open(scores, q, following.key_tiles, done, use)
                 wgmma.wait_for_gemms(1)
                 memory.v_pipeline.release(last, tiles == work.key_tiles)
@@ -71,6 +84,7 @@ class Consumer:
                 # Skip first: the producer names the next tile only near this one's end.
                 self._skip(last, use)
                 following = self._receive(done)
+                self._load_shifts(shifts, following)
                 self._store(work, output, softmax)
                 following, use = self._reach_window(following, use)
                 self._open(scores, q, following.key_tiles, done, use)
@@ -108,6 +122,7 @@ class Consumer:
         weights: cute.Tensor,
         output: cute.Tensor,
         softmax: Softmax,
+        shifts: cute.Tensor,
         done: Uint32,
         use: Uint32,
     ) -> None:
@@ -121,7 +136,8 @@ class Consumer:
         key_tiles = self._key_tiles(work, options)
         entry, first_tile = key_tiles.entry(Int32(1)), self._own_range(work)[0]
 
-        memory.k_pipeline.release(use)
+        noted = self._noted_entry(use) if cutlass.const_expr(config.scope == BIASED) else Int32(0)
+        self._release_keys(options, scores, shifts, noted, use)
         q_pipeline.release(done, True if cutlass.const_expr(config.q_in_registers) else tiles == 1)
         if cutlass.const_expr(config.general):
             first = key_tiles.entry(Int32(0))
@@ -129,13 +145,14 @@ class Consumer:
             self._apply(options, scores, first, entry)
         elif cutlass.const_expr(config.scope == WINDOWED):
             self._hide_edges(visibility, scores, warp_row, first_tile, softmax)
-        elif cutlass.const_expr(config.scope == SPARSE):
-            self._hide_noted(scores, warp_row, self._noted_entry(use), use, softmax)
+        elif cutlass.const_expr(config.noted):
+            first = self._noted_entry(use)
+            self._hide_noted(scores, warp_row, first, use, softmax)
         elif unmasked == 0:
             visibility.hide(by_rows(scores), warp_row, Int32(0), softmax.hidden_score())
         softmax.start(by_rows(scores), from_end=config.scope == WINDOWED)
         softmax.softmax_step(by_rows(scores), weights, None)
-        if cutlass.const_expr(config.general):
+        if cutlass.const_expr(config.scope >= SPARSE):
             options.drop(weights, first)
 
         for tile in cutlass.range(1, tiles, unroll=1):
@@ -146,14 +163,14 @@ class Consumer:
             self._gemm_pv(output, weights, current - 1, tile > 1)
             noted = self._noted_entry(current)
             wgmma.wait_for_gemms(1)
-            memory.k_pipeline.release(current)
+            self._release_keys(options, scores, shifts, noted, current)
             if cutlass.const_expr(not config.q_in_registers):
                 q_pipeline.release(done, tile == tiles - 1)
             if cutlass.const_expr(config.general):
                 self._apply(options, scores, entry, following)
             elif cutlass.const_expr(config.scope == WINDOWED):
                 self._hide_edges(visibility, scores, warp_row, first_tile + tile, softmax)
-            elif cutlass.const_expr(config.scope == SPARSE):
+            elif cutlass.const_expr(config.noted):
                 self._hide_noted(scores, warp_row, noted, current, softmax)
             elif tile >= unmasked:
                 visibility.hide(by_rows(scores), warp_row, tile * config.tile_keys, softmax.hidden_score())
@@ -163,6 +180,31 @@ class Consumer:
             if cutlass.const_expr(config.general):
                 options.drop(weights, entry)
                 entry = following
+            elif cutlass.const_expr(config.noted):
+                options.drop(weights, noted)
+
+    def _load_shifts(self, shifts: cute.Tensor, work: AnyWork) -> None:
+        """They are loaded a while before their tile starts."""
+        if self.config.scope == BIASED:
+            mask = self._options(work, work.row + self.warp * WARP_ROWS).mask
+            shifts[0], shifts[1] = mask.row_shifts()  # type: ignore[union-attr]
+
+    @cute.jit
+    def _release_keys(
+        self, options: Options, scores: cute.Tensor, shifts: cute.Tensor, entry: Int32, use: Uint32
+    ) -> None:
+        """A biased kernel first finishes the scores, since the bias lies in K's stage."""
+        if cutlass.const_expr(self.config.scope == BIASED):
+            layout, factor = Layouts.of(self.config).bias, options.cap(by_rows(scores))
+            if entry & 1 != 0:
+                address = self.memory.bias + self.memory.k_pipeline.stage(use) * layout.stage_bytes
+                BiasTile(layout, address, self.warp * WARP_ROWS).add(by_rows(scores), factor, shifts)
+                # The next copy could overtake these loads.
+                cute.arch.fence_view_async_shared()
+                cute.arch.sync_warp()
+            else:
+                scale_scores(by_rows(scores), factor)
+        self.memory.k_pipeline.release(use)
 
     def _visibility(self, work: AnyWork) -> Visibility:
         return self.args.visibility
@@ -173,18 +215,19 @@ class Consumer:
         return Options.of(self.config, args, work.sequence, work.head, warp_row, buffer)
 
     def _key_tiles(self, work: AnyWork, options: Options) -> KeyTiles:
-        """A sparse kernel's consumers read `Notes` instead."""
-        if self.config.scope == SPARSE:
+        """Some kernels' consumers read `Notes` instead."""
+        if self.config.noted:
             return KeyTiles(Int32(0), work.key_tiles)
         return KeyTiles.of(self.config, options.args, work.sequence, work.head, work.row)
 
     def _noted_entry(self, use: Uint32) -> Int32:
-        return notes_at(self.config, self.memory.masks).read(use, 1)[0] if self.config.scope == SPARSE else Int32(0)
+        return notes_at(self.config, self.memory.masks).read(use, 1)[0] if self.config.noted else Int32(0)
 
     @cute.jit
     def _hide_noted(self, scores: cute.Tensor, warp_row: Int32, entry: Int32, use: Uint32, softmax: Softmax) -> None:
-        if entry & 1 != 0:
-            notes_at(self.config, self.memory.masks).hide(use, self.warp, by_rows(scores), softmax.hidden_score())
+        if cutlass.const_expr(self.config.scope == SPARSE):
+            if entry & 1 != 0:
+                notes_at(self.config, self.memory.masks).hide(use, self.warp, by_rows(scores), softmax.hidden_score())
         self._hide_edges(self.args.visibility, scores, warp_row, entry >> 1, softmax)
 
     def _apply(self, options: Options, scores: cute.Tensor, entry: Int32, following: Int32) -> None:
@@ -194,7 +237,7 @@ class Consumer:
         options.fetch(following)
 
     def _scale_log2(self) -> Float32:
-        return Float32(LOG2_E) if self.config.general else self.args.scale_log2
+        return Float32(LOG2_E) if self.config.scales_scores else self.args.scale_log2
 
     @cute.jit
     def _hide_edges(
@@ -261,8 +304,10 @@ class Consumer:
         if cutlass.const_expr(self.config.scope == PLAIN):
             factors, lses = softmax.finish(self.args.scale)
         else:
-            scale = Float32(1.0) if cutlass.const_expr(self.config.general) else self.args.scale
+            scale = Float32(1.0) if cutlass.const_expr(self.config.scales_scores) else self.args.scale
             factors, lses = softmax.finish_beside(sink_of(self.args, work.head), scale)
+        if cutlass.const_expr(self.config.scales_scores):
+            lses = self._options(work, warp_row).shifted(lses)
         packed = normalize(by_rows(output), rescaled(self.config, self.args, factors), softmax.dtype)
         if cutlass.const_expr(self.config.staged_output):
             self._store_staged(packed, tma.Position(warp_row, work.head, work.sequence))

@@ -10,7 +10,7 @@ from cutlass import Int32, Uint32
 from ..common.access import load_shared_vector, store
 from ..common.fragments import WARP_ROWS, element_type
 from ..common.tiles import TileLayout, shared_base, shared_total
-from ..instances import SPARSE, WARPGROUP_ROWS, Sm90Forward
+from ..instances import BIASED, SPARSE, WARPGROUP_ROWS, Sm90Forward
 from ..masks.notes import Notes
 from ..masks.staging import buffer_bytes
 from .pipeline import Pipeline
@@ -62,6 +62,7 @@ class Layouts(NamedTuple):
     k: TileLayout
     v: TileLayout
     out: TileLayout  # each warp's
+    bias: TileLayout  # it shares K's barriers
 
     @staticmethod
     def of(config: Sm90Forward) -> "Layouts":
@@ -71,21 +72,22 @@ class Layouts(NamedTuple):
             TileLayout(dtype, config.tile_keys, config.head_dim, config.k_stages),
             TileLayout(dtype, config.tile_keys, config.value_dim, config.v_stages),
             TileLayout(dtype, WARP_ROWS, config.value_dim),
+            TileLayout(dtype, config.tile_rows, config.tile_keys, config.k_stages * (config.scope == BIASED)),
         )
 
 
 def notes_at(config: Sm90Forward, address: Int32) -> Notes:
     """A note is read after its K is released, so there is one more than K has stages."""
-    return Notes(address, config.k_stages + 1, config.tile_rows, config.tile_keys, by_keys=False)
+    return Notes(address, config.k_stages + 1, config.tile_rows, config.tile_keys, False, config.scope == SPARSE)
 
 
 def _region_sizes(config: Sm90Forward) -> list[int]:
     pipelines = [Pipeline.bytes(stages) for stages in (config.ragged, WORK_STAGES, config.k_stages, config.v_stages)]
-    q, k, v, out = (layout.bytes for layout in Layouts.of(config))
+    q, k, v, out, bias = (layout.bytes for layout in Layouts.of(config))
     warps = config.warpgroups * WARPS_PER_GROUP
     masks = config.stages_mask * warps * buffer_bytes(config.tile_keys)
-    masks += (config.scope == SPARSE) * notes_at(config, Int32(0)).bytes
-    tiles = [config.warpgroups * q, k, v, config.staged_output * warps * out, masks]
+    masks += config.noted * notes_at(config, Int32(0)).bytes
+    tiles = [config.warpgroups * q, k, v, config.staged_output * warps * out, bias, masks]
     return [
         *tiles,
         WORK_STAGES * _work_bytes(config.ragged),
@@ -106,6 +108,7 @@ class Memory:
     k: Int32
     v: Int32
     out: Int32
+    bias: Int32
     masks: Int32
     work: Int32
     turn_pipeline: Pipeline  # only in a ragged kernel
@@ -121,12 +124,13 @@ class Memory:
         *buffers, turn_pipeline, work_pipeline, k_pipeline, v_pipeline, q_pipelines = (
             base + offset for offset in accumulate([0, *_region_sizes(config)[:-1]])
         )
-        q, k, v, out, masks, work = buffers
+        q, k, v, out, bias, masks, work = buffers
         return Memory(
             q,
             k,
             v,
             out,
+            bias,
             masks,
             work,
             Pipeline(turn_pipeline, 1),

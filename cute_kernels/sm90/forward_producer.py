@@ -11,7 +11,7 @@ from ..common.arguments import Forward
 from ..common.fragments import select
 from ..common.options import KeyTiles
 from ..common.tiles import TileLayout
-from ..instances import SPARSE, WARPGROUP_ROWS, Sm90Forward
+from ..instances import BIASED, WARPGROUP_ROWS, Sm90Forward
 from . import tma
 from .forward_memory import Layouts, Memory, Work, notes_at
 from .pipeline import Pipeline
@@ -27,6 +27,7 @@ class Producer:
     q_map: TensorMap
     k_map: TensorMap
     v_map: TensorMap
+    bias_map: TensorMap | None
     args: Forward
 
     @cute.jit
@@ -106,14 +107,28 @@ class Producer:
     def _load_k(self, work: Work, head: Int32, entry: Int32, use: Uint32) -> None:
         layout, pipeline = Layouts.of(self.config).k, self.memory.k_pipeline
         at = tma.Position((entry >> 1) * self.config.tile_keys, head, work.sequence)
-        if self.config.scope != SPARSE:
+        if not self.config.noted:
             fill(self.k_map, layout, at, self.memory.k, pipeline, use)
             return
         notes = notes_at(self.config, self.memory.masks)
         pipeline.wait_empty(use)
-        pipeline.expect(use, layout.stage_bytes + notes.post(use, entry))
+        noted = notes.post(use, entry)
+        if self.config.scope == BIASED:
+            noted = (entry & 1) * Layouts.of(self.config).bias.stage_bytes
+        pipeline.expect(use, layout.stage_bytes + noted)
         tma.load(self.k_map, layout, at, self.memory.k + pipeline.stage(use) * layout.stage_bytes, pipeline.full(use))
-        notes.send_bits(use, entry, self.args.mask, (work.sequence, work.head, work.row, at.row), pipeline.full(use))
+        if self.config.scope == BIASED:
+            self._load_bias(work, entry, use)
+        else:
+            notes.send_bits(use, entry, self.args.mask, (*work[:3], at.row), pipeline.full(use))
+
+    @cute.jit
+    def _load_bias(self, work: Work, entry: Int32, use: Uint32) -> None:
+        layout, pipeline = Layouts.of(self.config).bias, self.memory.k_pipeline
+        if entry & 1 != 0:
+            at, first = tma.Position(work.row, work.head, work.sequence), (entry >> 1) * self.config.tile_keys
+            address = self.memory.bias + pipeline.stage(use) * layout.stage_bytes
+            tma.load(self.bias_map, layout, at, address, pipeline.full(use), first_column=first)
 
     def _load_v(self, work: Work, head: Int32, tile: Int32, use: Uint32) -> None:
         at = tma.Position(tile * self.config.tile_keys, head, work.sequence)

@@ -50,6 +50,7 @@ def _each_panel(
     address: Int32,
     *more: Int32,
     policy: Policy = None,
+    first_column: Int32 | int = 0,
 ) -> None:
     """In the instruction, RANK, BOX, SHARED and BARRIER stand for the operands."""
     rank = 1 + len(at)
@@ -63,16 +64,31 @@ def _each_panel(
     for name, text in operands.items():
         instruction = instruction.replace(name, text)
     for panel in range(layout.panels):
-        box = [source.get_ptr(), Int32(panel * layout.panel_columns), *at]
+        box = [source.get_ptr(), Int32(first_column + panel * layout.panel_columns), *at]
         access_memory(instruction, [*box, address + panel * layout.panel_bytes, *more], None, policy)
 
 
 def load(
-    source: TensorMap, layout: TileLayout, at: Coordinates, address: Int32, barrier: Int32, policy: Policy = None
+    source: TensorMap,
+    layout: TileLayout,
+    at: Coordinates,
+    address: Int32,
+    barrier: Int32,
+    policy: Policy = None,
+    first_column: Int32 | int = 0,
 ) -> None:
     """Start a load that counts its bytes on `barrier`."""
     copy = "cp.async.bulk.tensor.RANK.shared::cluster.global.mbarrier::complete_tx::bytes"
-    _each_panel(f"{copy}HINT SHARED, BOX, BARRIER", source, layout, at, address, barrier, policy=policy)
+    _each_panel(
+        f"{copy}HINT SHARED, BOX, BARRIER",
+        source,
+        layout,
+        at,
+        address,
+        barrier,
+        policy=policy,
+        first_column=first_column,
+    )
 
 
 def prefetch(source: TensorMap, layout: TileLayout, at: Coordinates, policy: Policy = None) -> None:

@@ -7,19 +7,24 @@ A warp arrives at `grads_pipeline` once it has stored this step's dSᵀ and read
 """
 
 from dataclasses import dataclass, replace
+from itertools import product
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 
 from ...common.access import load_shared_vector
+from ...common.dropout import as_bits, is_set, own_distances
 from ...common.fragments import (
     ROWS,
     WARP_ROWS,
     by_rows,
     first_column,
     first_row,
+    element_type,
     make_accumulator,
+    make_packed,
+    pack,
     select,
 )
 from ...common.softmax import LOG2_E
@@ -112,23 +117,46 @@ class Consumer:
         """Pᵀ and dSᵀ, rounded."""
         scores, grads = (make_accumulator(self.memory.config.step_queries) for _ in range(2))
         # Then no load stands between a product and its use. In a long or a first step, ptxas would add waits.
-        early = cute.size(scores) <= 32 and not first
+        early = cute.size(scores) <= 32 and not first and not self.memory.config.drops
         if early:
             grads.fill(-0.0)
             self._subtract_deltas(by_rows(grads), use)
         self._start_gemm(scores, 0, use)
         self._start_gemm(grads, 1, use, accumulate=early)
+        kept = self._kept(band, step) if self.memory.config.drops else []
         shifts = self._terms(use, 0) if early else []
         wgmma.wait_for_gemms(1)
         self._recompute_softmax(by_rows(scores), shifts or self._terms(use, 0))
         self._hide(band, step, by_rows(scores), use)
         wgmma.wait_for_gemms()
+        if self.memory.config.drops:
+            return self._drop(kept, by_rows(scores), by_rows(grads), use)
         if not early:
             self._subtract_deltas(by_rows(grads), use)
         for index in range(cute.size(grads)):
             grads[index] *= scores[index]
         rounded = as_factor(self.memory.config, grads)
         return as_factor(self.memory.config, scores), rounded
+
+    def _kept(self, band: Band, step: Step) -> list[Int32]:
+        """The tile's place is read again, so that no part of the hash is kept in a register between steps."""
+        (sequence, _, first_key, _), visibility = load_shared_vector(self.memory.work, Int32), band.block.visibility
+        distances = own_distances(first_key + self.warp * WARP_ROWS, visibility.queries - visibility.keys)
+        return as_bits(self.args.dropout.by_keys(sequence, step.head, distances, step.row, band.block.step_rows // 4))
+
+    def _drop(
+        self, kept: list[Int32], weights: cute.Tensor, grads: cute.Tensor, use: Uint32
+    ) -> tuple[cute.Tensor, cute.Tensor]:
+        """Finish `_differentiate` with dropout. Each pair is rounded at once, which frees registers."""
+        config, zero = self.memory.config, Float32(0.0)
+        rounded = make_packed(config.step_queries), make_packed(config.step_queries)
+        for (column, delta), row in product(enumerate(self._terms(use, 1)), range(ROWS)):
+            keeps = is_set(kept, row + ROWS * column)
+            grad = cute.math.fma(select(keeps, grads[row, column], zero), self.args.dropout.keep_scale, -delta)
+            grads[row, column], weights[row, column] = grad * weights[row, column], select(keeps, weights[row, column], zero)
+            for packed, x in zip(rounded, (weights, grads), strict=True) if column % 2 else ():
+                packed[row, column // 2] = pack(x[row, column - 1], x[row, column], element_type(config.dtype))
+        return rounded
 
     def _terms(self, use: Uint32, which: int) -> list[Float32]:
         """Load one softmax term for each of this thread's columns."""

@@ -138,7 +138,8 @@ Action warp_collective(const Opcode& op) {
     return [crossed = op.has("bfly")](Thread& t, const Operands& x) {
       std::array<Word, 32> values;
       for (int lane = 0; lane < 32; ++lane) {
-        values[lane] = (&t)[((&t)[lane].get(x[2]) ^ (crossed ? lane : 0)) & 31].get(x[1]);
+        const Word named = (&t)[lane].get(x[2]), own_bits = t.get(x[3]) >> 8 & 31;
+        values[lane] = (&t)[(crossed ? named ^ lane : (named & ~own_bits) | (lane & own_bits)) & 31].get(x[1]);
       }
       for (int lane = 0; lane < 32; ++lane) (&t)[lane].set(x[0], values[lane]);
     };

@@ -18,15 +18,18 @@ def kept(dropout_p: float, seed: Tensor, sequences: range, heads: int, queries: 
         torch.arange(x.start, x.stop, device=seed.device).view(-1, *[1] * trailing)
         for x, trailing in zip((sequences, range(heads), queries, distances), (3, 2, 1, 0))
     )
-    low, high = (_mix(_mix(half, sequence), head) for half in (seed, seed >> 32))
-    return _mix(_mix(low, query) + high, distance) >= drop_threshold(dropout_p)
+    low, high = (_mix(half, sequence) for half in (seed, seed >> 32))
+    query_words = (_mix(_mix(low, head), query) + _mix(high, head)) & _BITS | 1
+    key_words = _mix(_mix(~high, 1), distance) | 1
+    # With one factor signed, the product fits int64.
+    return query_words * (key_words - (key_words >> 31 << 32)) & _BITS >= drop_threshold(dropout_p)
 
 
 def drop_threshold(dropout_p: float) -> int:
     return min(round(dropout_p * 2**32), _BITS)
 
 
-def _mix(state: Tensor, number: Tensor) -> Tensor:
+def _mix(state: Tensor, number: Tensor | int) -> Tensor:
     """This is 32-bit arithmetic, done in int64."""
     state = (state + (number * 0x9E3779B9 & _BITS)) & _BITS
     state = (state ^ (state >> 16)) * 0x7FEB352D & _BITS

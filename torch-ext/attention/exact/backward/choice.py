@@ -11,12 +11,13 @@ from ...runtime.instances import ARCHS, BACKWARD, FUSED_BACKWARD, BackwardInstan
 from ...runtime.operand import dtype_name
 from ...runtime.tiling import balanced, ceil_div
 from ..call import UNBOUNDED, Call
-from ..masks.plan import measures_rows
+from ..masks.plan import measures_rows, skips_tiles
 
 # By head size. If a query sees fewer, clearing and rounding the float32 sums costs more than the products saved.
 MIN_FUSED_KEYS = {64: 192, 128: 896, 192: 384, 256: 896}
 # The same, where the sums that are held at one time fit L2.
 MIN_CACHED_KEYS = {64: 128, 128: 480, 192: 128, 256: 500}
+DROPOUT_GAIN = 3
 # The sums are padded to whole steps, and may grow by this much.
 MAX_PADDING = 2
 # The fused kernel multiplies the scale by log2(e).
@@ -42,15 +43,13 @@ class BackwardPlan(NamedTuple):
 
 def choose_backward(call: Call, family: str, gpu: Gpu) -> BackwardPlan:
     arch, dtype, widest = ARCHS[gpu.capability.major], dtype_name(call.q.dtype), max(call.q.shape[-1], call.v.shape[-1])
-    parts, has_options = (
-        choose_parts(call, gpu),
-        any(x is not None for x in (call.softcap, call.seed, call.alibi_slopes)),
-    )
+    parts, drops = choose_parts(call, gpu), call.seed is not None
+    has_options = call.softcap is not None or call.alibi_slopes is not None
     # float32 has only mma.sync kernels.
     family = "sm80" if dtype == "float32" else family
-    deterministic = _deterministic(family, arch, dtype, widest, has_options or call.has_mask_values)
+    deterministic = _deterministic(family, arch, dtype, widest, has_options or drops or call.has_mask_values)
     if family == "sm90" and not has_options and _may_fuse(call):
-        able = (x for x in FUSED_BACKWARD if (x.dtype, x.masked) == (dtype, call.has_mask))
+        able = (x for x in FUSED_BACKWARD if (x.dtype, x.masked, x.drops) == (dtype, call.has_mask or drops, drops))
         if fused := next((x for x in able if x.head_dim >= widest), None):
             batch_heads = batch_size(call) * call.k.shape[-2] * parts
             l2_group = choose_l2_group(call, fused, batch_heads, gpu)
@@ -67,7 +66,8 @@ def choose_backward(call: Call, family: str, gpu: Gpu) -> BackwardPlan:
 def _may_fuse(call: Call) -> bool:
     """The fused kernel takes a floating mask only as bits."""
     needs_values = call.has_mask_values and (
-        not measures_rows(call) or (call.mask_facts and call.mask_facts.has_other_values)
+        not (skips_tiles(call, backward=True) and measures_rows(call))
+        or (call.mask_facts and call.mask_facts.has_other_values)
     )
     return not (call.deterministic or needs_values) and abs(call.resolved_scale()) < MAX_FUSED_SCALE
 
@@ -106,6 +106,8 @@ def gains_by_fusing(call: Call, instance: FusedBackward, plan: BackwardPlan, gpu
     sums_bytes = 4 * instance.head_dim * call.heads * padded * plan.held / (batch * grad_heads)
     fewest_keys = (MIN_CACHED_KEYS if sums_bytes <= gpu.l2_bytes else MIN_FUSED_KEYS)[instance.head_dim]
     seen_keys = _seen_keys(call) * call.visited_share(instance.tile_rows)
+    # Only the slower, general kernels of the deterministic ones take dropout.
+    seen_keys *= DROPOUT_GAIN if instance.drops else 1
     return fills_the_gpu and seen_keys >= fewest_keys and padded <= MAX_PADDING * batch * call.queries
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ...runtime.device import Gpu
-from ...runtime.instances import ARCHS, CELL, MaskGradient
+from ...runtime.instances import ARCHS, CELL, FLOATS, MaskGradient
 from ...runtime.operand import Operand, dtype_name
 from ...runtime.program import Arguments, Program
-from ...runtime.tiling import ceil_div, round_up
+from ...runtime.tiling import ceil_div
 from ..arguments import check_count, divisor
 from ..call import Call
 from ..masks.plan import scores, with_four_dims
@@ -31,7 +31,10 @@ def write_mask_gradient(program: Program, call: Call, args: Arguments, grad: Ope
     share = ceil_div(math.prod(shared), ceil_div(BLOCKS_PER_SM * gpu.multiprocessors, math.prod(own)))
     parts = ceil_div(math.prod(shared), share)
     rows, columns = (min(size, count * CELL) for size, count in zip(sizes[2:], own[2:]))
-    sums = program.new((parts, *own[:2], rows, round_up(columns, 2)), torch.float32)
+    sums = grad.unsqueeze(0)
+    if (parts, rows, columns) != (1, *grad.shape[2:]) or dtype_name(grad.dtype) not in FLOATS:
+        sums = program.new((parts, *own[:2], rows, columns), torch.float32)
+        program.call_last(_add_up, grad, sums)
     work = {
         "own": dict(zip(_DIMS, map(divisor, own))),
         "shared": dict(zip(_DIMS, map(divisor, shared))),
@@ -39,6 +42,7 @@ def write_mask_gradient(program: Program, call: Call, args: Arguments, grad: Ope
         "share": share,
         "group": divisor(call.group),
         "sums": scores(sums.squeeze(0)),
+        "kind": FLOATS.index(dtype_name(sums.dtype)),
         "part_stride": sums.byte_strides()[0],
         "rows": rows,
         "columns": columns,
@@ -46,7 +50,6 @@ def write_mask_gradient(program: Program, call: Call, args: Arguments, grad: Ope
     }
     kernel = MaskGradient(ARCHS[gpu.capability.major], dtype_name(call.q.dtype))
     program.launch(kernel.name, {"work": work, "args": args})
-    program.call_last(_add_up, grad, sums.narrow(4, 0, columns))
 
 
 def _add_up(grad: Tensor, sums: Tensor) -> None:

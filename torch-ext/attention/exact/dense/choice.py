@@ -8,6 +8,7 @@ from functools import cache
 from ...runtime.device import Gpu
 from ...runtime.instances import (
     ARCHS,
+    BIASED,
     FORWARD,
     GENERAL,
     PLAIN,
@@ -21,6 +22,7 @@ from ...runtime.operand import dtype_name
 from ...runtime.tail import Cutter
 from ...runtime.tiling import MAX_COUNT, Workload, ceil_div
 from ..call import Call
+from ..masks.plan import is_tma_bias
 
 # What float32 calls cost on an H100: a block's start and end, in keys; a further launch; and moving a byte.
 BLOCK_OVERHEAD_KEYS, LAUNCH_NS, BYTE_NS = 48, 2500, 1 / 2500
@@ -47,9 +49,7 @@ def workload(call: Call, tile_rows: int) -> Workload:
 
 
 def choose_instance(call: Call, family: str, gpu: Gpu) -> tuple[ForwardInstance, int]:
-    scope = SPARSE if call.has_mask else WINDOWED if call.windowed or call.sinks is not None else PLAIN
-    scope = GENERAL if call.has_mask_values or call.softcap is not None or call.seed is not None else scope
-    kind = (family, ARCHS[gpu.capability.major], dtype_name(call.q.dtype), scope)
+    kind = (family, ARCHS[gpu.capability.major], dtype_name(call.q.dtype), _scope(call))
     choices = []
     for instance in _candidates(*kind, call.q.shape[3], call.v.shape[3]):
         work = workload(call, instance.tile_rows)
@@ -59,6 +59,16 @@ def choose_instance(call: Call, family: str, gpu: Gpu) -> tuple[ForwardInstance,
             cost, splits = relative_time(instance, thinned(work, call.visited_share(instance.tile_rows)), gpu), 1
         choices.append((cost, instance, splits))
     return min(choices, key=lambda choice: choice[0])[1:]
+
+
+def _scope(call: Call) -> int:
+    if call.has_mask_values:
+        return BIASED if is_tma_bias(call) else GENERAL
+    if call.softcap is not None:
+        return GENERAL if call.has_mask else BIASED
+    if call.has_mask or call.seed is not None:
+        return SPARSE
+    return WINDOWED if call.windowed or call.sinks is not None else PLAIN
 
 
 def thinned(work: Workload, share: float) -> Workload:
@@ -84,7 +94,8 @@ def cutter_of(instance: ForwardInstance) -> Cutter | None:
 @cache
 def _candidates(family: str, arch: str, dtype: str, scope: int, head_dim: int, value_dim: int) -> list[ForwardInstance]:
     able = [x for x in FORWARD if (x.family, x.arch, x.dtype) == (family, arch, dtype) and x.scope >= scope]
-    return smallest_fitting(able, head_dim, value_dim)
+    # A biased kernel takes no bits.
+    return smallest_fitting([x for x in able if x.scope != BIASED or scope == BIASED], head_dim, value_dim)
 
 
 def smallest_fitting(able: list[ForwardInstance], head_dim: int, value_dim: int) -> list[ForwardInstance]:

@@ -16,7 +16,7 @@ from ...runtime.tail import Tail
 from ...runtime.tiling import MAX_COUNT, Schedule, ceil_div
 from ..arguments import dropout, row_strides, score_factors
 from ..call import Call
-from ..masks.plan import MaskReading, describe_mask
+from ..masks.plan import MaskReading, describe_mask, skips_tiles
 from ..notes import copy_notes, kernel_note, padding_note
 from .choice import choose_instance, cutter_of, workload
 
@@ -52,7 +52,7 @@ class DensePlan(NamedTuple):
         # A single tile's bits need no list.
         if mask is not None and (keys > self.instance.tile_keys or call.has_mask_values):
             lists = mask.list_tiles(self.instance.tile_rows, self.instance.tile_keys, counter=counter)
-        elif counter is not None:
+        if counter is not None and lists is None:
             program.zero(counter)
         shared = {
             **_rows("q", q),
@@ -94,7 +94,7 @@ class DensePlan(NamedTuple):
                 own |= {**strides, "out_row_stride": stored, "out": parts, "lse": part_stats}
                 program.launch(self.instance.name, own)
                 self._combine(program, parts, part_stats, target, lse)
-        if mask is not None:
+        if mask is not None and isinstance(self.instance, Float32Forward):
             mask.add_shifts(lse)
 
     def describe(self, call: Call, out: Operand) -> dict[str, str]:
@@ -152,7 +152,7 @@ def choose_dense(call: Call, family: str, gpu: Gpu) -> DensePlan:
     schedule, tail = cutter.cut(work, schedule, gpu) if cutter else (schedule, Tail(schedule.tiles))
     if not isinstance(instance, Sm90Forward):
         schedule = schedule._replace(blocks=schedule.tiles * splits, dynamic=False)
-    elif call.has_mask:
+    elif call.has_mask and skips_tiles(call):
         # The host cannot know how uneven the tiles are.
         blocks = min(schedule.tiles, instance.blocks_per_sm * gpu.multiprocessors)
         schedule = schedule._replace(blocks=blocks, dynamic=schedule.tiles > blocks)

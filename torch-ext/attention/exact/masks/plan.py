@@ -31,6 +31,8 @@ SUMMARY_WORDS = 8
 SHIFT_LIMIT = 2.0**54
 # Reading Q and K for their norms pays from so many scores for each of their rows.
 MIN_SCORES_TO_MEASURE = 100
+# Scores times the head size. On an H100 the launches take 12 us, and a forward pass of these sizes 35 and 140.
+MIN_WORK_TO_SKIP, MIN_WORK_TO_SKIP_BY_HEAD, BACKWARD_COST = 2**31, 2**33, 3
 NORM_BLOCKS_PER_SM, NORM_BLOCK_ROWS = 8, 32
 PACKING_BLOCKS_PER_SM, PACKING_WARPS = 20, 4
 MAX_LISTING_WARPS = 32
@@ -50,16 +52,20 @@ class MaskReading:
         source = call.mask and readable_mask(program, call.mask)
         values = source if call.has_mask_values else None
         cell_bytes = CELL_BYTES * (1 + (by_keys or call.mask_table is not None))
-        if call.mask_table is None:
-            self._table, bits = self._new_table(source, cell_bytes if with_bits or values is None else 0)
-        else:
+        self._table: Operand | None = None
+        bits = None
+        if call.mask_table is not None:
             self._table, bits = _unexpanded(call.mask_table), contiguous(program, call.mask_bits)
+        elif with_bits or skips_tiles(call, by_keys):
+            self._table, bits = self._new_table(source, cell_bytes if with_bits or values is None else 0)
         self._shifts: Operand | None = None
         self._summary: Arguments | None = None
         if values is not None:
-            self._shifts, self._summary = self._new_summary()
+            leading = (self._table or values).shape[:2]
+            self._shifts = program.new((*leading, round_up(call.queries, CELL) + 2 * CELL), torch.float32)
+            self._summary = self._table and self._new_summary(leading)
         self.arguments: Arguments = {
-            "table": scores(self._table),
+            "table": self._table and scores(self._table),
             "block_shift": call.mask_facts.block_shift if call.mask_facts else 0,
             "bits": bits,
             "stored_cell_bytes": cell_bytes,
@@ -73,7 +79,7 @@ class MaskReading:
         if source is not None:
             # Beside a sink, a row's level counts.
             self._pack(source, SHIFT_LIMIT if shifts_rows and call.sinks is None else 0.0)
-        if measures_rows(call):
+        if self._table and measures_rows(call):
             self._measure_rows()
 
     def list_tiles(
@@ -86,9 +92,11 @@ class MaskReading:
         packing: int = 1,
         counter: Operand | None = None,
         needs_values: Operand | None = None,
-    ) -> Arguments:
+    ) -> Arguments | None:
         """Add the launch for tiles of these sizes, and return their `Lists`. The options are the launch's."""
         call, table, order = self._call, self._table, -1 if by_keys else 1
+        if table is None:
+            return None
         (row_count, column_count), (diagonal, lowest) = (call.queries, call.capacity)[::order], call.bounds()
         rows_differ = table.shape[2 + by_keys] > 1 or (diagonal, lowest) != (call.capacity, -call.queries)
         heads = call.heads // (members * packing) if table.shape[1] > 1 else 1
@@ -119,7 +127,7 @@ class MaskReading:
         return lists
 
     def add_shifts(self, lse: Operand | None) -> None:
-        """Give the lse back what the kernels took from a row's values."""
+        """Give the lse back what was taken from a row's values. Dense kernels in 16 bits do that themselves."""
         if lse is not None and self._shifts is not None:
             self._program.call(Tensor.add_, lse, self._shifts.narrow(2, 0, self._call.queries))
 
@@ -130,20 +138,18 @@ class MaskReading:
         entries = FIRST_MIXED_ENTRY + table.numel()
         return table, self._program.scratch((entries, cell_bytes), torch.uint8) if cell_bytes else None
 
-    def _new_summary(self) -> tuple[Operand, Arguments]:
-        leading, queries = self._table.shape[:2], self._call.queries
-        shifts = self._program.new((*leading, round_up(queries, CELL) + 2 * CELL), torch.float32)
-        runs = ceil_div(queries, CELL)
+    def _new_summary(self, leading: tuple[int, ...]) -> Arguments:
+        runs = ceil_div(self._call.queries, CELL)
         words = self._program.zero(self._program.scratch((SUMMARY_WORDS + math.prod(leading) * runs,), torch.int32))
         flags = words.as_strided((*leading, runs), (leading[1] * runs, runs, 1), 4 * SUMMARY_WORDS)
-        return shifts, {"words": words, "unanchored": scores(flags)}
+        return {"words": words, "unanchored": scores(flags)}
 
     def _pack(self, source: Operand, shift_limit: float) -> None:
-        call, table, facts = self._call, self._table, self._call.mask_facts
+        call, table, facts = self._call, self._table or source, self._call.mask_facts
         work: Arguments = {
             "source": scores(source),
             **dict(zip(("heads", "cell_rows", "cell_columns"), table.shape[1:])),
-            "cells": 0 if facts else table.numel(),
+            "cells": 0 if facts or not self._table else table.numel(),
             "rows": table.shape[0] * table.shape[1] * call.queries * call.has_mask_values,
             **dict(zip(("diagonal", "lowest"), call.bounds())),
             "highest_low": facts.highest_low if facts else 0,
@@ -171,10 +177,25 @@ class MaskReading:
     def _most_tiles(self, rows: int, columns: int, by_keys: bool) -> int:
         """Bound the tiles that one head's list can have."""
         facts = self._call.mask_facts
-        if facts is None or self._table.shape[3 - by_keys] == 1:
+        if facts is None or self._table is None or self._table.shape[3 - by_keys] == 1:
             return MAX_COUNT
         widest = facts.widest_column if by_keys else facts.widest_row
         return int(widest * _most_met(rows, facts.side) * _most_met(facts.side, columns))
+
+
+def skips_tiles(call: Call, backward: bool = False) -> bool:
+    """Say whether the mask's cells are sorted, and its tiles listed. That takes three more launches and a memset."""
+    if call.mask_facts or not call.has_mask_values:
+        return True
+    work = _rows(call.q) * call.capacity * max(call.q.shape[-1], CELL) * (BACKWARD_COST if backward else 1)
+    # A mask that differs by head is most often a bias, which hides nothing.
+    return work >= (MIN_WORK_TO_SKIP_BY_HEAD if stored_shape(call.mask)[1] > 1 else MIN_WORK_TO_SKIP)
+
+
+def is_tma_bias(call: Call) -> bool:
+    """Say whether a biased kernel can load the mask's values."""
+    mask = _unexpanded(call.mask)
+    return mask.dtype == call.q.dtype and mask.shape[3] == call.capacity and mask.is_tma_compatible()
 
 
 def measures_rows(call: Call) -> bool:
@@ -194,6 +215,8 @@ def describe_mask(call: Call) -> str:
         reading = f"prepared, with up to {call.mask_facts.share(CELL):.0%} of its blocks visible"
     else:
         reading = "read in place" if dtype_name(call.mask.dtype) in MASK_DTYPES else "converted to float32"
+    if not skips_tiles(call):
+        return f"{reading}; the call is so short that no tiles are skipped"
     lows = ", and so are those of very low values if Q's and K's norms allow" * measures_rows(call)
     return f"{reading}; hidden tiles are skipped{lows}"
 
