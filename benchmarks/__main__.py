@@ -20,6 +20,7 @@ SUITES = (
     "everyday",
     "blocks",
     "sweep",
+    "varlen_training",
     "sm80",
     "serving",
     "model",
@@ -33,7 +34,19 @@ def measure(suites: list[str]) -> dict[str, Any]:
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a GPU, and torch sees none.")
     # Imported late: they need Triton's timer, which a CPU build of torch lacks.
-    from . import backward, blocks, everyday, forward, mla, options, overheads, quantized, serving, sweep
+    from . import (
+        backward,
+        blocks,
+        everyday,
+        forward,
+        mla,
+        options,
+        overheads,
+        quantized,
+        serving,
+        sweep,
+        varlen_training,
+    )
 
     lib = load_build()
     torch.manual_seed(0)
@@ -66,7 +79,12 @@ def measure(suites: list[str]) -> dict[str, Any]:
     if "options" in suites:
         print("Timing masks, windows and float32", file=sys.stderr, flush=True)
         results["options"] = options.measure(lib)
-    for suite, module in (("everyday", everyday), ("blocks", blocks), ("sweep", sweep)):
+    for suite, module in (
+        ("everyday", everyday),
+        ("blocks", blocks),
+        ("sweep", sweep),
+        ("varlen_training", varlen_training),
+    ):
         if suite in suites:
             print(f"Timing both passes: {suite}", file=sys.stderr, flush=True)
             results[suite] = module.measure(lib)

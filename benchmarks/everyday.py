@@ -80,6 +80,8 @@ CALLS = {
     "Temporal": Call(8192, 8, 16, 40),
     "SigLIP": Call(32, 16, 729, 72),
     "ESM small heads": Call(32, 20, 1024, 16),
+    "VAE": Call(1, 1, 16384, 512),
+    "Gemma 4 global": Call(1, 16, 4096, 512, causal=True, kv_heads=2),
     "float32 ViT": Call(64, 12, 197, 64, dtype=torch.float32),
     "float32 GPT-2": Call(8, 12, 1024, 64, causal=True, dtype=torch.float32),
     "float32 GPT-2, dropout": Call(8, 12, 1024, 64, dropout=0.1, causal=True, dtype=torch.float32),

@@ -43,6 +43,8 @@ def tables(results: dict[str, Any]) -> str:
         parts += ["## Everyday calls", _beside_sdpa(everyday), _sdpa_means(everyday)]
     if sweep := results.get("sweep"):
         parts += ["## Random calls", *_sweep(sweep)]
+    if varlen := results.get("varlen_training"):
+        parts += ["## Varlen training", *_beside_fa2(varlen)]
     if blocks := results.get("blocks"):
         parts += ["## Blocks", *_blocks(blocks)]
     if sm80 := results.get("sm80"):
@@ -124,6 +126,12 @@ def _beside_sdpa(rows: list[Row]) -> str:
     times = [(row, row["us"]["ours"], row["us"]["sdpa"]) for row in rows]
     lines = [[row["name"], _pass(row), f"{ours:.0f}", f"{peer:.0f}", f"{peer / ours:.2f}"] for row, ours, peer in times]
     return table(["Call", "Pass", "ours, µs", "SDPA, µs", "Ratio"], lines)
+
+
+def _beside_fa2(rows: list[Row]) -> list[str]:
+    ratios = [row["us"]["FA2"] / row["us"]["ours"] for row in rows]
+    lines = [[x["name"], *(f"{time:.0f}" for time in x["us"].values()), f"{y:.2f}"] for x, y in zip(rows, ratios)]
+    return [table(["Batch", "ours, µs", "FA2, µs", "Ratio"], lines), _summary("ours / FA2", ratios)]
 
 
 def _blocks(rows: list[Row]) -> list[str]:

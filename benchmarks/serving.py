@@ -36,6 +36,7 @@ UNEVEN: dict[str, Lengths] = {
     "Prompts of 16384, 8192, ..., 1": [(2**power, 2**power) for power in range(14, -1, -1)],
     "200 prompts of 64, and one of 16384": [(64, 64)] * 200 + [(16384, 16384)],
     "100 decodes of 2048, and a chunk of 2048 in 8192": [(1, 2048)] * 100 + [(2048, 8192)],
+    "31 decodes of 2048, and a chunk of 64 in 131072": [(1, 2048)] * 31 + [(64, 131072)],
     "63 decodes of 512, and one of 65536": [(1, 512)] * 63 + [(1, 65536)],
 }
 

@@ -8,6 +8,8 @@ from typing import ClassVar, Union
 WARPGROUP_ROWS = 64
 HALVES = ("bfloat16", "float16")
 FLOATS = (*HALVES, "float32")
+# Larger heads take the deep kernels, whose head sizes are those of a slice or of a chunk.
+SLICE_COLUMNS = 256
 APPENDED_HEADS = 8  # by one block
 MASK_DTYPES = (*FLOATS, "bool")
 # A cell of a mask is so many queries by so many keys, and has a bit for each pair.
@@ -27,6 +29,13 @@ PLAIN, WINDOWED, SPARSE, BIASED, GENERAL = range(5)
 class _Scoped:
     ragged: ClassVar[bool] = False  # whether each sequence has its own lengths
     scope: int
+    value_dim: int
+    deep = False  # whether it takes heads of any size
+
+    @property
+    def value_columns(self) -> int:
+        """Count the columns of V that one launch takes."""
+        return self.value_dim
 
     @property
     def general(self) -> bool:
@@ -50,7 +59,7 @@ class _Scoped:
     @property
     def stages_mask(self) -> bool:
         """Whether a floating mask's values go through shared memory."""
-        return self.general and not self.ragged
+        return self.general and not self.ragged and not (self.deep and isinstance(self, Sm80Forward))
 
     @property
     def splits_keys(self) -> bool:
@@ -80,6 +89,11 @@ class Sm90Forward(_Scoped):
     staged_output: bool = True  # through shared memory and TMA, where there is room
     speed: float = 1.0  # on long sequences, relative to the other tilings of these head sizes
     scope: int = PLAIN
+    deep: bool = False
+
+    @property
+    def value_columns(self) -> int:
+        return self.value_dim * (8 if self.deep else 1)
 
     @property
     def tile_rows(self) -> int:
@@ -97,7 +111,7 @@ class Sm90Forward(_Scoped):
     @property
     def cuts_tiles(self) -> bool:
         """Whether the last round's tiles can be cut by rows."""
-        return self.scope == PLAIN and not self.ragged
+        return self.scope == PLAIN and not self.ragged and not self.deep
 
     @property
     def name(self) -> str:
@@ -120,10 +134,16 @@ class Sm80Forward(_Scoped):
     blocks_per_sm: int  # that its registers leave room for
     q_in_registers: bool = False
     scope: int = PLAIN
+    deep: bool = False
+    slices: int = 1  # of V's columns; each has its own `warps`, which all compute the scores
 
     @property
     def tile_rows(self) -> int:
         return 16 * self.warps * self.bands
+
+    @property
+    def value_columns(self) -> int:
+        return self.value_dim * self.slices
 
     @property
     def name(self) -> str:
@@ -196,7 +216,7 @@ def _forward_name(x: ForwardInstance) -> str:
     kind = ("forward", "windowed", "sparse", "biased", "general")[x.scope] + (
         "_masked" * x.masked + "_ragged"
     ) * x.ragged
-    return f"{x.family}_{kind}_{x.dtype}_d{x.head_dim}_v{x.value_dim}_{x.tile_rows}x{x.tile_keys}"
+    return f"{x.family}_{kind}{'_deep' * x.deep}_{x.dtype}_d{x.head_dim}_v{x.value_dim}_{x.tile_rows}x{x.tile_keys}"
 
 
 @dataclass(frozen=True)
@@ -213,11 +233,14 @@ class BackwardInstance:
     general: bool = True  # whether it takes a softcap, a mask's values, ALiBi and dropout
     v_step_queries: int = 0  # of a kernel for V alone, where that has room for more
     masked: bool = True  # whether it walks a mask's lists, and applies its bits
+    deep: bool = False  # whether it takes heads of any size, in slices of `head_dim`
+    blocks_per_sm: int = 2  # of an mma.sync kernel
 
     @property
     def stages_mask(self) -> bool:
         """Whether a floating mask's values go through shared memory. Some mma.sync kernels have no room."""
-        return self.general and self.dtype in HALVES and (self.family == "sm90" or self.head_dim <= 128)
+        has_room = not self.deep and (self.family == "sm90" or self.head_dim <= 128)
+        return self.general and self.dtype in HALVES and has_room
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -229,7 +252,8 @@ class BackwardInstance:
 
     @property
     def name(self) -> str:
-        return f"{self.family}_backward{'_general' * self.general}_{self.dtype}_d{self.head_dim}_{_suffix(self.arch)}"
+        kind, sizes = "_general" * self.general + "_deep" * self.deep, f"{self.tile_rows}x{self.step_keys}"
+        return f"{self.family}_backward{kind}_{self.dtype}_d{self.head_dim}_{sizes}_{_suffix(self.arch)}"
 
 
 class Sm90Backward(BackwardInstance):
@@ -240,11 +264,17 @@ class Sm80Backward(BackwardInstance):
     module, family, tile_rows = "backward.sm80", "sm80", 64
 
 
+class ShortBackward(Sm80Backward):
+    """A block is one warp."""
+
+    tile_rows = 16
+
+
 class Float32Backward(Sm80Backward):
     @property
     def tile_rows(self) -> int:  # type: ignore[override]
         """Its own rows of two tensors fill at most 64 KB."""
-        return 64 if self.head_dim <= 128 else 32
+        return 64 if self.head_dim <= 128 or self.deep else 32
 
 
 @dataclass(frozen=True)
@@ -335,6 +365,11 @@ SM90_FORWARD = tuple(
     instance
     for dtype in HALVES
     for instance in (
+        Sm90Forward(dtype, 32, 32, 3, 128, q_stages=2, k_stages=4, v_stages=4),
+        Sm90Forward(dtype, 32, 32, 4, 64, q_stages=2, k_stages=6, v_stages=6),
+        Sm90Forward(dtype, 32, 32, 4, 96, q_stages=2, k_stages=6, v_stages=6),
+        Sm90Forward(dtype, 48, 48, 3, 128, q_stages=2, k_stages=3, v_stages=3),
+        Sm90Forward(dtype, 48, 48, 4, 64, q_stages=2, k_stages=4, v_stages=4),
         Sm90Forward(dtype, 64, 64, 2, 128, k_stages=4, v_stages=4, q_in_registers=True),
         Sm90Forward(dtype, 64, 64, 3, 128, q_stages=2, speed=1.17),
         Sm90Forward(dtype, 64, 64, 4, 64, q_stages=2, k_stages=4, v_stages=4, speed=1.13),
@@ -361,6 +396,8 @@ SM90_FORWARD = tuple(
         Sm90Forward(dtype, 64, 64, 2, 128, k_stages=3, v_stages=3, q_in_registers=True, scope=GENERAL),
         Sm90Forward(dtype, 128, 128, 2, 128, staged_output=False, scope=GENERAL),
         Sm90Forward(dtype, 256, 256, 2, 64, staged_output=False, scope=GENERAL),
+        Sm90Forward(dtype, 256, 256, 2, 64, staged_output=False, deep=True),
+        Sm90Forward(dtype, 256, 256, 2, 48, staged_output=False, scope=GENERAL, deep=True),
     )
 )
 
@@ -369,14 +406,32 @@ SM80_FORWARD = tuple(
     for arch in ARCHS.values()
     for dtype in HALVES
     for instance in (
+        Sm80Forward(arch, dtype, 32, 32, 4, 2, 64, 3, q_in_registers=True),
         Sm80Forward(arch, dtype, 64, 64, 4, 2, 64, 2, q_in_registers=True),
         Sm80Forward(arch, dtype, 96, 96, 4, 2, 64, 2),
         Sm80Forward(arch, dtype, 128, 128, 4, 2, 64, 2),
         Sm80Forward(arch, dtype, 192, 192, 4, 1, 64, 2, q_in_registers=True),
         Sm80Forward(arch, dtype, 256, 256, 4, 1, 64, 2),
+        Sm80Forward(arch, dtype, 32, 32, 4, 1, 64, 4, q_in_registers=True, scope=GENERAL),
         Sm80Forward(arch, dtype, 64, 64, 4, 1, 64, 3, q_in_registers=True, scope=GENERAL),
         Sm80Forward(arch, dtype, 128, 128, 4, 1, 64, 2, q_in_registers=True, scope=GENERAL),
         Sm80Forward(arch, dtype, 256, 256, 4, 1, 32, 2, scope=GENERAL),
+        Sm80Forward(arch, dtype, 128, 256, 4, 1, 48, 2, scope=GENERAL, deep=True),
+    )
+) + tuple(Sm80Forward(arch, "float32", 64, 256, 4, 1, 32, 2, scope=GENERAL, deep=True) for arch in ARCHS.values())
+
+# For short sequences: a block is one warp, or two.
+SHORT_FORWARD = tuple(
+    Sm80Forward(arch, dtype, dim, dim, warps, 1, keys, blocks, scope=GENERAL)
+    for arch in ARCHS.values()
+    for dtype in HALVES
+    for dim, warps, keys, blocks in (
+        (32, 1, 16, 20),
+        (64, 1, 16, 16),
+        (128, 1, 16, 12),
+        (32, 2, 32, 10),
+        (64, 2, 32, 8),
+        (128, 2, 32, 6),
     )
 )
 
@@ -408,7 +463,7 @@ FLOAT32_FORWARD = (
 )
 
 # The dense kernels' tilings. The first for a head size serves the calls whose results must not depend on their batch.
-SM90_RAGGED = tuple(Sm90Ragged(**vars(x)) for x in SM90_FORWARD if not x.noted)
+SM90_RAGGED = tuple(Sm90Ragged(**vars(x)) for x in SM90_FORWARD if not x.noted and x.head_dim >= 64)
 
 SM80_RAGGED = (
     *(Sm80Ragged(**vars(x)) for x in SM80_FORWARD),
@@ -419,9 +474,14 @@ SM80_RAGGED = (
         for dtype in HALVES
         for dim in (64, 128, 256)
     ),
+    *(
+        Sm80Ragged(arch, dtype, 128, 256, 1, 1, 32, 4, scope=GENERAL, deep=True, slices=2)
+        for arch in ARCHS.values()
+        for dtype in HALVES
+    ),
 )
 
-MASKED_RAGGED = tuple(Sm80MaskedRagged(**vars(x)) for x in SM80_RAGGED if x.general)
+MASKED_RAGGED = tuple(Sm80MaskedRagged(**vars(x)) for x in SM80_RAGGED if x.general and x.dtype in HALVES)
 
 FLOAT32_RAGGED = tuple(Float32Ragged(**vars(x)) for x in FLOAT32_FORWARD if not x.wgmma)
 
@@ -438,24 +498,42 @@ BACKWARD = (
             (256, 32, 32),
         )
     ),
+    *(Sm90Backward("9.0a", dtype, 256, 32, 32, v_step_queries=64, deep=True) for dtype in HALVES),
+    *(
+        instance
+        for arch in ARCHS.values()
+        for dtype in HALVES
+        for instance in (
+            ShortBackward(arch, dtype, 32, 16, 16, blocks_per_sm=16),
+            ShortBackward(arch, dtype, 64, 16, 16, blocks_per_sm=12),
+            ShortBackward(arch, dtype, 128, 16, 16, blocks_per_sm=8),
+            Sm80Backward(arch, dtype, 32, 32, 32, blocks_per_sm=4),
+            Sm80Backward(arch, dtype, 32, 64, 64, blocks_per_sm=3),
+        )
+    ),
     *(
         Sm80Backward(arch, dtype, *sizes)
         for arch in ARCHS.values()
         for dtype in HALVES
         for sizes in ((64, 64, 48), (128, 48, 32), (256, 16, 16))
     ),
+    *(Sm80Backward(arch, dtype, 64, 32, 32, blocks_per_sm=3) for arch in ARCHS.values() for dtype in HALVES),
+    *(Sm80Backward(arch, dtype, 256, 32, 32, deep=True) for arch in ARCHS.values() for dtype in HALVES),
     *(
         Float32Backward(arch, "float32", dim, step, step)
         for arch in ARCHS.values()
         # For 10.0, ptxas spills with the longer steps.
         for dim, step in zip((64, 128, 256), (16, 8, 8) if arch == "10.0" else (32, 16, 8))
     ),
+    *(Float32Backward(arch, "float32", 256, 16, 16, deep=True) for arch in ARCHS.values()),
 )
 
 FUSED_BACKWARD = tuple(
     instance
     for dtype in HALVES
     for instance in (
+        FusedBackward("9.0a", dtype, 32, 128, 128),
+        FusedBackward("9.0a", dtype, 48, 128, 128),
         FusedBackward("9.0a", dtype, 64, 128, 128),
         FusedBackward("9.0a", dtype, 128, 128, 64),
         FusedBackward("9.0a", dtype, 64, 128, 128, masked=True),
@@ -467,7 +545,7 @@ FUSED_BACKWARD = tuple(
     )
 )
 
-FORWARD: tuple[ForwardInstance, ...] = (*SM90_FORWARD, *SM80_FORWARD, *FLOAT32_FORWARD)
+FORWARD: tuple[ForwardInstance, ...] = (*SM90_FORWARD, *SM80_FORWARD, *SHORT_FORWARD, *FLOAT32_FORWARD)
 RAGGED: tuple[ForwardInstance, ...] = (*SM90_RAGGED, *SM80_RAGGED, *MASKED_RAGGED, *FLOAT32_RAGGED)
 HELPERS = (
     *(

@@ -158,6 +158,19 @@ def force(patch_plans):
 
 
 @pytest.fixture
+def always_listed(patch_plans):
+    """Calls as short as a test's would otherwise skip no tiles of a floating mask."""
+    for name in ("MIN_WORK_TO_SKIP", "MIN_WORK_TO_SKIP_BY_HEAD"):
+        patch_plans("exact.masks.plan", name, 0)
+
+
+@pytest.fixture(params=["listed", "unlisted"])
+def listing(request):
+    if request.param == "listed":
+        request.getfixturevalue("always_listed")
+
+
+@pytest.fixture
 def always_fused(force):
     force("gains_by_fusing", True)
 

@@ -14,6 +14,7 @@ from ..common.visibility import Visibility
 from ..masks.arguments import Lists, Mask
 
 ROW_STATS_BYTES = 16
+_GRADIENTS = ("grad_q", "grad_k", "grad_v")
 
 
 class RowStats(NamedTuple):
@@ -80,6 +81,7 @@ class Backward(NamedTuple):
     large_lse: Int64  # the address of a word that says whether scores are too large for the fused kernel, or 0
     queries: Side
     keys: Side
+    most_blocks: Int64  # of a deterministic kernel; with fewer blocks than tiles, each takes several in turn
     sequences: Int64
     heads: Int64
     group: Int64  # query heads for each head of grad_k and grad_v
@@ -98,6 +100,10 @@ class Backward(NamedTuple):
     dropout: Dropout
     scale: Float32
     softcap: Float32
+
+    def sliced(self, first: Int32, element_bytes: int) -> "Backward":
+        """Let the gradients start at a column."""
+        return self._replace(**{x: getattr(self, x).from_column(first, element_bytes) for x in _GRADIENTS})
 
     def has_large_lse(self) -> Boolean:
         return load_if(self.large_lse != 0, self.large_lse, Int32(0))[0] != 0

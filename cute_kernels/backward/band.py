@@ -21,9 +21,8 @@ from ..common.fragments import (
     make_accumulator,
     select,
 )
-from ..common.output import PackedStore, normalize, store_float_row
+from ..common.output import PackedStore, as_factor, normalize, store_float_row
 from ..common.softmax import exp
-from ..instances import BackwardInstance
 from .arguments import ROW_STATS_BYTES, RowStats
 from .block import Block, Step
 from .row_stats import Query, read_row_stats, weight
@@ -49,7 +48,7 @@ class Band:
     def open(block: Block, row: Int32, buffer: Int32 | None = None) -> "Band":
         config, (origins, row_sums) = block.config, (cute.make_rmem_tensor(ROWS, Float32) for _ in range(2))
         queries = [] if block.by_keys else _queries(block, row)
-        row_stats = [query.open(element_type(config.dtype), config.head_dim) for query in queries]
+        row_stats = [query.open(element_type(config.dtype), config.head_dim, config.deep) for query in queries]
         sums = [make_accumulator(config.head_dim) for _ in block.gradients]
         for each in (*sums, row_sums):
             each.fill(0.0)
@@ -76,7 +75,7 @@ class Band:
     def factors(self, scores: cute.Tensor, grads: cute.Tensor) -> list[tuple[cute.Tensor, cute.Tensor, int]]:
         """List each accumulator, its left operand, and the index of the streamed tensor that is its right one."""
         return [
-            (acc, as_factor(self.block.config, scores if name == "v" else grads), int(name == "v"))
+            (acc, as_factor(self.block.config.dtype, scores if name == "v" else grads), int(name == "v"))
             for name, acc in zip(self.block.gradients, self.sums, strict=True)
         ]
 
@@ -190,13 +189,6 @@ class Band:
                 else:
                     self.row_sums[row] += share
                 scores[row, column], grads[row, column] = share, share * (grads[row, column] - stats.delta)
-
-
-def as_factor(config: BackwardInstance, values: cute.Tensor) -> cute.Tensor:
-    """P or dS, rounded for the next product."""
-    if config.dtype == "float32":
-        return values
-    return normalize(by_rows(values), [Float32(1.0)] * ROWS, element_type(config.dtype))
 
 
 def _queries(block: Block, warp_row: Int32) -> list[Query]:

@@ -113,16 +113,14 @@ class Block:
         )
 
     @staticmethod
-    def grid(args: Backward, gradients: str, standby_blocks: int) -> Int32:
-        """After the fused kernel there is seldom anything to do, and few blocks find that out soon."""
-        count = Block.count(args, gradients)
-        return select(args.large_lse != 0, cutlass.min(count, standby_blocks), count)
+    def grid(args: Backward, gradients: str) -> Int32:
+        return cutlass.min(Block.count(args, gradients), Int32(args.most_blocks))
 
     @staticmethod
-    def own_indices(args: Backward, gradients: str) -> tuple[Int32, Int32, Int32]:
-        """Return the range of this block's tile indices."""
+    def own_indices(args: Backward, gradients: str, slices: Int32 | int = 1) -> tuple[Int32, Int32, Int32]:
+        """Return the range of this block's tile indices. So many blocks in a row take the slices of one tile."""
         count = select((args.large_lse == 0) | args.has_large_lse(), Block.count(args, gradients), Int32(0))
-        return cute.arch.block_idx()[0], count, cute.arch.grid_dim()[0]
+        return divide(cute.arch.block_idx()[0], slices), count, divide(cute.arch.grid_dim()[0], slices)
 
     @property
     def by_keys(self) -> bool:

@@ -37,7 +37,7 @@ from ..common.tiles import Shared, TileLayout, shared_base
 from ..instances import CELL, HIDDEN, MaskGradient
 from ..masks.arguments import Scores
 from ..sm80 import mma, tf32
-from ..sm80.forward import Copier
+from ..sm80.copier import Copier
 from .arguments import ROW_STATS_BYTES, Backward, RowStats, Run
 from .row_stats import weight
 from .scores import ScoreTile
@@ -162,8 +162,8 @@ class Block:
         sources = ((args.q, *queries), (args.grad_out, *queries), (args.k, *keys), (args.v, *keys))
         for tile, (view, head, first, length) in zip(self._staged(stage), sources, strict=True):
             rows = view.rows().in_halves(element_bytes(self.config.dtype))
-            start = rows.at(place.sequence, Int32(0), head, ELEMENT_BYTES) + Int64(column * ELEMENT_BYTES)
-            Copier(tile, THREADS, rows._replace(columns=rows.columns - column), start, Int32(length)).copy(first)
+            start = rows.at(place.sequence, Int32(0), head, ELEMENT_BYTES)
+            Copier(tile, THREADS, rows, start, Int32(length)).from_column(column).copy(first)
 
     def _multiply(self, scores: cute.Tensor, grads: cute.Tensor, stage: Int32) -> None:
         q, grad_out, k, v = self._staged(stage)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
@@ -32,12 +33,12 @@ class Query:
     row: Int32  # in the tensors
     present: Boolean
 
-    def open(self, dtype: Dtype, columns: int) -> RowStats:
+    def open(self, dtype: Dtype, columns: int, deep: bool = False) -> RowStats:
+        """With `deep`, there are as many runs of `columns` as the output needs."""
         args, place = self.args, 4 * self._index()
         lse = load_if(self.present, args.lse.address + place, Float32(-math.inf))[0]
         grad_lse = load_if(self.present & (args.grad_lse != 0), args.grad_lse + place, Float32(0.0))[0]
-        pairs = zip(*(self._values(view, dtype, columns) for view in (args.out, args.grad_out)), strict=True)
-        delta = across_lanes(fold([a * b for a, b in pairs], add), add) - grad_lse
+        delta = across_lanes(self._sum_runs(dtype, columns) if deep else self._dot(dtype, columns, 0), add) - grad_lse
         unseen = lse == -math.inf
         return RowStats(
             select(unseen, Float32(math.inf), lse), select(unseen, Float32(0.0), delta), *[Float32(1.0)] * 2
@@ -65,6 +66,18 @@ class Query:
 
     def _index(self) -> Int64:
         return self.args.row_index(self.sequence, self.head, self.row)
+
+    @cute.jit
+    def _sum_runs(self, dtype: cutlass.Constexpr[Dtype], columns: cutlass.Constexpr[int]) -> Float32:
+        total = Float32(0.0)
+        for first in cutlass.range(0, Int32(self.args.out.columns), columns // 2, unroll=1):
+            total += self._dot(dtype, columns // 2, first)
+        return total
+
+    def _dot(self, dtype: Dtype, columns: int, first: Int32 | int) -> Float32:
+        """Return this lane's part of out·grad_out."""
+        views = (x.from_column(first, dtype.width // 8) for x in (self.args.out, self.args.grad_out))
+        return fold([a * b for a, b in zip(*(self._values(x, dtype, columns) for x in views), strict=True)], add)
 
     def _values(self, view: View, dtype: Dtype, columns: int) -> list[Float32]:
         size = dtype.width // 8

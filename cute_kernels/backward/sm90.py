@@ -6,11 +6,11 @@ Warps
 
 Shared memory
     each warpgroup's two owned tiles | stages of each streamed tile | stages of the queries' `RowStats` |
-    each warp's rows of a floating mask | barriers
+    each warp's rows of a floating mask | its `Exchange`, in a deep kernel | barriers
 
 Barriers: a `Pipeline` for the owned tiles, and one for the stages.
 
-A block takes one tile, or several in turn if it stands by behind the fused kernel.
+A block takes one tile, or several in turn.
 """
 
 from collections.abc import Callable
@@ -25,11 +25,12 @@ from cutlass import GridConstant, Int32, Uint32
 from cutlass.experimental.cuda import TensorMap
 
 from ..common.access import follow_previous_kernel, load_if, store, wait_for_copies
-from ..common.fragments import WARP_ROWS, element_type, make_accumulator
+from ..common.fragments import ELEMENT_BYTES, WARP_ROWS, element_type, make_accumulator
 from ..common.tiles import CAPACITY, Shared, TileLayout, shared_base, shared_total
 from ..instances import WARPGROUP_ROWS, Sm90Backward
 from ..masks.staging import buffer_bytes
-from ..sm90 import wgmma
+from ..sm90 import cluster, wgmma
+from ..sm90.cluster import Exchange
 from ..sm90.forward import GENERAL_REGISTERS
 from ..sm90.forward_memory import WARPS_PER_GROUP
 from ..sm90.pipeline import Pipeline
@@ -40,8 +41,6 @@ from .copies import Maps, describe_all, load_tiles
 
 WARPGROUPS = Sm90Backward.tile_rows // WARPGROUP_ROWS
 MAX_STAGES = 4
-# A prime mixes the tiles that each block takes.
-STANDBY_BLOCKS = 523
 
 Role = Callable[[Block, Uint32, Uint32], Uint32]
 
@@ -55,11 +54,23 @@ def _mask_bytes(config: Sm90Backward, gradients: str) -> int:
     return config.stages_mask * WARPGROUPS * WARPS_PER_GROUP * buffer_bytes(config.step_rows(gradients))
 
 
+def _traded_columns(config: Sm90Backward, gradients: str) -> int:
+    return _owned_count(gradients) * config.step_rows(gradients)
+
+
+def _exchange_bytes(config: Sm90Backward, gradients: str) -> int:
+    return config.deep * WARPGROUPS * WARPS_PER_GROUP * Exchange.bytes(_traded_columns(config, gradients))
+
+
+def _slices(config: Sm90Backward, args: Backward) -> Int32 | int:
+    return cluster.size_for(args.q.columns, args.v.columns) if config.deep else 1
+
+
 def _layouts(config: Sm90Backward, gradients: str) -> list[TileLayout]:
-    owned = TileLayout(element_type(config.dtype), WARPGROUP_ROWS, config.head_dim, WARPGROUPS)
+    owned = TileLayout(element_type(config.dtype), WARPGROUP_ROWS, config.head_dim, WARPGROUPS, config.deep)
     streamed = replace(owned, rows=config.step_rows(gradients))
     count = _owned_count(gradients)
-    room = CAPACITY["sm90"] - count * owned.bytes - _mask_bytes(config, gradients)
+    room = CAPACITY["sm90"] - count * owned.bytes - _mask_bytes(config, gradients) - _exchange_bytes(config, gradients)
     stages = min(room // (2 * streamed.stage_bytes), MAX_STAGES)
     return [owned, replace(owned, stages=WARPGROUPS * (count - 1))] + [replace(streamed, stages=stages)] * 2
 
@@ -68,7 +79,13 @@ def _regions(config: Sm90Backward, gradients: str) -> list[int]:
     layouts = _layouts(config, gradients)
     row_stats = layouts[2].stages * layouts[2].rows * ROW_STATS_BYTES * (gradients != "q")
     pipelines = (Pipeline.bytes(1), Pipeline.bytes(layouts[2].stages))
-    return [*(x.bytes for x in layouts), row_stats, _mask_bytes(config, gradients), *pipelines]
+    return [
+        *(x.bytes for x in layouts),
+        row_stats,
+        _mask_bytes(config, gradients),
+        _exchange_bytes(config, gradients),
+        *pipelines,
+    ]
 
 
 @dataclass(frozen=True)
@@ -79,6 +96,7 @@ class Loop:
     tiles: tuple[Shared, ...]  # the owned, and then the streamed
     row_stats: Int32
     masks: Int32
+    exchanges: Int32
     owned_pipeline: Pipeline
     pipeline: Pipeline
 
@@ -86,20 +104,27 @@ class Loop:
     def of(config: Sm90Backward, gradients: str, args: Backward) -> "Loop":
         layouts = _layouts(config, gradients)
         starts = accumulate(_regions(config, gradients)[:-1], initial=shared_base())
-        *addresses, row_stats, masks, owned, pipeline = starts
+        *addresses, row_stats, masks, exchanges, owned, pipeline = starts
         tiles = tuple(Shared(*pair) for pair in zip(layouts, addresses, strict=True))
         pipelines = (Pipeline(owned, 1), Pipeline(pipeline, layouts[2].stages))
-        return Loop(config, gradients, args, tiles, row_stats, masks, *pipelines)
+        return Loop(config, gradients, args, tiles, row_stats, masks, exchanges, *pipelines)
 
     def initialize(self) -> None:
         self.owned_pipeline.initialize(WARPGROUPS * WARPS_PER_GROUP)
         self.pipeline.initialize(WARPGROUPS * WARPS_PER_GROUP, 1 + (self.gradients != "q"))
+        for warp in range(self.config.deep * WARPGROUPS * WARPS_PER_GROUP):
+            self.exchange(warp).initialize()
+
+    def exchange(self, warp: Int32 | int) -> Exchange:
+        return Exchange.of(self.exchanges, warp, _traded_columns(self.config, self.gradients))
 
     @cute.jit
     def run(self, role: cutlass.Constexpr[Role]) -> None:
         """A role takes a block, and the uses of both pipelines so far. It returns the next use of the stages."""
         done, use = Uint32(0), Uint32(0)
-        for tile_index in cutlass.range(*Block.own_indices(self.args, self.gradients), unroll=1):
+        for tile_index in cutlass.range(
+            *Block.own_indices(self.args, self.gradients, _slices(self.config, self.args)), unroll=1
+        ):
             block = Block.locate(self.config, self.args, self.gradients, tile_index)
             if block.has_rows:
                 done, use = done + 1, role(block, done, use)
@@ -137,7 +162,7 @@ class Loop:
         return use
 
     @cute.jit
-    def consume(self, warp: Int32, block: Block, done: Uint32, use: Uint32) -> Uint32:
+    def consume(self, warp: Int32, exchange: Exchange, block: Block, done: Uint32, use: Uint32) -> Uint32:
         steps = block.steps()
         step = steps.first()
         band = Band.open(block, block.row + warp * WARP_ROWS, self.masks + warp * buffer_bytes(block.step_rows))
@@ -145,7 +170,7 @@ class Loop:
         self.owned_pipeline.wait_full(done)
         for taken in cutlass.range(steps.count, unroll=1):
             following = steps.after(step, taken)
-            self._compute(band, step, following, warp >> 2, use)
+            self._compute(band, exchange, step, following, warp >> 2, use)
             step, use = following, use + 1
         self.owned_pipeline.release(done)
         band.store()
@@ -163,9 +188,13 @@ class Loop:
             inside = own < rows - done if rows - done < 32 else None
             store("shared", self._row_stats(use) + (own + done) * ROW_STATS_BYTES, words, inside)
 
-    def _compute(self, band: Band, step: Step, following: Step, warpgroup: Int32, use: Uint32) -> None:
+    def _compute(
+        self, band: Band, exchange: Exchange, step: Step, following: Step, warpgroup: Int32, use: Uint32
+    ) -> None:
         scores, grads = (make_accumulator(band.block.step_rows) for _ in range(2))
         tiles, stage = self.tiles, self.pipeline.stage(use)
+        if self.config.deep:
+            exchange.invite()
         self.pipeline.wait_full(use)
         wgmma.gemm(scores, tiles[0], tiles[2], a_stage=warpgroup, b_stage=stage, wait=False)
         if self.gradients == "v":
@@ -175,6 +204,8 @@ class Loop:
         if self.config.stages_mask:
             wait_for_copies()
         wgmma.wait_for_gemms()
+        if self.config.deep:
+            exchange.add_up([scores, grads][: _owned_count(self.gradients)])
         band.differentiate(step, scores, grads, self._row_stats(use))
         for acc, left, right in band.factors(scores, grads):
             streamed = replace(tiles[2 + right], transposed=True)
@@ -194,12 +225,14 @@ def attention_backward(
     second_streamed: GridConstant[TensorMap],
     args: Backward,
 ) -> None:
+    if cutlass.const_expr(config.deep):
+        args = args.sliced(cluster.rank() * config.head_dim, ELEMENT_BYTES)
     warp, loop = cute.arch.make_warp_uniform(cute.arch.warp_idx()), Loop.of(config, gradients, args)
     if warp == 0:
         with cute.arch.elect_one():
             loop.initialize()
     cute.arch.mbarrier_init_fence()
-    cute.arch.sync_threads()
+    cluster.meet() if cutlass.const_expr(config.deep) else cute.arch.sync_threads()
     follow_previous_kernel(config.arch)
     if warp < WARPS_PER_GROUP:
         cute.arch.setmaxregister_decrease(GENERAL_REGISTERS[0])
@@ -211,13 +244,14 @@ def attention_backward(
                 loop.run(loop.load_row_stats)
     else:
         cute.arch.setmaxregister_increase(GENERAL_REGISTERS[1])
-        loop.run(partial(loop.consume, warp - WARPS_PER_GROUP))
+        loop.run(partial(loop.consume, warp - WARPS_PER_GROUP, loop.exchange(warp - WARPS_PER_GROUP)))
 
 
 def _start(config: Sm90Backward, gradients: str, args: Backward, stream: cuda.CUstream) -> None:
     maps = describe_all(args, gradients, _layouts(config, gradients))
     attention_backward(config, gradients, *maps, args).launch(
-        grid=(Block.grid(args, gradients, STANDBY_BLOCKS), 1, 1),
+        grid=(Block.grid(args, gradients) * _slices(config, args), 1, 1),
+        cluster=(_slices(config, args), 1, 1) if config.deep else None,
         block=((WARPGROUPS + 1) * cute.arch.THREADS_PER_WARPGROUP, 1, 1),
         smem=shared_total(config, _regions(config, gradients)),
         min_blocks_per_mp=1,

@@ -23,6 +23,9 @@ class Rows(NamedTuple):
         index = Int64(sequence) * self.sequence_stride + Int64(row) * self.row_stride + Int64(head) * self.head_stride
         return self.address + index * element_bytes
 
+    def from_column(self, first: Int32, element_bytes: int) -> "Rows":
+        return self._replace(address=self.address + Int64(first * element_bytes), columns=self.columns - first)
+
     def in_halves(self, element_bytes: int) -> "Rows":
         """Count strides and columns in 16 bits."""
         return Rows(self.address, *(x * (element_bytes // 2) for x in self[1:]))
@@ -39,6 +42,9 @@ class View(NamedTuple):
 
     def rows(self) -> Rows:
         return Rows(*self[:4], Int32(self.columns))
+
+    def from_column(self, first: Int32, element_bytes: int) -> "View":
+        return self._replace(address=self.address + Int64(first * element_bytes), columns=self.columns - Int64(first))
 
 
 class Reading(Enum):

@@ -109,16 +109,16 @@ class OwnRows(NamedTuple):
 
     def drop_floats(self, dropout: Dropout, weights: cute.Tensor, first_key: Int32) -> None:
         """The weights that are kept are scaled up here too."""
-        for row, column, kept in self._choices(dropout, first_key, cute.size(weights, [1])):
+        for row, column, kept in self.choices(dropout, first_key, cute.size(weights, [1])):
             weights[row, column] = select(kept, weights[row, column] * dropout.keep_scale, Float32(0.0))
 
     def drop(self, dropout: Dropout, weights: cute.Tensor, first_key: Int32) -> None:
         """The weights are packed in pairs."""
-        for row, column, kept in self._choices(dropout, first_key, 2 * cute.size(weights, [1])):
+        for row, column, kept in self.choices(dropout, first_key, 2 * cute.size(weights, [1])):
             pair = weights[row, column // 2]
             weights[row, column // 2] = select(kept, pair, pair & (2**16 - 1 if column % 2 else -(2**16)))
 
-    def _choices(self, dropout: Dropout, first_key: Int32, count: int) -> Choices:
+    def choices(self, dropout: Dropout, first_key: Int32, count: int) -> Choices:
         # Seeming to depend on the key, no part of the hash is kept in a register between steps.
         zero = first_key >> 31
         heads, queries = ([x | zero for x in own] for own in (self.heads, self.queries))

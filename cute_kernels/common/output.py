@@ -7,7 +7,18 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from .access import Policy, Rows, access_memory, store
-from .fragments import ELEMENT_BYTES, ROWS, Dtype, first_column, first_row, make_packed, pack, select
+from .fragments import (
+    ELEMENT_BYTES,
+    ROWS,
+    Dtype,
+    by_rows,
+    element_type,
+    first_column,
+    first_row,
+    make_packed,
+    pack,
+    select,
+)
 
 
 def normalize(output: cute.Tensor, factors: list[Float32], dtype: Dtype) -> cute.Tensor:
@@ -18,6 +29,11 @@ def normalize(output: cute.Tensor, factors: list[Float32], dtype: Dtype) -> cute
         for block in range(blocks):
             packed[row, block] = pack(output[row, 2 * block] * factor, output[row, 2 * block + 1] * factor, dtype)
     return packed
+
+
+def as_factor(dtype: str, values: cute.Tensor) -> cute.Tensor:
+    """Round an accumulator for the next product."""
+    return values if dtype == "float32" else normalize(by_rows(values), [Float32(1.0)] * ROWS, element_type(dtype))
 
 
 class PackedStore(NamedTuple):

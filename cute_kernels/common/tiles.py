@@ -25,6 +25,7 @@ class TileLayout:
     rows: int
     columns: int
     stages: int = 1
+    sliced: bool = False  # whether TMA gives each block of a cluster its own run of columns
 
     @property
     def swizzle_bytes(self) -> int:
@@ -79,6 +80,9 @@ class Shared:
     @property
     def depth(self) -> int:
         return self.layout.rows if self.transposed else self.layout.columns
+
+    def in_stage(self, stage: Int32) -> "Shared":
+        return Shared(self.layout, self.address + stage * self.layout.stage_bytes, self.transposed)
 
     def from_row(self, row: Int32 | int) -> "Shared":
         """Return the tile from `row` on, for ldmatrix. `row` is a multiple of 8."""

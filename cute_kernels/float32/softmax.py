@@ -25,10 +25,14 @@ class ExactSoftmax:
     @staticmethod
     def create(output: cute.Tensor) -> "ExactSoftmax":
         maximum, row_sum = (cute.make_rmem_tensor(ROWS, Float32) for _ in range(2))
-        maximum.fill(-math.inf)
-        row_sum.fill(0.0)
-        output.fill(0.0)
-        return ExactSoftmax(maximum, row_sum, output)
+        softmax = ExactSoftmax(maximum, row_sum, output)
+        softmax.clear()
+        return softmax
+
+    def clear(self) -> None:
+        self.maximum.fill(-math.inf)
+        self.row_sum.fill(0.0)
+        self.output.fill(0.0)
 
     def softmax_step(self, scores: cute.Tensor) -> list[Float32]:
         """Turn scores into weights, in place. Returns what each row of the output must shrink by."""
@@ -44,6 +48,11 @@ class ExactSoftmax:
             self.maximum[row] = maximum
             self.row_sum[row] = self.row_sum[row] * decays[row] + fold(weights, add)
         return decays
+
+    def shrink(self, decays: list[Float32]) -> None:
+        for row, decay in enumerate(decays):
+            for column in range(cute.size(self.output, [1])):
+                self.output[row, column] *= decay
 
     def accumulate(self, decays: list[Float32], sums: cute.Tensor, units: list[Float32]) -> None:
         for row in range(ROWS):

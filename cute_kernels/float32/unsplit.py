@@ -8,7 +8,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.access import load_if
 from ..common.fragments import ROWS, add, by_rows, first_column, first_row, fold, make_accumulator, select
-from .block import Block, Steps
+from .block import Block
 from .pairs import FLOAT_BYTES, PairedTile
 from .softmax import ExactSoftmax
 from .watch import Watch
@@ -66,13 +66,6 @@ def _afresh(block: Block) -> Block:
     return block.located_again() if block.config.stages else block
 
 
-def _softmax_step(block: Block, softmax: ExactSoftmax, scores: cute.Tensor, steps: Steps, step: Int32) -> None:
-    decays = block.softmax_step(scores, steps.entry(step), steps.entry(step + 1), softmax)
-    for row, decay in enumerate(decays):
-        for column in range(cute.size(softmax.output, [1])):
-            softmax.output[row, column] *= decay
-
-
 @cute.jit
 def _redo(block: Block) -> None:
     """This is one flat loop, since ptxas would give nested ones the registers that the main loop needs.
@@ -94,7 +87,7 @@ def _redo(block: Block) -> None:
             key, channel = select(more, key, key + BLOCK_COLUMNS), select(more, channel + 4, Int32(0))
         else:
             if key == config.tile_keys:
-                _softmax_step(block, softmax, scores, steps, step)
+                softmax.shrink(block.softmax_step(scores, steps.entry(step), steps.entry(step + 1), softmax))
             _add_value(_afresh(block), sums, scores, first_key + key - config.tile_keys)
             key += 1
             if key & (BLOCK_COLUMNS - 1) == 0:

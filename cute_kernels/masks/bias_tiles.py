@@ -30,7 +30,7 @@ class BiasTile:
 
     @cute.jit
     def add(self, scores: cute.Tensor, factor: Float32, shifts: cute.Tensor) -> None:
-        """Multiply the scores by `factor`, and add the values less their rows' shifts, which are seldom other than 0."""
+        """Multiply the scores by `factor`, and add the values less their rows' shifts, which are mostly 0."""
         if cute.arch.vote_any_sync((shifts[0] != 0.0) | (shifts[1] != 0.0)):
             self._add(scores, factor, shifts)
         else:

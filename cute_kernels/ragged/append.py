@@ -1,6 +1,6 @@
 """Writes new keys and values into a cache, and turns the keys and the queries by their positions.
 
-A block takes a few heads of one token of Q, K or V, and a thread one column. Any strides will do.
+A block takes a few heads of one token of Q, K or V, and a thread one column at a time. Any strides will do.
 """
 
 import math
@@ -17,6 +17,8 @@ from ..common.elements import load_float, size_of, store_float
 from ..common.fragments import select
 from ..instances import APPENDED_HEADS, Append
 from .batch import Batch
+
+MAX_THREADS = 256
 
 
 class Strided(NamedTuple):
@@ -71,8 +73,8 @@ def _choose(condition: Boolean, first: Move, second: Move) -> Move:
     return Move(*map(choose, first, second))
 
 
-def _append(batch: Batch, q: Move, k: Move, v: Move, rotary: Rotary, kind: Int64) -> None:
-    block, column = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
+def _append(batch: Batch, q: Move, k: Move, v: Move, rotary: Rotary, kind: Int64, column: Int32) -> None:
+    block = cute.arch.block_idx()[0]
     is_q, before_v = block < Int32(q.blocks), block < Int32(q.blocks + k.blocks)
     move = _choose(is_q, q, _choose(before_v, k, v))
     block -= Int32(select(is_q, Int64(0), select(before_v, q.blocks, q.blocks + k.blocks)))
@@ -110,7 +112,9 @@ def attention_append(
     config: cutlass.Constexpr[Append], batch: Batch, q: Move, k: Move, v: Move, rotary: Rotary, kind: Int64
 ) -> None:
     follow_previous_kernel(config.arch)
-    _append(batch, q, k, v, rotary, kind)
+    columns = Int32(cutlass.max(k.columns, v.columns))
+    for column in cutlass.range(cute.arch.thread_idx()[0], columns, MAX_THREADS, unroll=1):
+        _append(batch, q, k, v, rotary, kind, column)
 
 
 @cute.jit
@@ -127,8 +131,8 @@ def launch(
     """The batch has no window."""
     attention_append(config, batch, q, k, v, rotary, kind).launch(
         grid=(Int32(q.blocks + k.blocks + v.blocks), 1, 1),
-        block=(Int32(cutlass.max(k.columns, v.columns) + 31) & -32, 1, 1),
-        max_number_threads=(256, 1, 1),
+        block=(cutlass.min(Int32(cutlass.max(k.columns, v.columns) + 31) & -32, MAX_THREADS), 1, 1),
+        max_number_threads=(MAX_THREADS, 1, 1),
         stream=stream,
         use_pdl=config.arch != "8.0",
     )

@@ -71,11 +71,12 @@ class PackedTile:
         return [spoiled(sink_of(args, head), self.broken) for _, head in self._own_rows(warp_row)]
 
     @cute.jit
-    def store(self, output: cute.Tensor, closed: list[Closed], warp_row: Int32) -> None:
+    def store(self, output: cute.Tensor, closed: list[Closed], warp_row: Int32, first: Int32 | int = 0) -> None:
+        """`first` is the output's first column."""
         if cutlass.const_expr(not self.config.splits_keys) or self.tile.splits == 1:
-            self._store_whole(output, closed, warp_row)
+            self._store_whole(output, closed, warp_row, first)
         else:
-            self._store_part(output, closed, warp_row)
+            self._store_part(output, closed, warp_row, first)
 
     def _unpack(self, row: Int32) -> tuple[Int32, Int32]:
         """The query and the head. Rows past the end count as the last one."""
@@ -93,9 +94,9 @@ class PackedTile:
         present = warp_row + first_row() + 8 * row < self.rows
         return select(present, Int32(self.args.outputs.out.columns) - column, Int32(0))
 
-    def _store_whole(self, output: cute.Tensor, closed: list[Closed], warp_row: Int32) -> None:
+    def _store_whole(self, output: cute.Tensor, closed: list[Closed], warp_row: Int32, first: Int32 | int) -> None:
         outputs, size, lane = self.args.outputs, self.element_bytes, PackedStore.of_lane()
-        column = first_column() if size == 4 else lane.column
+        column = first + (first_column() if size == 4 else lane.column)
         packed = None if size == 4 else normalize(output, [x.factor for x in closed], element_type(self.config.dtype))
         for row, place in enumerate(self._own_rows(warp_row)):
             address = self._address(outputs.out, *place, size) + Int64(column * size)
@@ -107,8 +108,8 @@ class PackedTile:
             wanted = (outputs.lse.address != 0) & (column == 0) & (limit > 0)
             store("global", self._address(outputs.lse, *place, 4), [closed[row].lse()], wanted)
 
-    def _store_part(self, output: cute.Tensor, closed: list[Closed], warp_row: Int32) -> None:
-        outputs, column = self.args.outputs, first_column()
+    def _store_part(self, output: cute.Tensor, closed: list[Closed], warp_row: Int32, first: Int32 | int) -> None:
+        outputs, column = self.args.outputs, first + first_column()
         for row, (query, head) in enumerate(self._own_rows(warp_row)):
             index = Int64(self.tile.part + query * self.tile.splits) * outputs.heads + Int64(head)
             address = outputs.parts + 4 * (index * outputs.out.columns + Int64(column))

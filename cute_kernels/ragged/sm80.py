@@ -36,6 +36,15 @@ class Gatherer:
     is_query: bool
     policy: Policy
 
+    @property
+    def columns(self) -> Int32:
+        """They count 16 bits."""
+        return Int32(self.source.columns) * (self.tile.element_bytes // ELEMENT_BYTES)
+
+    def from_column(self, first: Int32) -> "Gatherer":
+        size = self.tile.element_bytes
+        return replace(self, source=self.source.from_column(divide(first, size // ELEMENT_BYTES), size))
+
     def copy(self, first: Int32) -> None:
         layout, thread, lane = self.target.layout, Uint32(cute.arch.thread_idx()[0]), Uint32(cute.arch.lane_idx())
         lanes = layout.swizzle_bytes // 16
@@ -52,7 +61,7 @@ class Gatherer:
             target = targets[done % 8] + done // 8 * 8 * layout.swizzle_bytes
             for panel in range(layout.panels):
                 skipped = panel * layout.swizzle_bytes
-                present = (length - first - row > done) & (Int32(self.source.columns) * ELEMENT_BYTES - byte > skipped)
+                present = (length - first - row > done) & (self.columns * ELEMENT_BYTES - byte > skipped)
                 size = select(present, Int32(16), Int32(0))
                 copy_async(target + panel * layout.panel_bytes, address + skipped, size, policy=self.policy)
 
@@ -75,7 +84,7 @@ class RaggedBlock(Block):
         fields: dict[str, Any] = vars(dense) | {"options": tile.for_own_rows(dense.options), "tile": tile}
         policy = select(tile.args.evicts_first != 0, eviction_policy("first"), eviction_policy("normal"))
         for name in "qkv":
-            copier, own = fields[name], policy if config.warps == 1 else None
+            copier, own = fields[name], policy if _runs_alone(config) else None
             fields[name] = Gatherer(copier.target, copier.threads, tile, getattr(tile.args, name), name == "q", own)
         return RaggedBlock(**fields)
 
@@ -97,7 +106,7 @@ class RaggedBlock(Block):
 
     @cute.jit
     def run_together(self) -> None:
-        if cutlass.const_expr(not self.config.general or self.config.masked):
+        if cutlass.const_expr(not self.config.general or self.config.masked or self.config.deep):
             self.run()
         elif self._needs_no_options():
             self._without_options().run()
@@ -139,7 +148,11 @@ class RaggedBlock(Block):
             closed = band.softmax.close(tile.sinks(band.row), scale)
             factors = rescaled(self.config, self.args, [row.factor for row in closed])
             closed = [row._replace(factor=factor) for row, factor in zip(closed, factors, strict=True)]
-            tile.store(by_rows(band.output), closed, band.row)
+            tile.store(by_rows(band.output), closed, band.row, self.column)
+
+
+def _runs_alone(config: Sm80Ragged) -> bool:
+    return config.warps == 1 and not config.deep
 
 
 def _wait_for_older_copy() -> None:
@@ -165,14 +178,14 @@ def _prefetch(config: Sm80Ragged, args: Ragged, block: Int32) -> None:
 @cute.kernel
 def attention_ragged_mma(config: cutlass.Constexpr[Sm80Ragged], args: Ragged) -> None:
     tile_index = cute.arch.block_idx()[0]
-    if cutlass.const_expr(config.warps == 1 and config.arch != "8.0"):
+    if cutlass.const_expr(_runs_alone(config) and config.arch != "8.0"):
         if tile_index < Int32(args.early_blocks):
             _prefetch(config, args, tile_index)
     follow_previous_kernel(config.arch)
     entry = args.tile_list.entry(config, args.batch, tile_index)
     if tile_index < args.tile_list.tile_count(config, args.batch):
         tile = PackedTile.of(config, args, tile_index, entry)
-        if cutlass.const_expr(config.warps == 1):
+        if cutlass.const_expr(_runs_alone(config)):
             RaggedBlock.of(config, tile).run_alone()
         elif args.tile_list.wants(config, args.batch, entry, tile.tile):
             RaggedBlock.of(config, tile).run_together()

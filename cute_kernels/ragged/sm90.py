@@ -18,6 +18,7 @@ from ..common.output import PackedStore, normalize
 from ..common.softmax import Softmax
 from ..common.visibility import Visibility
 from ..instances import WARPGROUP_ROWS, Sm90Ragged
+from ..sm90 import cluster
 from ..sm90.forward import GENERAL_REGISTERS, REGISTERS, launch_options, set_up
 from ..sm90.forward_consumer import Consumer
 from ..sm90.forward_memory import WARPS_PER_GROUP, Layouts, RaggedWork
@@ -83,6 +84,9 @@ def attention_ragged(
     args: Ragged,
 ) -> None:
     warp, memory = set_up(config, (q_map, k_map, v_map))
+    if cutlass.const_expr(config.deep):
+        out = args.outputs.out.from_column(cluster.rank() * config.value_dim, ELEMENT_BYTES)
+        args = args._replace(outputs=args.outputs._replace(out=out))
     follow_previous_kernel(config.arch)
     registers = GENERAL_REGISTERS if cutlass.const_expr(config.warpgroups == 2) else REGISTERS[config.warpgroups]
     if warp < WARPS_PER_GROUP:
@@ -102,4 +106,4 @@ def start(config: Sm90Ragged, args: Ragged, stream: cuda.CUstream) -> None:
         boxes.describe(args.v, heads // args.group.value, layouts.v, box_rows),
         boxes.describe(args.outputs.out, heads, layouts.out, WARP_ROWS),
         args,
-    ).launch(**launch_options(config, Int32(args.blocks)), stream=stream, use_pdl=True)
+    ).launch(**launch_options(config, Int32(args.blocks), args.q.columns, args.v.columns), stream=stream, use_pdl=True)

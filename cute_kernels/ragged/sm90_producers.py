@@ -17,7 +17,7 @@ from ..common.options import KeyTiles
 from ..common.tiles import Shared
 from ..common.visibility import Visibility
 from ..instances import WARPGROUP_ROWS, Sm90Ragged
-from ..sm90 import tma
+from ..sm90 import cluster, tma
 from ..sm90.forward_memory import Layouts, Memory, RaggedWork
 from ..sm90.forward_producer import fill
 from ..sm90.pipeline import Pipeline
@@ -61,7 +61,8 @@ class Producers:
     @cute.jit
     def _find_tiles(self) -> None:
         config, tile_list, batch = self.config, self.args.tile_list, self.args.batch
-        tile_index, tile_count = cute.arch.block_idx()[0], tile_list.tile_count(config, batch)
+        tile_index = cluster.index() if cutlass.const_expr(config.deep) else cute.arch.block_idx()[0]
+        tile_count = tile_list.tile_count(config, batch)
         done = Uint32(0)
         while tile_index < tile_count:
             entry = tile_list.entry(config, batch, tile_index)
@@ -70,7 +71,8 @@ class Producers:
                 self._announce(self._work(tile), done)
                 done += 1
                 self.memory.turn_pipeline.wait_empty(done)
-            tile_index = self._draw_tile_index()
+            # A cluster takes one tile, since its blocks could not draw the same.
+            tile_index = tile_count if cutlass.const_expr(config.deep) else self._draw_tile_index()
         self._announce(RaggedWork(*[Int32(0)] * len(RaggedWork._fields)), done)
 
     @cute.jit

@@ -9,73 +9,55 @@ Shared memory, at most 99 KB
 Barriers: two of the whole block in each step
     K has landed and V's buffer is free, so V is copied under Q·Kᵀ
     V has landed and K's buffer is free, so the next K is copied under the softmax and P·V
+
+A deep kernel has the main loop of `deep.py` instead.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint32
+from cutlass import Float32, Int32, Uint32
 
-from ..common.access import Rows, copy_async, wait_for_copies
+from ..common.access import wait_for_copies
 from ..common.arguments import Forward
-from ..common.fragments import ELEMENT_BYTES, WARP_ROWS, by_rows, element_type, make_accumulator, make_packed, select
+from ..common.fragments import (
+    WARP_ROWS,
+    by_rows,
+    element_bytes,
+    element_type,
+    make_accumulator,
+    make_packed,
+)
 from ..common.options import KeyTiles, Options, rescaled, sink_of
 from ..common.output import normalize
 from ..common.softmax import LOG2_E, Softmax
 from ..common.tiles import Operand, Shared, TileLayout, load_operand, shared_base, shared_total
 from ..instances import Sm80Forward
 from ..masks.staging import buffer_bytes
-from . import mma
+from . import deep, mma
+from .copier import Copier
 
 
 def _layouts(config: Sm80Forward) -> list[TileLayout]:
     sizes = [
-        (config.tile_rows, config.head_dim),
-        (config.tile_keys, config.head_dim),
-        (config.tile_keys, config.value_dim),
+        (config.tile_rows, config.head_dim, 1 + config.deep),
+        (config.tile_keys, config.head_dim, 1 + config.deep),
+        (config.tile_keys, config.value_columns, 1),
     ]
-    return [TileLayout(element_type(config.dtype), *size) for size in sizes]
+    dtype, halves = element_type(config.dtype), element_bytes(config.dtype) // 2
+    return [TileLayout(dtype, rows, columns * halves, stages) for rows, columns, stages in sizes]
+
+
+def _threads(config: Sm80Forward) -> int:
+    return 32 * config.warps * config.slices
 
 
 def shared_bytes(config: Sm80Forward) -> int:
     masks = config.stages_mask * config.warps * buffer_bytes(config.tile_keys)
     return shared_total(config, [*(layout.bytes for layout in _layouts(config)), masks])
-
-
-@dataclass(frozen=True)
-class Copier:
-    """Does one thread's part in filling a tile from the rows of one head."""
-
-    target: Shared
-    threads: int
-    source: Rows
-    start: Int64
-    length: Int32
-
-    def copy(self, first: Int32) -> None:
-        """What lies past the tensor's rows or columns becomes zeros."""
-        layout, thread = self.target.layout, Uint32(cute.arch.thread_idx()[0])
-        lanes = layout.swizzle_bytes // 16
-        row, byte = Int32(thread // lanes), Int32(thread % lanes) * 16
-        stride = self.source.row_stride * ELEMENT_BYTES
-        address = self.start + Int64(byte) + Int64(Uint32(first + row)) * stride
-        target = self.target.address + layout.offset(row, byte)
-        for done in range(0, layout.rows, self.threads // lanes):
-            # A short tile has fewer rows than the threads copy at once.
-            inside = row < layout.rows - done if layout.rows - done < self.threads // lanes else None
-            for panel in range(layout.panels):
-                skipped = panel * layout.swizzle_bytes
-                size = cutlass.max(cutlass.min(self.source.columns * ELEMENT_BYTES - byte - skipped, 16), 0)
-                copy_async(
-                    target + (panel * layout.panel_bytes + done * layout.swizzle_bytes),
-                    address + skipped,
-                    select(self.length - first - row > done, size, Int32(0)),
-                    inside,
-                )
-            address += stride * (self.threads // lanes)
 
 
 @dataclass(frozen=True)
@@ -108,6 +90,7 @@ class Block:
     v: Copier
     bands: tuple[Band, ...]
     options: Options  # of the first band, which is a general kernel's only one
+    column: Int32 | int  # the first of V's that this warp takes
 
     @staticmethod
     def locate(config: Sm80Forward, args: Forward) -> "Block":
@@ -118,15 +101,17 @@ class Block:
     def at(config: Sm80Forward, args: Forward, sequence: Int32, head: Int32, row: Int32) -> "Block":
         kv_head = Int32(Uint32(head) // Uint32(args.group_size))
         layouts, warp = _layouts(config), cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        column = warp // config.warps * config.value_dim if config.slices > 1 else 0
+        warp = warp % config.warps if config.slices > 1 else warp
         *addresses, masks = accumulate((layout.bytes for layout in layouts), initial=shared_base())
         queries, keys = args.visibility.queries, args.visibility.keys
         sources = ((args.q, head, queries), (args.k, kv_head, keys), (args.v, kv_head, keys))
         q, k, v = (
             Copier(
                 Shared(layout, address, rows is args.v),
-                32 * config.warps,
-                rows,
-                rows.at(sequence, Int32(0), own_head, ELEMENT_BYTES),
+                _threads(config),
+                rows.in_halves(element_bytes(config.dtype)),
+                rows.at(sequence, Int32(0), own_head, element_bytes(config.dtype)),
                 length,
             )
             for layout, address, (rows, own_head, length) in zip(layouts, addresses, sources, strict=True)
@@ -135,10 +120,19 @@ class Block:
         rows = [row + (warp * config.bands + index) * WARP_ROWS for index in range(config.bands)]
         options = Options.of(config, args, sequence, head, rows[0], masks + warp * buffer_bytes(config.tile_keys))
         bands = tuple(Band.create(config, first, scale_log2) for first in rows)
-        return Block(config, args, sequence, head, row, q, k, v, bands, options)
+        return Block(config, args, sequence, head, row, q, k, v, bands, options, column)
+
+    def run(self) -> None:
+        deep.attend(self) if self.config.deep else self._attend()
+        self._store()
+
+    def own_values(self) -> Shared:
+        layout, size = self.v.target.layout, element_bytes(self.config.dtype)
+        own = replace(layout, columns=layout.columns // self.config.slices)
+        return Shared(own, self.v.target.address + self.column * (size * layout.rows))
 
     @cute.jit
-    def run(self) -> None:
+    def _attend(self) -> None:
         config = self.config
         self.q.copy(self.row)
         tiles = KeyTiles.of(config, self.args, self.sequence, self.head, self.row)
@@ -168,7 +162,6 @@ class Block:
             self.options.drop(self.bands[0].weights, entry)
             self._gemm_pv()
             entry = following
-        self._store()
 
     def _read_queries(self) -> tuple[Operand, ...]:
         tiles = tuple(self.q.target.from_row(band.row - self.row) for band in self.bands)
@@ -206,10 +199,17 @@ class Block:
                 if self.config.general
                 else softmax.finish(args.scale)
             )
-            packed = normalize(by_rows(band.output), rescaled(self.config, args, factors), softmax.dtype)
-            args.results.store_out(packed, self.sequence, self.head, band.row)
+            output, factors, place = (
+                by_rows(band.output),
+                rescaled(self.config, args, factors),
+                (self.sequence, self.head, band.row),
+            )
+            if self.config.dtype == "float32":
+                args.results.store_floats(output, factors, *place)
+            else:
+                args.results.store_out(normalize(output, factors, softmax.dtype), *place)
             lses = self.options.shifted(lses) if self.config.general else lses
-            args.results.store_lse(lses, self.sequence, self.head, band.row)
+            args.results.store_lse(lses, *place)
 
 
 @cute.kernel
@@ -222,7 +222,7 @@ def attention_forward_mma(config: cutlass.Constexpr[Sm80Forward], args: Forward)
 def launch_options(config: Sm80Forward, blocks: Int32) -> dict[str, object]:
     return {
         "grid": (blocks, 1, 1),
-        "block": (32 * config.warps, 1, 1),
+        "block": (_threads(config), 1, 1),
         "smem": shared_bytes(config),
         "min_blocks_per_mp": config.blocks_per_sm,
         "preferred_smem_carveout": -1,  # the driver's choice, and not one made for the build machine's GPU

@@ -8,7 +8,7 @@ Warps
 
 Shared memory (`forward_memory`)
     Q for each consumer | K stages | V stages | each warp's output | stages of a bias |
-    each warp's rows of the mask, or `Notes` | work slots | barriers
+    each warp's rows of the mask, or `Notes` | its `Exchange`, in a deep kernel | work slots | barriers
 
 Barriers: a `Pipeline` of full and empty barriers for each of
     work   filled by the producer's store; released once read
@@ -20,14 +20,15 @@ Barriers: a `Pipeline` of full and empty barriers for each of
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import GridConstant, Int32
+from cutlass import GridConstant, Int32, Int64
 from cutlass.experimental.cuda import TensorMap
 
 from ..common.access import follow_previous_kernel
 from ..common.arguments import Forward
+from ..common.fragments import ELEMENT_BYTES
 from ..instances import BIASED, Sm90Forward
 from ..masks import bias_tiles
-from . import tma
+from . import cluster, tma
 from .forward_consumer import Consumer
 from .forward_memory import WARPS_PER_GROUP, Layouts, Memory, shared_bytes
 from .forward_producer import Producer
@@ -48,7 +49,7 @@ def set_up(config: cutlass.Constexpr[Sm90Forward], maps: tuple[TensorMap, ...]) 
                 tma.prefetch_map(maps[index])
             memory.initialize(config)
     cute.arch.mbarrier_init_fence()
-    cute.arch.sync_threads()
+    cluster.meet() if cutlass.const_expr(config.deep) else cute.arch.sync_threads()
     return warp, memory
 
 
@@ -86,6 +87,9 @@ def _run(
     args: Forward,
 ) -> None:
     warp, memory = set_up(config, maps)
+    if cutlass.const_expr(config.deep):
+        out = args.results.out.from_column(cluster.rank() * config.value_dim, ELEMENT_BYTES)
+        args = args._replace(results=args.results._replace(out=out))
     roomy = config.masked and config.warpgroups == 2
     registers = GENERAL_REGISTERS if cutlass.const_expr(roomy) else REGISTERS[config.warpgroups]
     if cutlass.const_expr(config.masked):
@@ -100,9 +104,12 @@ def _run(
         Consumer(config, memory, out_map, args, warp - WARPS_PER_GROUP).run()
 
 
-def launch_options(config: Sm90Forward, blocks: Int32) -> dict[str, object]:
+def launch_options(config: Sm90Forward, blocks: Int32, *columns: Int32 | Int64) -> dict[str, object]:
+    """`columns` are those of Q and V. A deep kernel gets a cluster for each of `blocks`."""
     threads = (config.warpgroups + 1) * cute.arch.THREADS_PER_WARPGROUP
     sizes = {"grid": (blocks, 1, 1), "block": (threads, 1, 1), "smem": shared_bytes(config)}
+    if config.deep:
+        sizes |= {"grid": (blocks * cluster.size_for(*columns), 1, 1), "cluster": (cluster.size_for(*columns), 1, 1)}
     return sizes | {"min_blocks_per_mp": config.blocks_per_sm, "preferred_smem_carveout": -1}
 
 
@@ -118,4 +125,6 @@ def start(config: Sm90Forward, args: Forward, blocks: Int32, stream: cuda.CUstre
     if config.scope == BIASED:
         maps.append(bias_tiles.describe(args.mask, args.q.address, sequences, heads, layouts.bias))
     kernel = attention_forward_biased if config.scope == BIASED else attention_forward
-    kernel(config, *maps, args).launch(**launch_options(config, blocks), stream=stream, use_pdl=config.masked)
+    kernel(config, *maps, args).launch(
+        **launch_options(config, blocks, args.q.columns, args.v.columns), stream=stream, use_pdl=config.masked
+    )

@@ -28,6 +28,7 @@ from ..instances import BIASED, PLAIN, SPARSE, WARPGROUP_ROWS, WINDOWED, Sm90For
 from ..masks.bias_tiles import BiasTile
 from ..masks.staging import buffer_bytes
 from . import tma, wgmma
+from .cluster import Exchange
 from .forward_memory import WARPS_PER_GROUP, AnyWork, Layouts, Memory, notes_at
 
 
@@ -52,6 +53,7 @@ class Consumer:
         use = Uint32(0)  # key tiles
         following, use = self._reach_window(self._receive(done), use)
         shifts = cute.make_rmem_tensor(ROWS, Float32)
+        exchange = Exchange.of(memory.exchanges, self.warp, config.tile_keys)
         self._load_shifts(shifts, following)
         self._open(scores, q, following.key_tiles, done, use)
         wgmma.wait_for_gemms()
@@ -61,7 +63,7 @@ class Consumer:
             weights = make_packed(config.tile_keys)
             softmax = Softmax.create(element_type(config.dtype), self._scale_log2())
             tiles = self._own_tiles(work)
-            self._attend(work, tiles, q, scores, weights, output, softmax, shifts, done, use)
+            self._attend(work, tiles, q, scores, weights, output, softmax, shifts, exchange, done, use)
 
             last = use + Uint32(tiles - 1)
             done += 1
@@ -123,6 +125,7 @@ class Consumer:
         output: cute.Tensor,
         softmax: Softmax,
         shifts: cute.Tensor,
+        exchange: Exchange,
         done: Uint32,
         use: Uint32,
     ) -> None:
@@ -139,6 +142,9 @@ class Consumer:
         noted = self._noted_entry(use) if cutlass.const_expr(config.scope == BIASED) else Int32(0)
         self._release_keys(options, scores, shifts, noted, use)
         q_pipeline.release(done, True if cutlass.const_expr(config.q_in_registers) else tiles == 1)
+        if cutlass.const_expr(config.deep):
+            exchange.invite()
+            exchange.add_up([scores])
         if cutlass.const_expr(config.general):
             first = key_tiles.entry(Int32(0))
             options.fetch(first)
@@ -157,6 +163,8 @@ class Consumer:
 
         for tile in cutlass.range(1, tiles, unroll=1):
             current, following = use + Uint32(tile), key_tiles.entry(tile + 1)
+            if cutlass.const_expr(config.deep):
+                exchange.invite()
             memory.k_pipeline.wait_full(current)
             self._gemm_qk(scores, q, done, current)
             memory.v_pipeline.wait_full(current - 1)
@@ -166,6 +174,8 @@ class Consumer:
             self._release_keys(options, scores, shifts, noted, current)
             if cutlass.const_expr(not config.q_in_registers):
                 q_pipeline.release(done, tile == tiles - 1)
+            if cutlass.const_expr(config.deep):
+                exchange.add_up([scores])
             if cutlass.const_expr(config.general):
                 self._apply(options, scores, entry, following)
             elif cutlass.const_expr(config.scope == WINDOWED):

@@ -13,6 +13,7 @@ from ..common.tiles import TileLayout, shared_base, shared_total
 from ..instances import BIASED, SPARSE, WARPGROUP_ROWS, Sm90Forward
 from ..masks.notes import Notes
 from ..masks.staging import buffer_bytes
+from .cluster import Exchange
 from .pipeline import Pipeline
 
 WARPS_PER_GROUP = WARPGROUP_ROWS // WARP_ROWS
@@ -68,9 +69,9 @@ class Layouts(NamedTuple):
     def of(config: Sm90Forward) -> "Layouts":
         dtype = element_type(config.dtype)
         return Layouts(
-            TileLayout(dtype, WARPGROUP_ROWS, config.head_dim, config.q_stages),
-            TileLayout(dtype, config.tile_keys, config.head_dim, config.k_stages),
-            TileLayout(dtype, config.tile_keys, config.value_dim, config.v_stages),
+            TileLayout(dtype, WARPGROUP_ROWS, config.head_dim, config.q_stages, config.deep),
+            TileLayout(dtype, config.tile_keys, config.head_dim, config.k_stages, config.deep),
+            TileLayout(dtype, config.tile_keys, config.value_dim, config.v_stages, config.deep),
             TileLayout(dtype, WARP_ROWS, config.value_dim),
             TileLayout(dtype, config.tile_rows, config.tile_keys, config.k_stages * (config.scope == BIASED)),
         )
@@ -88,6 +89,7 @@ def _region_sizes(config: Sm90Forward) -> list[int]:
     masks = config.stages_mask * warps * buffer_bytes(config.tile_keys)
     masks += config.noted * notes_at(config, Int32(0)).bytes
     tiles = [config.warpgroups * q, k, v, config.staged_output * warps * out, bias, masks]
+    tiles.append(config.deep * warps * Exchange.bytes(config.tile_keys))
     return [
         *tiles,
         WORK_STAGES * _work_bytes(config.ragged),
@@ -110,6 +112,7 @@ class Memory:
     out: Int32
     bias: Int32
     masks: Int32
+    exchanges: Int32
     work: Int32
     turn_pipeline: Pipeline  # only in a ragged kernel
     work_pipeline: Pipeline
@@ -124,7 +127,7 @@ class Memory:
         *buffers, turn_pipeline, work_pipeline, k_pipeline, v_pipeline, q_pipelines = (
             base + offset for offset in accumulate([0, *_region_sizes(config)[:-1]])
         )
-        q, k, v, out, bias, masks, work = buffers
+        q, k, v, out, bias, masks, exchanges, work = buffers
         return Memory(
             q,
             k,
@@ -132,6 +135,7 @@ class Memory:
             out,
             bias,
             masks,
+            exchanges,
             work,
             Pipeline(turn_pipeline, 1),
             Pipeline(work_pipeline, WORK_STAGES),
@@ -149,6 +153,8 @@ class Memory:
             pipeline.initialize(config.warpgroups * WARPS_PER_GROUP)
         for warpgroup in range(config.warpgroups):
             self.q_pipeline(warpgroup).initialize(WARPS_PER_GROUP)
+        for warp in range(config.deep * config.warpgroups * WARPS_PER_GROUP):
+            Exchange.of(self.exchanges, warp, config.tile_keys).initialize()
 
     def q_pipeline(self, warpgroup: Int32 | int) -> Pipeline:
         stages = self.q_pipelines.stages

@@ -12,7 +12,7 @@ from ..common.fragments import select
 from ..common.options import KeyTiles
 from ..common.tiles import TileLayout
 from ..instances import BIASED, WARPGROUP_ROWS, Sm90Forward
-from . import tma
+from . import cluster, tma
 from .forward_memory import Layouts, Memory, Work, notes_at
 from .pipeline import Pipeline
 
@@ -33,6 +33,8 @@ class Producer:
     @cute.jit
     def run(self) -> None:
         worker, workers = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+        if cutlass.const_expr(self.config.deep):
+            worker, workers = cluster.index(), cluster.count()
         done = Uint32(0)
         use = Uint32(0)
         following = self._announce(worker, done)

@@ -9,7 +9,7 @@ from cutlass import Boolean, Int32, Int64, Uint32
 BARRIER_BYTES = 8
 
 
-def _wait(barrier: Int32, parity: Uint32) -> None:
+def wait_for_phase(barrier: Int32, parity: Uint32) -> None:
     cute.arch.mbarrier_wait(cute.make_ptr(Int64, barrier, cutlass.AddressSpace.smem), Int32(parity))
 
 
@@ -40,7 +40,7 @@ class Pipeline:
 
     def wait_empty(self, use: Uint32) -> None:
         # A new barrier counts as having passed a phase of parity 1, so the first round does not wait.
-        _wait(self._empty(use), self._parity(use) ^ 1)
+        wait_for_phase(self._empty(use), self._parity(use) ^ 1)
 
     def expect(self, use: Uint32, size: Int32 | int) -> None:
         """The stage counts as full once TMA has brought `size` bytes."""
@@ -53,7 +53,7 @@ class Pipeline:
         cute.arch.inline_ptx("mbarrier.arrive.shared.b64 _, [{$r0}];", read_only_args=[self.full(use)], predicate=when)
 
     def wait_full(self, use: Uint32) -> None:
-        _wait(self.full(use), self._parity(use))
+        wait_for_phase(self.full(use), self._parity(use))
 
     def release(self, use: Uint32, when: Boolean | bool = True) -> None:
         """A whole warp must call this."""

@@ -9,6 +9,7 @@ from cutlass.experimental.cuda import TensorMap, TensorMapL2Promotion, TensorMap
 from ..common.access import Policy, Rows, access_memory
 from ..common.fragments import ELEMENT_BYTES
 from ..common.tiles import TileLayout
+from . import cluster
 
 Coordinates = tuple[Int32, ...]  # after the column
 
@@ -63,6 +64,7 @@ def _each_panel(
     }
     for name, text in operands.items():
         instruction = instruction.replace(name, text)
+    first_column += cluster.rank() * layout.columns if layout.sliced else 0
     for panel in range(layout.panels):
         box = [source.get_ptr(), Int32(first_column + panel * layout.panel_columns), *at]
         access_memory(instruction, [*box, address + panel * layout.panel_bytes, *more], None, policy)

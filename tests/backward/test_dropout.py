@@ -31,11 +31,11 @@ def revealed(lib, device, batch, queries, keys, heads, share):
         (70, 70, 256, {"num_splits": 1, "softcap": 4.0}),
     ],
 )
-def test_both_passes_drop_the_same_weights(flash, queries, keys, dim, options):
-    inputs = make_qkv(flash.device, 2, queries, keys, 2, 1, dim)
-    factors = revealed(flash.lib, flash.device, 2, queries, keys, 2, 0.25).float() / 0.75
-    ours = partial(seeded, flash.lib.flash_attn_func, dropout_p=0.25, return_attn_probs=True, **options)
-    ours = partial(ours, strategy=flash.strategy)
+def test_both_passes_drop_the_same_weights(trainer, queries, keys, dim, options):
+    inputs = make_qkv(trainer.device, 2, queries, keys, 2, 1, dim)
+    factors = revealed(trainer.lib, trainer.device, 2, queries, keys, 2, 0.25).float() / 0.75
+    ours = partial(seeded, trainer.lib.flash_attn_func, dropout_p=0.25, return_attn_probs=True, **options)
+    ours = partial(ours, strategy=trainer.strategy)
     named = {"causal": "causal" in options, "window": options.get("window_size"), "softcap": options.get("softcap")}
     plain = partial(plain_attention, dropout=factors, **named)
     assert_close_to(ours(*inputs)[0], plain(*(x.double() for x in inputs))[0], plain(*inputs)[0])
@@ -43,14 +43,14 @@ def test_both_passes_drop_the_same_weights(flash, queries, keys, dim, options):
 
 
 @pytest.mark.edge
-def test_varlen_drops_what_a_batch_would(flash):
-    q, k, v = make_qkv(flash.device, 2, 70, 100, 2, 1)
-    factors = revealed(flash.lib, flash.device, 2, 70, 100, 2, 0.5).float() * 2
+def test_varlen_drops_what_a_batch_would(trainer):
+    q, k, v = make_qkv(trainer.device, 2, 70, 100, 2, 1)
+    factors = revealed(trainer.lib, trainer.device, 2, 70, 100, 2, 0.5).float() * 2
 
     def ours(q, k, v):
-        offsets = [flash.ints([0, size, 2 * size]) for size in (70, 100)]
+        offsets = [trainer.ints([0, size, 2 * size]) for size in (70, 100)]
         inputs = (*(x.flatten(0, 1) for x in (q, k, v)), *offsets, 70, 100, 0.5)
-        return [seeded(flash.lib.flash_attn_varlen_func, *inputs, strategy=flash.strategy).view(q.shape)]
+        return [seeded(trainer.lib.flash_attn_varlen_func, *inputs, strategy=trainer.strategy).view(q.shape)]
 
     plain = partial(plain_attention, dropout=factors)
     assert_close_to(ours(q, k, v)[0], plain(q.double(), k.double(), v.double())[0], plain(q, k, v)[0])
@@ -77,9 +77,13 @@ def test_weights_are_dropped_independently(lib, share):
     kept = revealed(lib, "cpu", 8, 256, 256, 8, share).double()
     deviations = (kept - (1 - share)) / (share * (1 - share)) ** 0.5
     shifted = [deviations.roll(step, dim) for dim in range(4) for step in (1, 2, 4)]
+    # The four corners of a rectangle share their rows' and their columns' words.
+    shifted.append(deviations.roll(1, 2) * deviations.roll(1, 3) * deviations.roll((1, 1), (2, 3)))
     for other in (1, deviations.roll((1, 1), (2, 3)), deviations.roll((1, -1), (2, 3)), *shifted):
         assert abs((deviations * other).sum()) < 4.5 * kept.numel() ** 0.5
     for dim in (2, 3):
+        lines = deviations.movedim(dim, 2)
+        assert (lines @ lines.mT).triu(1).square().sum() / (64 * 128 * 255 * 256) == pytest.approx(1, abs=0.02)
         assert deviations.sum(dim).var() / 256 == pytest.approx(1, abs=0.05)
 
 

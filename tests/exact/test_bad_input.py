@@ -26,7 +26,7 @@ FAULTS = [
     (lambda q, k, v: {"Q": q.new_ones(2, 70, 6, 64), "K": q, "V": q}, ValueError, "4 heads; that must divide Q's 6"),
     (lambda q, k, v: {"K": k[:, :, :0], "V": v[:, :, :0]}, ValueError, "0 heads"),
     (lambda q, k, v: {"Q": q[..., :0], "K": k[..., :0]}, ValueError, "Q has head size 0"),
-    (lambda q, k, v: {"V": v.new_ones(2, 150, 2, 257)}, ValueError, "V has head size 257; it must be 1 to 256"),
+    (lambda q, k, v: {"V": v.new_ones(2, 150, 2, 1281)}, ValueError, "V has head size 1281; it must be 1 to 1280"),
     (lambda q, k, v: {"scale": math.nan}, ValueError, "scale is nan"),
     (lambda q, k, v: {"scale": -math.inf}, ValueError, "scale is -inf"),
     (lambda q, k, v: {"scale": 10**400}, ValueError, "scale is too large"),

@@ -6,11 +6,11 @@ import pytest
 import torch
 from gradient_oracle import check_gradients
 from local_build import EXPORTED
-from mask_oracle import check_forward
-from oracle import make_qkv, randn
+from mask_oracle import as_mask, check_forward
+from oracle import head_sizes, make_qkv, randn
 from ragged_oracle import Flash
 
-from cute_kernels.instances import BACKWARD, FORWARD
+from cute_kernels.instances import BACKWARD, BIASED, FORWARD
 
 
 def each(instances):
@@ -37,10 +37,11 @@ def forced(lib, internal, emulated, patch_plans, make_gpu, instance):
 
 
 @each(x for x in FORWARD if x.masked)
-def test_a_head_that_sees_nothing_reads_no_other_head(forced, instance):
-    q, k, v = make_qkv("cpu", 1, 70, 200, 3, 3, instance.head_dim, instance.value_dim, getattr(torch, instance.dtype))
+def test_a_head_that_sees_nothing_reads_no_other_head(forced, always_listed, instance):
+    q, k, v = make_qkv("cpu", 1, 70, 200, 3, 3, *head_sizes(instance), getattr(torch, instance.dtype))
     mask = randn("cpu", 3, 70, 200) > 0
     mask[::2] = False
+    mask = as_mask(mask, q.dtype) if instance.scope == BIASED else mask
     check_forward(forced, q, k, v, mask)
     v[:, :, 1] = math.nan
     assert not forced.lib.attention(q, k, v, mask=mask, strategy=forced.strategy)[:, :, ::2].any()
@@ -48,7 +49,7 @@ def test_a_head_that_sees_nothing_reads_no_other_head(forced, instance):
 
 @each(BACKWARD)
 def test_gradients(forced, instance):
-    inputs = make_qkv("cpu", 1, 70, 150, 2, 1, instance.head_dim, dtype=getattr(torch, instance.dtype))
+    inputs = make_qkv("cpu", 1, 70, 150, 2, 1, *head_sizes(instance), dtype=getattr(torch, instance.dtype))
     check_gradients(forced, *inputs, causal=True)
     if instance.general:
         bias = randn("cpu", 70, 150, dtype=inputs[0].dtype)

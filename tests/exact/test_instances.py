@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from oracle import check, make_qkv, randn
+from oracle import check, head_sizes, make_qkv, randn
 
-from cute_kernels.instances import FORWARD, PLAIN, SM90_FORWARD
+from cute_kernels.instances import BIASED, FORWARD, PLAIN, SM90_FORWARD, SPARSE
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("always_listed")]
 INSTANCES = [instance for instance in FORWARD if instance.arch == "9.0a"]
 
 
@@ -23,7 +23,7 @@ def inputs(instance, internal, patch_plans):
     patch_plans("exact.dense.choice", "_candidates", lambda *kind: [own])
     patch_plans("exact.plan", "beats_dense", lambda *_: False)
     dtype = getattr(torch, instance.dtype)
-    return lambda *shape: make_qkv("cuda", *shape, instance.head_dim, instance.value_dim, dtype)
+    return lambda *shape: make_qkv("cuda", *shape, *head_sizes(instance), dtype)
 
 
 @pytest.fixture(params=[1, 5, 132], ids="{}_sms".format)
@@ -60,8 +60,12 @@ def test_cutting_tiles_changes_no_bit(lib, internal, monkeypatch, instance, inpu
             assert all(map(torch.equal, attend(tensors, cut, pieces), whole))
 
 
-def patchy_bias(dtype):
-    bias = randn("cuda", 2, 4, 300, 777, dtype=dtype)
+def mask_for(instance, bias):
+    return bias if instance.scope == BIASED else bias >= 0 if instance.masked else None
+
+
+def patchy_bias(dtype, keys=777):
+    bias = randn("cuda", 2, 4, 300, keys, dtype=dtype)
     bias[0, :, :, 100:600], bias[1, :, :, :400], bias[:, 1, :256] = -math.inf, 0, -math.inf
     return bias
 
@@ -79,13 +83,25 @@ def test_options(lib, inputs):
 
 @pytest.mark.edge
 @pytest.mark.usefixtures("gpu_size")
-@each([instance for instance in INSTANCES if instance.masked and not instance.general])
+@each([instance for instance in INSTANCES if instance.scope == SPARSE])
 def test_bits(lib, inputs):
     q, k, v = inputs(2, 300, 777, 4, 2)
     mask = patchy_bias(q.dtype) >= 0
     for scale in (None, -0.2, 0.0):
         check(lib, q, k, v, mask=mask, scale=scale)
     check(lib, q, k, v, causal=True, mask=mask[0, 0], window=(500, -1), sinks=randn("cuda", 4))
+
+
+@pytest.mark.edge
+@pytest.mark.usefixtures("gpu_size")
+@each([instance for instance in INSTANCES if instance.scope == BIASED])
+def test_biases(lib, inputs):
+    q, k, v = inputs(2, 300, 777, 4, 2)
+    bias = patchy_bias(q.dtype, 784)[..., :777]
+    for mask in (bias, bias[:, :1, :1], bias[:1]):
+        check(lib, q, k, v, mask=mask, scale=-0.1)
+    check(lib, q, k, v, softcap=3.0)
+    check(lib, q, k, v, causal=True, mask=bias[0, 0], window=(500, -1), softcap=3.0, sinks=bias[1, 0, 0, -4:])
 
 
 @pytest.mark.edge
@@ -104,7 +120,7 @@ def test_windows_and_sinks(lib, inputs):
 @each(INSTANCES)
 def test_repeats_bit_for_bit_on_a_full_gpu(lib, instance, inputs, causal):
     q, k, v = inputs(3, 1100, 1300, 24, 8)
-    options = {"causal": causal, "mask": randn("cuda", 1100, 1300) > 0 if instance.masked else None}
+    options = {"causal": causal, "mask": mask_for(instance, randn("cuda", 1100, 1304, dtype=q.dtype)[:, :1300])}
     options["window"] = (700, -1) if instance.scope != PLAIN else None
     out, lse = check(lib, q, k, v, **options)
     for _ in range(10):
@@ -117,8 +133,11 @@ def test_repeats_bit_for_bit_on_a_full_gpu(lib, instance, inputs, causal):
 def test_repeats_bit_for_bit_from_a_cold_cache(lib, instance, inputs):
     """Cache misses drive a block's warpgroups apart, which shows a buffer that is freed too soon."""
     q, k, v = inputs(2, 300, 777, 4, 2)
-    bias = patchy_bias(torch.float32)[:, :1]
-    mask = bias if instance.general else bias >= 0 if instance.masked else None
+    mask = (
+        patchy_bias(torch.float32)[:, :1]
+        if instance.general
+        else mask_for(instance, patchy_bias(q.dtype, 784)[..., :777])
+    )
     out, _ = check(lib, q, k, v, mask=mask)
     flush, differing = torch.empty(2**26, dtype=torch.uint8, device="cuda"), 0
     for _ in range(300):

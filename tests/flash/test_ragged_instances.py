@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from mask_oracle import as_mask, check_forward, patchy
-from oracle import make_qkv, randn
+from oracle import head_sizes, make_qkv, randn
 from ragged_oracle import Flash
 
 from cute_kernels.instances import MASKED_RAGGED, PLAIN, RAGGED
@@ -28,7 +28,7 @@ def forced(request, lib, internal, instance, patch_plans):
 )
 def test_instance(forced, instance):
     lengths = [(1, 1), (270, 330), (70, 20), (2, 600), (9, 0)]
-    inputs = forced.sequences(lengths, 2, 1, instance.head_dim, instance.value_dim, getattr(torch, instance.dtype))
+    inputs = forced.sequences(lengths, 2, 1, *head_sizes(instance), getattr(torch, instance.dtype))
     options = {"s_aux": randn(forced.device, 2)}
     if instance.scope != PLAIN:
         options["window_size"] = (100, 30)
@@ -40,8 +40,8 @@ def test_instance(forced, instance):
 
 @pytest.mark.edge
 @pytest.mark.parametrize("instance", [x for x in MASKED_RAGGED if x.arch == "9.0a"], ids=lambda instance: instance.name)
-def test_masked_instance(forced, instance):
-    inputs = make_qkv(forced.device, 2, 21, 700, 4, 2, instance.head_dim, dtype=getattr(torch, instance.dtype))
+def test_masked_instance(forced, always_listed, instance):
+    inputs = make_qkv(forced.device, 2, 21, 700, 4, 2, *head_sizes(instance), dtype=getattr(torch, instance.dtype))
     kept = patchy(random.Random(0), forced.device, (2, 4, 21, 700))
     check_forward(forced, *inputs, kept, causal=True, scale=-0.1)
     bias = as_mask(kept[0], inputs[0].dtype) + randn(forced.device, 700).to(inputs[0].dtype)

@@ -102,6 +102,11 @@ def make_qkv(device, batch=2, queries=70, keys=150, heads=4, kv_heads=2, dim=64,
     )
 
 
+def head_sizes(instance):
+    """Return sizes that fill an instance's tiles. A deep one gets more than one slice."""
+    return (392, 264) if instance.deep else (instance.head_dim, getattr(instance, "value_dim", instance.head_dim))
+
+
 def in_random_layout(rng, tensor):
     """The same values with permuted dimensions, gaps and an offset, in a buffer of NaN, or of True."""
     order = rng.choice([(0, 1, 2, 3), (0, 2, 1, 3), (1, 0, 2, 3), (2, 1, 0, 3), tuple(rng.sample(range(4), 4))])

@@ -38,7 +38,7 @@ OWN_CLASSES = names(
     "bark data2vec-vision deepseek_vl_hybrid git sam sam_hq sam_hq_vision_model sam_vision_model unlimited_ocr"
     + " falcon gptj" * OLDEST_TRANSFORMERS
 )
-RAISE = {"gemma4_text": (ValueError, "head size 512; it must be 1 to 256")}
+RAISE = {}
 if not OLDEST_TRANSFORMERS:
     RAISE["minimax_m3_vl_text"] = (NotImplementedError, "withholds its padding mask")
 # Here eager attention itself is wrong. It lets packed sequences see each other.

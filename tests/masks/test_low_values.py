@@ -12,7 +12,7 @@ from oracle import make_qkv, plain_attention, randn, relative_l2
 
 LOWS = [(torch.bfloat16, torch.finfo(torch.bfloat16).min), (torch.float32, -1e9), (torch.float16, -1e4)]
 each_low = pytest.mark.parametrize(("mask_dtype", "low"), LOWS, ids=["finfo.min", "-1e9", "-1e4"])
-pytestmark = pytest.mark.edge
+pytestmark = [pytest.mark.edge, pytest.mark.usefixtures("always_listed")]
 
 
 def assert_like_float64(flash, inputs, mask, given=None, **options):
@@ -82,6 +82,16 @@ def test_random_low_masks_in_float32(flash, seed):
     kept = patchy(rng, flash.device, (1, 2, queries, keys)) & patchy(rng, flash.device, (1, 2, queries, 1))
     mask = as_mask(kept, mask_dtype, low).masked_fill(~patchy(rng, flash.device, kept.shape), -math.inf)
     assert_like_float64(flash, inputs, mask, **rng.choice([{}, {"causal": True}, {"window": (100, 30)}]))
+
+
+@each_low
+@pytest.mark.parametrize("keys", [20, 152])
+def test_a_short_call_lists_no_tiles_and_keeps_wholly_low_rows(flash, patch_plans, mask_dtype, low, keys):
+    patch_plans("exact.masks.plan", "MIN_WORK_TO_SKIP", math.inf)
+    places = torch.arange(keys, device=flash.device)
+    mask = as_mask((places >= keys // 4) & (places <= places[:, None]), mask_dtype, low)
+    dtype = torch.bfloat16 if mask_dtype == torch.float32 else mask_dtype
+    assert_like_float64(flash, make_qkv(flash.device, 2, keys, keys, 2, 1, dtype=dtype), mask)
 
 
 def test_a_sink_outweighs_a_wholly_low_row(flash):

@@ -8,7 +8,7 @@ import torch
 from mask_oracle import as_mask
 from oracle import assert_matches, check, in_random_layout, make_qkv, randn
 
-pytestmark = pytest.mark.usefixtures("each_family")
+pytestmark = pytest.mark.usefixtures("each_family", "always_listed")
 MASK_DTYPES = [torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 

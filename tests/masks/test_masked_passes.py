@@ -10,6 +10,7 @@ from gradient_oracle import assert_gradients, check_gradients, gradients
 from mask_oracle import as_mask, check_both_passes, check_forward, patchy
 from oracle import in_random_layout, make_qkv, plain_attention, randn
 
+pytestmark = pytest.mark.usefixtures("always_listed")
 MASK_DTYPES = [torch.bool, torch.bfloat16, torch.float16, torch.float32]
 
 
@@ -86,8 +87,8 @@ def test_a_learned_mask_s_gradient_repeats_and_is_the_kernels(flash_kernels, pat
 
 @pytest.mark.edge
 @pytest.mark.parametrize("learned", [False, True])
-def test_dropout_with_skipped_tiles(lib, flash, learned):
-    q, k, v = make_qkv(flash.device, 2, 200, 250, 2, 1)
+def test_dropout_with_skipped_tiles(lib, trainer, learned):
+    q, k, v = make_qkv(trainer.device, 2, 200, 250, 2, 1)
     kept = patchy(random.Random(1), q.device, (2, 1, 200, 250))
     options = {"dropout_p": 0.25, "seed": torch.tensor([7], device=q.device), "return_lse": True}
     identity = torch.eye(250, device=q.device)[None, :, None].expand(2, -1, -1, -1)
@@ -95,7 +96,7 @@ def test_dropout_with_skipped_tiles(lib, flash, learned):
     factors = (weights.transpose(1, 2) > 0) / 0.75
 
     def ours(q, k, v, mask=kept):
-        return lib.ops.attention(q, k, v, mask=mask, strategy=flash.strategy, **options)
+        return lib.ops.attention(q, k, v, mask=mask, strategy=trainer.strategy, **options)
 
     def plain(q, k, v, mask=kept):
         return plain_attention(q, k, v, mask=mask, dropout=factors)

@@ -19,19 +19,20 @@ from ...common.fragments import (
     ROWS,
     WARP_ROWS,
     by_rows,
+    element_type,
     first_column,
     first_row,
-    element_type,
     make_accumulator,
     make_packed,
     pack,
     select,
 )
+from ...common.output import as_factor
 from ...common.softmax import LOG2_E
 from ...common.tiles import Shared, store_operand
 from ...sm90 import wgmma
 from ..arguments import Backward
-from ..band import Band, as_factor
+from ..band import Band
 from ..block import Step
 from .memory import Memory, Work, panel_of
 from .scratch import EVICT_FIRST, FLOAT_BYTES, PIECE_COLUMNS, WARPGROUPS, Scratch, piece_of
@@ -135,8 +136,8 @@ class Consumer:
             self._subtract_deltas(by_rows(grads), use)
         for index in range(cute.size(grads)):
             grads[index] *= scores[index]
-        rounded = as_factor(self.memory.config, grads)
-        return as_factor(self.memory.config, scores), rounded
+        rounded = as_factor(self.memory.config.dtype, grads)
+        return as_factor(self.memory.config.dtype, scores), rounded
 
     def _kept(self, band: Band, step: Step) -> list[Int32]:
         """The tile's place is read again, so that no part of the hash is kept in a register between steps."""
@@ -153,7 +154,10 @@ class Consumer:
         for (column, delta), row in product(enumerate(self._terms(use, 1)), range(ROWS)):
             keeps = is_set(kept, row + ROWS * column)
             grad = cute.math.fma(select(keeps, grads[row, column], zero), self.args.dropout.keep_scale, -delta)
-            grads[row, column], weights[row, column] = grad * weights[row, column], select(keeps, weights[row, column], zero)
+            grads[row, column], weights[row, column] = (
+                grad * weights[row, column],
+                select(keeps, weights[row, column], zero),
+            )
             for packed, x in zip(rounded, (weights, grads), strict=True) if column % 2 else ():
                 packed[row, column // 2] = pack(x[row, column - 1], x[row, column], element_type(config.dtype))
         return rounded
@@ -203,7 +207,7 @@ class Consumer:
         )
 
     def _start_piece(self, use: Uint32) -> cute.Tensor:
-        piece, k = make_accumulator(PIECE_COLUMNS), self.memory.owned[0]
+        piece, k = make_accumulator(min(self.memory.config.head_dim, PIECE_COLUMNS)), self.memory.owned[0]
         down, across = piece_of(self.memory.config, self.warp >> 2)
         for half in range(WARPGROUPS):
             left, right = panel_of(self._grads(use, half), down), panel_of(k, across, half)

@@ -44,8 +44,8 @@ def staged_pieces(config: FusedBackward) -> int:
 
 
 def panel_of(tile: Shared, index: Int32 | int, stage: Int32 | int = 0) -> Shared:
-    """64 columns of one stage, to be summed over its rows."""
-    layout = replace(tile.layout, columns=PIECE_COLUMNS, stages=1)
+    """Up to 64 columns of one stage, to be summed over its rows."""
+    layout = replace(tile.layout, columns=min(tile.layout.columns, PIECE_COLUMNS), stages=1)
     return Shared(layout, tile.address + stage * tile.layout.stage_bytes + index * layout.panel_bytes, transposed=True)
 
 

@@ -42,7 +42,7 @@ def term_place(index: Int32 | int) -> Int32:
 
 
 def slot_pieces(config: FusedBackward) -> int:
-    return config.step_queries // WARP_ROWS * config.head_dim // PIECE_COLUMNS
+    return config.step_queries // WARP_ROWS * max(config.head_dim // PIECE_COLUMNS, 1)
 
 
 def piece_of(config: FusedBackward, four: Int32) -> tuple[Int32, Int32]:

@@ -26,13 +26,12 @@ from ...common.fragments import (
     select,
     transposed,
 )
-from ...common.output import PackedStore, normalize
+from ...common.output import PackedStore, as_factor, normalize
 from ...common.softmax import LOG2_E
 from ...common.tiles import Shared, load_operand, store_operand
 from ...sm90 import wgmma
 from ...sm90.pipeline import Pipeline
 from ..arguments import Backward
-from ..band import as_factor
 from ..block import Block, Step
 from .memory import Memory, Work, panel_of
 from .scratch import EVICT_FIRST, FLOAT_BYTES, PIECE_COLUMNS, VECTOR_BYTES, Scratch, term_place, vector_offset
@@ -185,7 +184,7 @@ class ValueConsumer(_Consumer):
         memory.weights_pipeline.wait_empty(use)
         for index in range(0, cute.size(scores), 4):
             store("shared", self._passed(index), [scores[index + x] for x in range(4)])
-        self._share(as_factor(self.memory.config, scores), memory.weights, memory.weights_pipeline, use)
+        self._share(as_factor(self.memory.config.dtype, scores), memory.weights, memory.weights_pipeline, use)
         memory.pipeline.release(use)
 
     @cute.jit
@@ -244,4 +243,4 @@ class KeyConsumer(_Consumer):
         for first in range(0, cute.size(grads), 4):
             for index, weight in enumerate(load_shared_vector(self._passed(first), Float32)):
                 grads[first + index] = (grads[first + index] - deltas[index // 2]) * weight
-        return as_factor(self.memory.config, grads)
+        return as_factor(self.memory.config.dtype, grads)

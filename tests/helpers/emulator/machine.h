@@ -7,6 +7,7 @@
 #include <cstring>
 #include <functional>
 #include <map>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -49,6 +50,17 @@ struct Block {
   std::map<Word, Barrier> barriers;
   std::vector<std::function<void()>> transfers;  // of TMA: they end only when no warp can go on
   int counts = 0;                                // how often a counter in global memory rose
+  std::span<Block> cluster;
+  bool has_ended = false;
+
+  // An address in another block has its rank, counted from 1, in the high bits.
+  static constexpr int kRankShift = 24;
+
+  std::pair<Block&, Word> in_cluster(Word address) const {
+    const Word rank = (uint32_t(address) >> kRankShift) - 1;
+    require(rank < cluster.size() && !cluster[rank].has_ended, "no such block runs in the cluster");
+    return {cluster[rank], address & ((1 << kRankShift) - 1)};
+  }
 
   uint8_t* shared(Word address, size_t size, size_t alignment) {
     address = uint32_t(address) - kSharedBase;

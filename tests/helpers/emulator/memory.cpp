@@ -84,6 +84,13 @@ void store_bytes(Thread& t, const Operands& x) {
   std::memcpy(t.block->global(t.address(x, 0), size, 16), t.block->shared(t.address(x, 2), size, 16), size);
 }
 
+// It lands at once, so a buffer that is reused too soon spoils the result.
+void store_in_cluster(Thread& t, const Operands& x) {
+  const auto [block, address] = t.block->in_cluster(t.address(x, 0));
+  for (int i = 0; i < 4; ++i) std::memcpy(block.shared(address, 16, 16) + 4 * i, t.registers + x[2 + i], 4);
+  block.barriers.at(t.block->in_cluster(t.address(x, 6)).second).update(0, -16);
+}
+
 Action copy(const Opcode& op) {
   if (op.is("cp.async.cg") || op.is("cp.async.ca")) {
     return [](Thread& t, const Operands& x) {
@@ -112,6 +119,12 @@ Action mbarrier(const Opcode& op) {
       t.block->barriers[uint32_t(t.address(x, 0))] = {t.get<int>(x[2]), t.get<int>(x[2])};
     };
   }
+  if (op.is("mbarrier.arrive.shared::cluster")) {
+    return [](Thread& t, const Operands& x) {
+      const auto [block, address] = t.block->in_cluster(t.address(x, 1));
+      block.barriers.at(address).update(1, 0);
+    };
+  }
   if (op.is("mbarrier.arrive")) {
     return [](Thread& t, const Operands& x) {
       barrier_at(t, t.address(x, 1)).update(1, x.size() > 3 ? t.get<int>(x[3]) : 0);
@@ -131,6 +144,12 @@ Action mbarrier(const Opcode& op) {
 Action memory_access(const Opcode& op) {
   if (op.is("cp")) return copy(op);
   if (op.is("mbarrier")) return mbarrier(op);
+  if (op.is("st.async") && op.has("v4")) return store_in_cluster;
+  if (op.is("mapa")) {
+    return [](Thread& t, const Operands& x) {
+      t.set(x[0], t.get<uint32_t>(x[1]) | (t.get<uint32_t>(x[2]) + 1) << Block::kRankShift);
+    };
+  }
   if (op.is("nanosleep")) {
     return [](Thread& t, const Operands&) {
       t.waiting = t.counts_seen == t.block->counts;

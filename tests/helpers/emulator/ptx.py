@@ -3,8 +3,9 @@
 import re
 from typing import NamedTuple
 
+CLUSTER_SPECIALS = ("%cluster_ctarank", "%cluster_nctarank", "%clusterid.x", "%nclusterid.x")
 # In the order of `Special` in runtime.cpp.
-SPECIALS = ("%tid.x", "%laneid", "%ctaid.x", "%ntid.x", "%nctaid.x")
+SPECIALS = ("%tid.x", "%laneid", "%ctaid.x", "%ntid.x", "%nctaid.x", *CLUSTER_SPECIALS)
 CONSTANTS = {"%tid.y": "0", "%tid.z": "0", "%ntid.y": "1", "__dynamic_shmem__0": "1024"}
 UNSET = 0x7FC0DEAD7FC0DEAD
 STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+):(?!:)|([^;]+);)")

@@ -1,14 +1,16 @@
-// Runs the launches of an exported kernel's own host code. Blocks run one after another, and within a block, warps in
-// a random order, each as far as it can go.
+// Runs the launches of an exported kernel's own host code. Clusters run one after another. Their blocks take turns, and
+// within a block, warps run in a random order, each as far as it can go.
+#include <list>
 #include <numeric>
 #include <random>
+#include <ranges>
 #include <utility>
 
 #include "machine.h"
 
 namespace {
 
-enum class Kind { kThread, kWarp, kBranch, kBlockBarrier, kExit };
+enum class Kind { kThread, kWarp, kBranch, kBlockBarrier, kClusterBarrier, kExit };
 
 struct Instruction {
   Opcode opcode;
@@ -20,7 +22,18 @@ struct Instruction {
 };
 
 // The first registers, as `ptx.py` numbers them. The parameters follow.
-enum Special { kThreadIndex, kLane, kBlockIndex, kThreads, kBlocks, kSpecials };
+enum Special {
+  kThreadIndex,
+  kLane,
+  kBlockIndex,
+  kThreads,
+  kBlocks,
+  kRank,
+  kRanks,
+  kClusterIndex,
+  kClusters,
+  kSpecials
+};
 
 struct Program {
   std::vector<Word> registers;
@@ -28,12 +41,31 @@ struct Program {
   std::vector<Instruction> instructions;
 };
 
+// These two are laid out as CUDA's.
+struct LaunchAttribute {
+  static constexpr int kClusterSize = 4;
+
+  int kind;
+  alignas(8) uint32_t values[16];
+};
+
 struct LaunchConfig {
   uint32_t grid[3], block[3];
   size_t shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  uint32_t attribute_count;
+
+  uint32_t cluster_size() const {
+    for (const LaunchAttribute& attribute : std::span(attributes, attribute_count)) {
+      if (attribute.kind == LaunchAttribute::kClusterSize) return attribute.values[0];
+    }
+    return 1;
+  }
 };
 
-std::map<std::string, Program> programs;
+// The DSL cuts long names short, so kernels may share one. It stands for the newest, and the others live on.
+std::map<std::string, std::list<Program>> programs;
 Allocations allocations;
 std::string fault;
 std::mt19937 generator;
@@ -48,7 +80,9 @@ void decode(Instruction& instruction) {
   const Opcode& op = instruction.opcode;
   if (op.is("bra") || op.is("ret") || op.is("bar.sync")) {
     instruction.kind = op.is("bra") ? Kind::kBranch : op.is("ret") ? Kind::kExit : Kind::kBlockBarrier;
-  } else if (has_no_effect(op)) {
+  } else if (op.is("barrier.cluster.wait")) {
+    instruction.kind = Kind::kClusterBarrier;
+  } else if (has_no_effect(op) || op.is("barrier.cluster.arrive")) {
     instruction.action = [](Thread&, const Operands&) {};
   } else if ((instruction.action = warp_collective(op))) {
     instruction.kind = Kind::kWarp;
@@ -111,31 +145,55 @@ bool pass_barriers(const Program& program, std::vector<Thread>& threads) {
   return false;
 }
 
-void run_block(const Program& program, const LaunchConfig& config, uint32_t index, std::vector<Word>& registers) {
-  Block block{allocations, std::vector<uint8_t>(config.shared_bytes, 0xff)};
-  std::vector<Thread> threads;
-  for (uint32_t thread = 0; thread < config.block[0]; ++thread) {
-    Word* own = registers.data() + thread * program.registers.size();
-    std::ranges::copy(program.registers, own);
-    own[kThreadIndex] = thread, own[kLane] = thread % 32, own[kBlockIndex] = index;
-    own[kThreads] = config.block[0], own[kBlocks] = config.grid[0];
-    threads.push_back({&block, own, int(thread)});
-  }
+// Returns whether the barrier opened.
+bool pass_cluster_barrier(const Program& program, std::vector<std::vector<Thread>>& blocks) {
+  auto threads = blocks | std::views::join;
+  const auto waits = [&](const Thread& t) { return program.instructions[t.pc].kind == Kind::kClusterBarrier; };
+  if (!std::ranges::all_of(threads, waits)) return false;
+  for (Thread& thread : threads) ++thread.pc;
+  return true;
+}
+
+// Runs the block until it must wait for another. Returns whether it moved.
+bool run_block(const Program& program, Block& block, std::vector<Thread>& threads) {
   const auto has_ended = [&](const Thread& t) { return program.instructions[t.pc].kind == Kind::kExit; };
   std::vector<int> warps(threads.size() / 32);
   std::iota(warps.begin(), warps.end(), 0);
-  while (!std::ranges::all_of(threads, has_ended)) {
+  for (bool has_moved = false; !std::ranges::all_of(threads, has_ended); has_moved = true) {
     bool moved = false;
     std::ranges::shuffle(warps, generator);
     for (const int warp : warps) moved |= run_warp(program, &threads[32 * warp]);
     if (!pass_barriers(program, threads) && !moved) {
-      require(!block.transfers.empty(), "deadlock");
+      if (block.transfers.empty()) return has_moved;
       const auto chosen = block.transfers.begin() + generator() % block.transfers.size();
       (*chosen)();
       block.transfers.erase(chosen);
     }
   }
   require(block.transfers.empty(), "the block ended under a TMA load");
+  return !std::exchange(block.has_ended, true);
+}
+
+void run_cluster(const Program& program, const LaunchConfig& config, uint32_t index, std::vector<Word>& registers) {
+  const uint32_t size = config.cluster_size();
+  std::vector<Block> blocks(size, Block{allocations, std::vector<uint8_t>(config.shared_bytes, 0xff)});
+  std::vector<std::vector<Thread>> threads(size);
+  for (uint32_t rank = 0; rank < size; ++rank) {
+    blocks[rank].cluster = blocks;
+    for (uint32_t thread = 0; thread < config.block[0]; ++thread) {
+      Word* own = registers.data() + (rank * config.block[0] + thread) * program.registers.size();
+      std::ranges::copy(program.registers, own);
+      own[kThreadIndex] = thread, own[kLane] = thread % 32, own[kBlockIndex] = index * size + rank;
+      own[kThreads] = config.block[0], own[kBlocks] = config.grid[0];
+      own[kRank] = rank, own[kRanks] = size, own[kClusterIndex] = index, own[kClusters] = config.grid[0] / size;
+      threads[rank].push_back({&blocks[rank], own, int(thread)});
+    }
+  }
+  while (!std::ranges::all_of(blocks, &Block::has_ended)) {
+    bool moved = false;
+    for (uint32_t rank = 0; rank < size; ++rank) moved |= run_block(program, blocks[rank], threads[rank]);
+    require(moved || pass_cluster_barrier(program, threads), "deadlock");
+  }
 }
 
 void run_grid(Program& program, const LaunchConfig& config, void** arguments) {
@@ -145,8 +203,10 @@ void run_grid(Program& program, const LaunchConfig& config, void** arguments) {
     const size_t size = program.parameter_sizes[i];
     std::memcpy(&program.registers[kSpecials + i], size > 8 ? &arguments[i] : arguments[i], std::min<size_t>(size, 8));
   }
-  std::vector<Word> registers(config.block[0] * program.registers.size());
-  for (uint32_t block = 0; block < config.grid[0]; ++block) run_block(program, config, block, registers);
+  const uint32_t size = config.cluster_size();
+  require(size <= 8 && config.grid[0] % size == 0, "a bad cluster");
+  std::vector<Word> registers(size * config.block[0] * program.registers.size());
+  for (uint32_t index = 0; index < config.grid[0] / size; ++index) run_cluster(program, config, index, registers);
 }
 
 }  // namespace
@@ -154,12 +214,12 @@ void run_grid(Program& program, const LaunchConfig& config, void** arguments) {
 extern "C" {
 
 void add_program(const char* name, const Word* registers, int count, const int* parameter_sizes, int parameters) {
-  programs[name] = {{registers, registers + count}, {parameter_sizes, parameter_sizes + parameters}};
+  programs[name].push_back({{registers, registers + count}, {parameter_sizes, parameter_sizes + parameters}});
 }
 
 void add_instruction(const char* name, const char* opcode, int guard, int negated, const int* operands, int count) {
-  decode(
-      programs[name].instructions.emplace_back(Opcode{opcode}, guard, negated, Operands(operands, operands + count)));
+  decode(programs[name].back().instructions.emplace_back(Opcode{opcode}, guard, negated,
+                                                         Operands(operands, operands + count)));
 }
 
 void add_allocation(Word address, Word size) { allocations[address] = address + size; }
@@ -179,7 +239,7 @@ int _cuKernelGetAttribute(int* value, int, void*, int) { return *value = 0; }
 int _cudaFuncSetAttribute() { return 0; }
 int _cudaKernelSetAttributeForDevice() { return 0; }
 int _cudaLibraryLoadData(void** library) { return *library = &programs, 0; }
-int _cudaLibraryGetKernel(Program** kernel, void*, const char* name) { return *kernel = &programs.at(name), 0; }
+int _cudaLibraryGetKernel(Program** kernel, void*, const char* name) { return *kernel = &programs.at(name).back(), 0; }
 void cuda_dialect_assert_success() {}
 
 int _cudaLaunchKernelEx(const LaunchConfig* config, Program* program, void** arguments) {

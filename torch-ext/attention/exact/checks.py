@@ -10,7 +10,7 @@ from .call import UNBOUNDED, Call
 from .masks.prepared import check_prepared
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 1280
 MAX_SPLITS = 256
 
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ..runtime.instances import ForwardInstance
-from ..runtime.tiling import ceil_div
+from ..runtime.tiling import round_up
 from .call import Call
 
 
 def kernel_note(call: Call, instance: ForwardInstance) -> str:
-    return instance.name + f", once for each {instance.value_dim} columns of V" * (
-        call.v.shape[-1] > instance.value_dim
+    return instance.name + f", once for each {instance.value_columns} columns of V" * (
+        call.v.shape[-1] > instance.value_columns
     )
 
 
 def padding_note(call: Call, instance: ForwardInstance) -> str:
     head_dim, value_dim = call.q.shape[-1], call.v.shape[-1]
-    padded_values = ceil_div(value_dim, instance.value_dim) * instance.value_dim
-    sizes = (("D", head_dim, instance.head_dim), ("Dv", value_dim, padded_values))
+    padded_values = round_up(value_dim, instance.value_dim)
+    sizes = (("D", head_dim, round_up(head_dim, instance.head_dim)), ("Dv", value_dim, padded_values))
     padding = [f"{name} {size} to {padded}" for name, size, padded in sizes if size != padded]
     return f"{', '.join(padding)}, on chip" if padding else "none"
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...runtime.device import Gpu
 from ...runtime.instances import ARCHS, BACKWARD, FUSED_BACKWARD, BackwardInstance, FusedBackward
 from ...runtime.operand import dtype_name
-from ...runtime.tiling import balanced, ceil_div
+from ...runtime.tiling import MAX_COUNT, balanced, ceil_div
 from ..call import UNBOUNDED, Call
 from ..masks.plan import measures_rows, skips_tiles
 
@@ -24,6 +24,8 @@ MAX_PADDING = 2
 MAX_FUSED_SCALE = 2.0**100
 # Hopper's deterministic kernels are twice as fast, but standing by costs them a few microseconds more.
 MIN_HOPPER_STANDBY_SCORES = 2**28
+# A prime mixes the tiles that each block takes.
+STANDBY_BLOCKS = {"sm80": 263, "sm90": 523}
 # In the time that a tile of keys takes for so many queries: a part's start, store and sum, and the sums' launches.
 PART_QUERIES, SUM_QUERIES = 320, 1024
 # At the end, the SMs idle for about this share of the longest tile.
@@ -61,6 +63,15 @@ def choose_backward(call: Call, family: str, gpu: Gpu) -> BackwardPlan:
             if gains_by_fusing(call, fused, plan, gpu):
                 return plan
     return BackwardPlan(None, deterministic, parts)
+
+
+def most_blocks(call: Call, plan: BackwardPlan, gpu: Gpu) -> int:
+    """After the fused kernel there is seldom anything to do, and few blocks find that out soon."""
+    return STANDBY_BLOCKS[plan.deterministic.family] if plan.fused else MAX_COUNT
+
+
+def sums_columns(instance: FusedBackward) -> int:
+    return max(instance.head_dim, 64)
 
 
 def _may_fuse(call: Call) -> bool:
@@ -103,8 +114,8 @@ def gains_by_fusing(call: Call, instance: FusedBackward, plan: BackwardPlan, gpu
     padded = slots(call, call.queries, instance.step_queries) * instance.step_queries
     # Otherwise the deterministic kernel for Q has work for SMs that would idle.
     fills_the_gpu = grad_heads * slots(call, call.capacity, instance.tile_rows) >= gpu.multiprocessors
-    sums_bytes = 4 * instance.head_dim * call.heads * padded * plan.held / (batch * grad_heads)
-    fewest_keys = (MIN_CACHED_KEYS if sums_bytes <= gpu.l2_bytes else MIN_FUSED_KEYS)[instance.head_dim]
+    sums_bytes = 4 * sums_columns(instance) * call.heads * padded * plan.held / (batch * grad_heads)
+    fewest_keys = (MIN_CACHED_KEYS if sums_bytes <= gpu.l2_bytes else MIN_FUSED_KEYS)[sums_columns(instance)]
     seen_keys = _seen_keys(call) * call.visited_share(instance.tile_rows)
     # Only the slower, general kernels of the deterministic ones take dropout.
     seen_keys *= DROPOUT_GAIN if instance.drops else 1
@@ -128,7 +139,12 @@ def _running(call: Call, instance: FusedBackward, gpu: Gpu) -> int:
 
 
 def _mean_lengths(call: Call) -> tuple[float, float]:
-    return batch_size(call) * call.queries / call.sequences, batch_size(call) * call.capacity / call.sequences
+    """Average over the tokens, as far as the host can know that, since one long sequence outweighs many short ones."""
+    if not call.varlen:
+        return call.queries, call.capacity
+    sides = ((call.queries, call.max_seqlen_q), (call.capacity, call.max_seqlen_k))
+    queries, keys = (max(rows / call.sequences, min(longest, rows) ** 2 / rows) for rows, longest in sides)
+    return queries, keys
 
 
 def _seen_keys(call: Call) -> float:
@@ -142,4 +158,4 @@ def _seen_keys(call: Call) -> float:
 @cache
 def _deterministic(family: str, arch: str, dtype: str, widest: int, general: bool) -> BackwardInstance:
     able = (x for x in BACKWARD if (x.family, x.arch, x.dtype) == (family, arch, dtype) and x.general >= general)
-    return next(x for x in able if x.head_dim >= widest)
+    return next(x for x in able if (x.deep or x.head_dim >= widest) and x.tile_rows > 16)

@@ -20,7 +20,7 @@ from ..masks.plan import MaskReading
 from ..plan import kernel_family, new_like
 from . import reference
 from .call import BackwardCall, Gradients
-from .choice import BackwardPlan, batch_size, choose_backward, slots
+from .choice import BackwardPlan, batch_size, choose_backward, most_blocks, slots, sums_columns
 from .mask_gradient import write_mask_gradient
 
 # As in cute_kernels/backward/arguments.py.
@@ -66,6 +66,7 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
         "grad_k": view(_target(program, call, grads.k, k, plan.parts)),
         "grad_v": view(_target(program, call, grads.v, v, plan.parts)),
         "large_lse": program.scratch((1,), torch.int32) if plan.fused else None,
+        "most_blocks": most_blocks(call, plan, gpu),
         "sequences": call.sequences,
         "heads": call.heads,
         "group": call.group // plan.parts,
@@ -151,7 +152,7 @@ def _fused(program: Program, call: Call, instance: FusedBackward, plan: Backward
     words = {
         "terms": 2 * count * rows,
         "targets": 4 * count * own_slots,
-        "sums": instance.head_dim * plan.held * rows,
+        "sums": sums_columns(instance) * plan.held * rows,
         "tile_counter": 1,
         "slot_counter": 1,
         "progress": 2 * count,

@@ -12,6 +12,8 @@ from ...runtime.instances import (
     FORWARD,
     GENERAL,
     PLAIN,
+    SHORT_FORWARD,
+    SLICE_COLUMNS,
     SPARSE,
     WINDOWED,
     Float32Forward,
@@ -93,15 +95,18 @@ def cutter_of(instance: ForwardInstance) -> Cutter | None:
 
 @cache
 def _candidates(family: str, arch: str, dtype: str, scope: int, head_dim: int, value_dim: int) -> list[ForwardInstance]:
+    family = "sm80" if dtype == "float32" and head_dim > SLICE_COLUMNS else family
     able = [x for x in FORWARD if (x.family, x.arch, x.dtype) == (family, arch, dtype) and x.scope >= scope]
+    able = [x for x in able if x not in SHORT_FORWARD]
     # A biased kernel takes no bits.
     return smallest_fitting([x for x in able if x.scope != BIASED or scope == BIASED], head_dim, value_dim)
 
 
 def smallest_fitting(able: list[ForwardInstance], head_dim: int, value_dim: int) -> list[ForwardInstance]:
     """Return the tilings of the smallest head sizes that hold these."""
+    able = [x for x in able if x.deep == (head_dim > SLICE_COLUMNS)]
     value_dim = min(value_dim, max(x.value_dim for x in able))
-    fitting = [x for x in able if x.head_dim >= head_dim and x.value_dim >= value_dim]
+    fitting = [x for x in able if x.deep or (x.head_dim >= head_dim and x.value_dim >= value_dim)]
     smallest = min((x.head_dim + x.value_dim, x.scope) for x in fitting)
     return [x for x in fitting if (x.head_dim + x.value_dim, x.scope) == smallest]
 

@@ -41,7 +41,7 @@ class DensePlan(NamedTuple):
         out, sinks = writable(program, out), contiguous(program, call.sinks, torch.float32)
         sequences, queries, heads, head_dim = call.q.shape
         _, keys, kv_heads, value_dim = call.v.shape
-        (diagonal, lowest), schedule, step = call.bounds(), self.schedule, self.instance.value_dim
+        (diagonal, lowest), schedule, step = call.bounds(), self.schedule, self.instance.value_columns
         if call.has_mask and mask is None:
             mask = MaskReading(program, call.with_inputs(q, k, v))
         scratch = counter = lists = None
@@ -103,6 +103,7 @@ class DensePlan(NamedTuple):
         if isinstance(instance, Sm90Forward):
             order = "drawn from a counter" if schedule.dynamic else "in a fixed order"
             grid += f" of {instance.warpgroups} consumer warpgroups; tiles {order}"
+            grid = f"{schedule.blocks} clusters, whose blocks share out the columns" if instance.deep else grid
         tiles = f"{schedule.tiles} of {instance.tile_rows} queries, in steps of {instance.tile_keys} keys"
         if self.tail.pieces > 1:
             tiles += f"; the last {schedule.tiles - self.tail.whole} are cut in {self.tail.pieces}"
@@ -150,7 +151,7 @@ def choose_dense(call: Call, family: str, gpu: Gpu) -> DensePlan:
     work, cutter = workload(call, instance.tile_rows), cutter_of(instance)
     schedule = work.schedule(gpu, instance.tile_rows, key_bytes)
     schedule, tail = cutter.cut(work, schedule, gpu) if cutter else (schedule, Tail(schedule.tiles))
-    if not isinstance(instance, Sm90Forward):
+    if not isinstance(instance, Sm90Forward) or instance.deep:
         schedule = schedule._replace(blocks=schedule.tiles * splits, dynamic=False)
     elif call.has_mask and skips_tiles(call):
         # The host cannot know how uneven the tiles are.

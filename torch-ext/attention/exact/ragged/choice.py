@@ -86,9 +86,12 @@ def _kind(shape: Shape, gpu: Gpu) -> tuple[str, str, int, int]:
 
 def _packing_pays(shape: Shape, packed: ForwardInstance, family: str, gpu: Gpu) -> bool:
     """Packed tiles are slower, but have less padding, and their splits fill the SMs."""
-    queries, keys = shape.most_queries, shape.most_keys
-    scores = shape.sequences * shape.kv_heads * round_up(queries * shape.group, packed.tile_rows) * keys
-    whole = Workload(shape.sequences * shape.heads, shape.group, queries, keys, False).busiest_scores(gpu, 128, 128)
+    queries, keys, sequences = shape.most_queries, shape.most_keys, shape.sequences
+    if shape.varlen and shape.has_cache:
+        # Beside decodes, only so many sequences can be chunks of that length.
+        sequences = min(max(ceil_div(shape.queries - sequences, queries - 1), 1), sequences)
+    scores = sequences * shape.kv_heads * round_up(queries * shape.group, packed.tile_rows) * keys
+    whole = Workload(sequences * shape.heads, shape.group, queries, keys, False).busiest_scores(gpu, 128, 128)
     return PACKED_COSTS[family] * (scores / gpu.multiprocessors + PACKED_OVERHEAD) < whole
 
 

@@ -34,7 +34,7 @@ class RaggedPlan:
         self.shape, self.division, self.gpu = shape, division, gpu
         self._arch = ARCHS[gpu.capability.major]
         # A wider V takes several passes.
-        self._most_columns = min(x.value_dim for x in division[:2] if x is not None)
+        self._most_columns = min(x.value_columns for x in division[:2] if x is not None)
 
     def write(
         self, program: Program, call: Call, out: Operand, lse: Operand | None, verdicts: Operand | None = None
@@ -137,7 +137,7 @@ class RaggedPlan:
         constants = {
             "group": divisor(shape.group),
             "box_rows": box,
-            "blocks": min(grid.tile_count, gpu.multiprocessors) if hopper else grid.tile_count,
+            "blocks": min(grid.tile_count, gpu.multiprocessors) if hopper and not instance.deep else grid.tile_count,
             "claimed_bytes": claimed_bytes(shape, instance, gpu),
             "early_blocks": early_blocks(instance, gpu) if grids.scheduled and grids.whole is None else 0,
             "evicts_first": evicts_first(shape, gpu),

@@ -74,7 +74,7 @@ def evicts_first(shape: Shape, gpu: Gpu) -> bool:
 
 
 def _decodes(instance: ForwardInstance) -> bool:
-    return instance.tile_rows == DECODE_TILE_ROWS
+    return instance.tile_rows == DECODE_TILE_ROWS and not instance.deep
 
 
 def _even_tiles(shape: Shape, instance: ForwardInstance, queries: int) -> int:
