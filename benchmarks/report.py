@@ -44,7 +44,7 @@ def tables(results: dict[str, Any]) -> str:
     if sweep := results.get("sweep"):
         parts += ["## Random calls", *_sweep(sweep)]
     if varlen := results.get("varlen_training"):
-        parts += ["## Varlen training", *_beside_fa2(varlen)]
+        parts += ["## Varlen training", *_beside_flash(varlen)]
     if blocks := results.get("blocks"):
         parts += ["## Blocks", *_blocks(blocks)]
     if sm80 := results.get("sm80"):
@@ -128,10 +128,14 @@ def _beside_sdpa(rows: list[Row]) -> str:
     return table(["Call", "Pass", "ours, µs", "SDPA, µs", "Ratio"], lines)
 
 
-def _beside_fa2(rows: list[Row]) -> list[str]:
-    ratios = [row["us"]["FA2"] / row["us"]["ours"] for row in rows]
-    lines = [[x["name"], *(f"{time:.0f}" for time in x["us"].values()), f"{y:.2f}"] for x, y in zip(rows, ratios)]
-    return [table(["Batch", "ours, µs", "FA2, µs", "Ratio"], lines), _summary("ours / FA2", ratios)]
+def _beside_flash(rows: list[Row]) -> list[str]:
+    names = list(dict.fromkeys(name for row in rows for name in row["us"]))
+    ratios = [min(x for name, x in row["us"].items() if name != "ours") / row["us"]["ours"] for row in rows]
+    lines = [
+        [row["name"], *(f"{row['us'][name]:.0f}" if name in row["us"] else "" for name in names), f"{ratio:.2f}"]
+        for row, ratio in zip(rows, ratios)
+    ]
+    return [table(["Batch", *(f"{name}, µs" for name in names), "Ratio"], lines), _summary(f"ours / {_BEST}", ratios)]
 
 
 def _blocks(rows: list[Row]) -> list[str]:

@@ -35,7 +35,7 @@ def draw(seed: int) -> tuple[str, Call, bool]:
     rng = random.Random(seed)
     dtype = rng.choice([torch.bfloat16] * 6 + [torch.float16] * 3 + [torch.float32])
     head_dim, heads = (
-        rng.choice([16, 32, 40, 64, 64, 64, 72, 80, 96, 128, 128, 128, 192, 256]),
+        rng.choice([16, 32, 40, 64, 64, 64, 72, 80, 96, 128, 128, 128, 192, 256, 512]),
         rng.choice([4, 8, 12, 32]),
     )
     length = rng.choice([round(2 ** rng.uniform(4, 13)), 2 ** rng.randint(5, 13)])

@@ -1,6 +1,8 @@
-"""Causal batches of uneven lengths, forward and backward, beside the FlashAttention 2 that comes with torch."""
+"""Causal batches of uneven lengths, forward and backward, beside torch's FlashAttention 2, and 3 if it imports."""
 
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from .passes import compare, make_call
 from .serving import Batch
-from .timing import microseconds
+from .timing import Calls, microseconds
 
 
 class Job(NamedTuple):
@@ -33,7 +35,9 @@ JOBS = {
 }
 
 
-def _torch_varlen(q: Tensor, k: Tensor, v: Tensor, *lengths: Any, dropout_p: float, softmax_scale: Any) -> Tensor:
+def _torch_varlen(
+    q: Tensor, k: Tensor, v: Tensor, *lengths: Any, dropout_p: float = 0.0, softmax_scale: Any = None
+) -> Tensor:
     out: Tensor = torch.ops.aten._flash_attention_forward(
         q, k, v, *lengths, dropout_p, True, False, scale=softmax_scale
     )[0]
@@ -43,17 +47,19 @@ def _torch_varlen(q: Tensor, k: Tensor, v: Tensor, *lengths: Any, dropout_p: flo
 def _times(lib: ModuleType, name: str, job: Job) -> dict[str, float]:
     batch = Batch([(length, length) for length in job.lengths], job.heads, "cuda")
     inputs, lengths = [x.requires_grad_() for x in (batch.q, batch.k, batch.v)], (*batch.offsets, *batch.longest)
+    functions: dict[str, Any] = {"ours": partial(lib.flash_attn_varlen_func, causal=True), "FA2": _torch_varlen}
+    # It has no dropout.
+    if find_spec("flash_attn_interface") and not job.dropout:
+        functions["FA3"] = partial(import_module("flash_attn_interface").flash_attn_varlen_func, causal=True)
 
-    def contenders(dropout: float, scale: float | None) -> dict[str, Any]:
-        functions = {"ours": partial(lib.flash_attn_varlen_func, causal=True), "FA2": _torch_varlen}
+    def contenders(**options: Any) -> Calls:
         return {
-            label: make_call(lambda *x, f=f: f(*x, *lengths, dropout_p=dropout, softmax_scale=scale), inputs, True)
-            for label, f in functions.items()
+            x: make_call(lambda *qkv, f=f: f(*qkv, *lengths, **options), inputs, True) for x, f in functions.items()
         }
 
     # At a large scale, two right gradients differ by their rounding alone.
-    compare(name, contenders(0.0, None), "FA2")
-    return microseconds(contenders(job.dropout, job.scale))
+    compare(name, contenders(), "FA2")
+    return microseconds(contenders(softmax_scale=job.scale, **({"dropout_p": job.dropout} if job.dropout else {})))
 
 
 def measure(lib: ModuleType) -> list[dict[str, Any]]:

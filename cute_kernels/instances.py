@@ -10,6 +10,7 @@ HALVES = ("bfloat16", "float16")
 FLOATS = (*HALVES, "float32")
 # Larger heads take the deep kernels, whose head sizes are those of a slice or of a chunk.
 SLICE_COLUMNS = 256
+MAX_CLUSTER = 8  # blocks
 APPENDED_HEADS = 8  # by one block
 MASK_DTYPES = (*FLOATS, "bool")
 # A cell of a mask is so many queries by so many keys, and has a bit for each pair.
@@ -87,13 +88,15 @@ class Sm90Forward(_Scoped):
     v_stages: int = 2
     q_in_registers: bool = False
     staged_output: bool = True  # through shared memory and TMA, where there is room
-    speed: float = 1.0  # on long sequences, relative to the other tilings of these head sizes
+    speed: float = (
+        1.0  # on long sequences, relative to the other tilings of these head sizes; all up to 64 are compared
+    )
     scope: int = PLAIN
     deep: bool = False
 
     @property
     def value_columns(self) -> int:
-        return self.value_dim * (8 if self.deep else 1)
+        return self.value_dim * (MAX_CLUSTER if self.deep else 1)
 
     @property
     def tile_rows(self) -> int:
@@ -165,6 +168,11 @@ class Float32Forward(_Scoped):
     speed: float  # scores for each nanosecond of an H100's SM, on long sequences
     stages: int = 0  # of K or V, which are then as wide, and split by an earlier kernel
     scope: int = PLAIN
+    deep: bool = False
+
+    @property
+    def value_columns(self) -> int:
+        return self.value_dim * (MAX_CLUSTER if self.deep else 1)
 
     @property
     def streams(self) -> bool:
@@ -245,7 +253,7 @@ class BackwardInstance:
     @property
     def kernels(self) -> tuple[str, ...]:
         """The gradients that each sums. The widest have no registers for two."""
-        return ("q", "kv") if self.head_dim <= 128 else ("q", "k", "v")
+        return ("q", "kv") if self.head_dim <= 128 and not self.deep else ("q", "k", "v")
 
     def step_rows(self, gradients: str) -> int:
         return {"q": self.step_keys, "v": self.v_step_queries}.get(gradients) or self.step_queries
@@ -270,6 +278,20 @@ class ShortBackward(Sm80Backward):
     tile_rows = 16
 
 
+class WholeBackward(BackwardInstance):
+    """One kernel computes all gradients, the mask's too, of sequences that fit one tile."""
+
+    module, family = "backward.whole", "sm80"
+
+    @property
+    def tile_rows(self) -> int:  # type: ignore[override]
+        return self.step_keys
+
+    @property
+    def name(self) -> str:
+        return f"whole_backward_{self.dtype}_d{self.head_dim}_{self.tile_rows}_{_suffix(self.arch)}"
+
+
 class Float32Backward(Sm80Backward):
     @property
     def tile_rows(self) -> int:  # type: ignore[override]
@@ -286,7 +308,9 @@ class FusedBackward(BackwardInstance):
 
     general: bool = False
     masked: bool = False
-    drops: bool = False  # whether it takes dropout, without which it would only be slower
+    # Each of these options has its own instances.
+    drops: bool = False
+    caps: bool = False
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -294,7 +318,8 @@ class FusedBackward(BackwardInstance):
 
     @property
     def name(self) -> str:
-        return f"sm90_fused_backward{'_sparse' * self.masked}{'_dropout' * self.drops}_{self.dtype}_d{self.head_dim}"
+        options = f"{'_sparse' * self.masked}{'_dropout' * self.drops}{'_softcap' * self.caps}"
+        return f"sm90_fused_backward{options}_{self.dtype}_d{self.head_dim}"
 
 
 class WideFusedBackward(FusedBackward):
@@ -365,11 +390,9 @@ SM90_FORWARD = tuple(
     instance
     for dtype in HALVES
     for instance in (
-        Sm90Forward(dtype, 32, 32, 3, 128, q_stages=2, k_stages=4, v_stages=4),
-        Sm90Forward(dtype, 32, 32, 4, 64, q_stages=2, k_stages=6, v_stages=6),
-        Sm90Forward(dtype, 32, 32, 4, 96, q_stages=2, k_stages=6, v_stages=6),
-        Sm90Forward(dtype, 48, 48, 3, 128, q_stages=2, k_stages=3, v_stages=3),
-        Sm90Forward(dtype, 48, 48, 4, 64, q_stages=2, k_stages=4, v_stages=4),
+        Sm90Forward(dtype, 32, 32, 3, 128, q_stages=2, k_stages=4, v_stages=4, speed=1.32),
+        Sm90Forward(dtype, 32, 32, 4, 64, q_stages=2, k_stages=6, v_stages=6, speed=1.3),
+        Sm90Forward(dtype, 48, 48, 4, 64, q_stages=2, k_stages=4, v_stages=4, speed=1.2),
         Sm90Forward(dtype, 64, 64, 2, 128, k_stages=4, v_stages=4, q_in_registers=True),
         Sm90Forward(dtype, 64, 64, 3, 128, q_stages=2, speed=1.17),
         Sm90Forward(dtype, 64, 64, 4, 64, q_stages=2, k_stages=4, v_stages=4, speed=1.13),
@@ -389,10 +412,8 @@ SM90_FORWARD = tuple(
             dtype, 128, 128, 1, 64, k_stages=3, q_in_registers=True, staged_output=False, speed=0.67, scope=SPARSE
         ),
         Sm90Forward(dtype, 64, 64, 2, 128, k_stages=3, v_stages=3, q_in_registers=True, scope=BIASED),
-        Sm90Forward(dtype, 64, 64, 3, 64, q_stages=2, k_stages=4, v_stages=3, scope=BIASED),
-        Sm90Forward(dtype, 64, 64, 4, 64, k_stages=3, v_stages=3, scope=BIASED),
+        Sm90Forward(dtype, 64, 64, 4, 64, k_stages=3, v_stages=3, speed=1.08, scope=BIASED),
         Sm90Forward(dtype, 128, 128, 2, 128, staged_output=False, scope=BIASED),
-        Sm90Forward(dtype, 128, 128, 3, 64, k_stages=3, v_stages=3, staged_output=False, scope=BIASED),
         Sm90Forward(dtype, 64, 64, 2, 128, k_stages=3, v_stages=3, q_in_registers=True, scope=GENERAL),
         Sm90Forward(dtype, 128, 128, 2, 128, staged_output=False, scope=GENERAL),
         Sm90Forward(dtype, 256, 256, 2, 64, staged_output=False, scope=GENERAL),
@@ -406,7 +427,6 @@ SM80_FORWARD = tuple(
     for arch in ARCHS.values()
     for dtype in HALVES
     for instance in (
-        Sm80Forward(arch, dtype, 32, 32, 4, 2, 64, 3, q_in_registers=True),
         Sm80Forward(arch, dtype, 64, 64, 4, 2, 64, 2, q_in_registers=True),
         Sm80Forward(arch, dtype, 96, 96, 4, 2, 64, 2),
         Sm80Forward(arch, dtype, 128, 128, 4, 2, 64, 2),
@@ -422,17 +442,10 @@ SM80_FORWARD = tuple(
 
 # For short sequences: a block is one warp, or two.
 SHORT_FORWARD = tuple(
-    Sm80Forward(arch, dtype, dim, dim, warps, 1, keys, blocks, scope=GENERAL)
+    Sm80Forward(arch, dtype, dim, dim, warps, 1, 16 * warps, blocks, scope=GENERAL)
     for arch in ARCHS.values()
     for dtype in HALVES
-    for dim, warps, keys, blocks in (
-        (32, 1, 16, 20),
-        (64, 1, 16, 16),
-        (128, 1, 16, 12),
-        (32, 2, 32, 10),
-        (64, 2, 32, 8),
-        (128, 2, 32, 6),
-    )
+    for dim, warps, blocks in ((32, 1, 20), (64, 1, 16), (128, 1, 12), (32, 2, 10), (64, 2, 8))
 )
 
 FLOAT32_FORWARD = (
@@ -450,6 +463,7 @@ FLOAT32_FORWARD = (
     Float32Forward("9.0a", True, 128, 128, 1, 32, 2, 1.55, scope=GENERAL),
     Float32Forward("9.0a", True, 128, 128, 2, 64, 1, 2.8, stages=3, scope=GENERAL),
     Float32Forward("9.0a", True, 256, 128, 1, 32, 1, 0.7, scope=GENERAL),
+    Float32Forward("9.0a", True, 128, 128, 1, 32, 2, 1.0, scope=GENERAL, deep=True),
     *(
         Float32Forward(arch, False, *sizes, scope=GENERAL)
         for arch in ARCHS.values()
@@ -507,7 +521,6 @@ BACKWARD = (
             ShortBackward(arch, dtype, 32, 16, 16, blocks_per_sm=16),
             ShortBackward(arch, dtype, 64, 16, 16, blocks_per_sm=12),
             ShortBackward(arch, dtype, 128, 16, 16, blocks_per_sm=8),
-            Sm80Backward(arch, dtype, 32, 32, 32, blocks_per_sm=4),
             Sm80Backward(arch, dtype, 32, 64, 64, blocks_per_sm=3),
         )
     ),
@@ -517,7 +530,6 @@ BACKWARD = (
         for dtype in HALVES
         for sizes in ((64, 64, 48), (128, 48, 32), (256, 16, 16))
     ),
-    *(Sm80Backward(arch, dtype, 64, 32, 32, blocks_per_sm=3) for arch in ARCHS.values() for dtype in HALVES),
     *(Sm80Backward(arch, dtype, 256, 32, 32, deep=True) for arch in ARCHS.values() for dtype in HALVES),
     *(
         Float32Backward(arch, "float32", dim, step, step)
@@ -526,6 +538,15 @@ BACKWARD = (
         for dim, step in zip((64, 128, 256), (16, 8, 8) if arch == "10.0" else (32, 16, 8))
     ),
     *(Float32Backward(arch, "float32", 256, 16, 16, deep=True) for arch in ARCHS.values()),
+    Float32Backward("9.0a", "float32", 256, 32, 32, deep=True),
+    Float32Backward("9.0a", "float32", 128, 32, 32, deep=True),
+)
+
+WHOLE_BACKWARD = tuple(
+    WholeBackward(arch, dtype, dim, side, side, blocks_per_sm=blocks)
+    for arch in ARCHS.values()
+    for dtype in HALVES
+    for side, dim, blocks in ((32, 32, 8), (32, 64, 6), (64, 32, 2), (64, 64, 2))
 )
 
 FUSED_BACKWARD = tuple(
@@ -540,6 +561,8 @@ FUSED_BACKWARD = tuple(
         FusedBackward("9.0a", dtype, 128, 128, 64, masked=True),
         FusedBackward("9.0a", dtype, 64, 128, 128, masked=True, drops=True),
         FusedBackward("9.0a", dtype, 128, 128, 64, masked=True, drops=True),
+        FusedBackward("9.0a", dtype, 64, 128, 128, masked=True, caps=True),
+        FusedBackward("9.0a", dtype, 128, 128, 64, masked=True, caps=True),
         WideFusedBackward("9.0a", dtype, 192, 96, 64),
         WideFusedBackward("9.0a", dtype, 256, 80, 64),
     )
@@ -555,4 +578,4 @@ HELPERS = (
     ),
     *(MaskGradient(arch, dtype) for arch in ARCHS.values() for dtype in FLOATS),
 )
-INSTANCES = (*FORWARD, *RAGGED, *BACKWARD, *FUSED_BACKWARD, *HELPERS)
+INSTANCES = (*FORWARD, *RAGGED, *BACKWARD, *WHOLE_BACKWARD, *FUSED_BACKWARD, *HELPERS)

@@ -60,8 +60,8 @@ class Steps:
     def _listed_or(self, step: Step, index: Int32) -> Step:
         if self.listed is None:
             return step
-        present, otherwise = (self.listed != 0) & (index < self.count), Int32(0) if self.mixed is None else self.mixed
-        entry = load_if(present, self.listed + 4 * Int64(index + 1), otherwise)[0]
+        otherwise = Int32(0) if self.mixed is None else select(index < self.count, self.mixed, Int32(0))
+        entry = load_if((self.listed != 0) & (index < self.count), self.listed + 4 * Int64(index + 1), otherwise)[0]
         member = entry >> self.member_shift
         head, row = self.unlisted.head + member, ((entry - (member << self.member_shift)) >> 1) * self.rows
         return Step(select(self.listed != 0, head, step.head), select(self.listed != 0, row, step.row), entry & 1)

@@ -38,7 +38,7 @@ from ..instances import CELL, HIDDEN, MaskGradient
 from ..masks.arguments import Scores
 from ..sm80 import mma, tf32
 from ..sm80.copier import Copier
-from .arguments import ROW_STATS_BYTES, Backward, RowStats, Run
+from .arguments import ROW_STATS_BYTES, Backward, RowStats
 from .row_stats import weight
 from .scores import ScoreTile
 
@@ -68,17 +68,35 @@ class Tiles(NamedTuple):
         return number, Place(sequence, head, query * CELL, key * CELL)
 
 
+class Sums(NamedTuple):
+    """Describes the gradient itself, or float32 parts of it."""
+
+    place: Scores
+    part_stride: Int64
+    kind: Int64
+    rows: Int64
+    columns: Int64
+
+    def store(
+        self, sums: cute.Tensor, sequence: Int32, head: Int32, row: Int32, key: Int32, part: Int32 | int = 0
+    ) -> None:
+        """`row` is a warp's first."""
+        key += first_column()
+        for index, query in enumerate(row + first_row() + 8 * x for x in range(ROWS)):
+            address = self.place.at(sequence, head, query, key) + Int64(part) * self.part_stride
+            limit = select(query < Int32(self.rows), Int32(self.columns) - key, Int32(0))
+            for column in range(cute.size(sums, [1])):
+                offset = column_offset(column)
+                store_float(address + offset * self.place.key_stride, self.kind, sums[index, column], limit > offset)
+
+
 class Work(NamedTuple):
     own: Tiles  # of the mask
     shared: Tiles  # that each is broadcast to
     shared_count: Int64
     share: Int64  # of those, for each part
     group: Divisor  # query heads for each key head
-    sums: Scores  # the gradient itself, or float32 parts of it
-    kind: Int64  # of the sums
-    part_stride: Int64
-    rows: Int64  # of the sums
-    columns: Int64
+    sums: Sums
     blocks: Int64
 
 
@@ -123,7 +141,8 @@ class Block:
                 self._add(row_stats, by_rows(scores), by_rows(grads), by_rows(sums))
                 self._clear(scores, grads)
             number, stage = following, stage ^ 1
-        self._store(by_rows(sums), part)
+        own = self.own
+        work.sums.store(by_rows(sums), own.sequence, own.head, own.query + self.warp_row, own.key, part)
 
     def _clear(self, *fragments: cute.Tensor) -> None:
         for fragment in fragments:
@@ -133,10 +152,7 @@ class Block:
         return Place(*(x + y for x, y in zip(self.own, self.work.shared.locate(number)[1], strict=True)))
 
     def _tile(self, place: Place) -> ScoreTile:
-        queries, keys = (Run(Int32(0), Int32(side.rows)) for side in (self.args.queries, self.args.keys))
-        visibility, middle = self.args.visibility(queries, keys, False), self.args.middle(queries, keys)
-        row = place.query + self.warp_row
-        return ScoreTile(self.args, False, visibility, place.sequence, place.head, middle, row, place.key, CELL, None)
+        return ScoreTile.of_dense(self.args, place.sequence, place.head, place.query + self.warp_row, place.key, CELL)
 
     def _is_seen(self) -> Boolean:
         own, shared = self.own, self.work.shared
@@ -199,16 +215,6 @@ class Block:
             for column in range(cute.size(scores, [1])):
                 share = weight(scores[row, column], stats.origin) * stats.factor
                 sums[row, column] += share * (grads[row, column] - stats.delta)
-
-    def _store(self, sums: cute.Tensor, part: Int32) -> None:
-        work, own, key = self.work, self.own, self.own.key + first_column()
-        for row in range(ROWS):
-            query = own.query + self.warp_row + first_row() + 8 * row
-            address = work.sums.at(own.sequence, own.head, query, key) + Int64(part) * work.part_stride
-            limit = select(query < Int32(work.rows), Int32(work.columns) - key, Int32(0))
-            for column in range(cute.size(sums, [1])):
-                offset = column_offset(column)
-                store_float(address + offset * work.sums.key_stride, work.kind, sums[row, column], limit > offset)
 
 
 @cute.kernel

@@ -14,7 +14,7 @@ from ..common.options import Alibi
 from ..common.softcap import bend
 from ..common.visibility import Visibility
 from ..masks.warp_mask import WarpMask
-from .arguments import Backward
+from .arguments import Backward, Run
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,15 @@ class ScoreTile:
     width: int
     buffer: Int32 | None  # for the mask's values
     on_wgmma: bool = False
+
+    @staticmethod
+    def of_dense(
+        args: Backward, sequence: Int32, head: Int32, warp_row: Int32, first: Int32, width: int
+    ) -> "ScoreTile":
+        """Its rows are queries of a call without offsets, and its mask is not staged."""
+        queries, keys = (Run(Int32(0), Int32(side.rows)) for side in (args.queries, args.keys))
+        visibility, middle = args.visibility(queries, keys, False), args.middle(queries, keys)
+        return ScoreTile(args, False, visibility, sequence, head, middle, warp_row, first, width, None)
 
     @staticmethod
     def has_options(args: Backward) -> Boolean:

@@ -63,7 +63,7 @@ def _exchange_bytes(config: Sm90Backward, gradients: str) -> int:
 
 
 def _slices(config: Sm90Backward, args: Backward) -> Int32 | int:
-    return cluster.size_for(args.q.columns, args.v.columns) if config.deep else 1
+    return cluster.size_for(config.head_dim, args.q.columns, args.v.columns) if config.deep else 1
 
 
 def _layouts(config: Sm90Backward, gradients: str) -> list[TileLayout]:

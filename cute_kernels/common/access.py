@@ -117,6 +117,11 @@ def copy_async(target: Int32, source: Int64, size: Int32, when: Boolean | None =
     access_memory("cp.async.cg.shared.globalHINT [{$r0}], [{$r1}], 16, {$r2}", [target, source, size], when, policy)
 
 
+def copy_async_through_l1(target: Int32, source: Int64, when: Boolean) -> None:
+    """Copy 16 bytes that many warps read. They would all queue at one slice of L2."""
+    access_memory("cp.async.ca.shared.global [{$r0}], [{$r1}], 16, 16", [target, source], when, None)
+
+
 def copy_bulk(target: Int32, source: Int64, size: int, barrier: Int32) -> None:
     """Start a copy to shared memory that counts its bytes on `barrier`. Needs compute capability 9.0."""
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -3,7 +3,8 @@
 Each product of two pairs (`pairs`) is three on the tensor cores; low times low is below float32's precision.
 
 Shared memory
-    Q for each warpgroup | tiles of K and V | their rows' sizes | each warp's rows of the mask | barriers
+    Q for each warpgroup | tiles of K and V | their rows' sizes | each warp's rows of the mask | its `Exchange`, in
+    a deep kernel | barriers
 """
 
 import math
@@ -12,7 +13,7 @@ from itertools import accumulate
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Uint32
+from cutlass import Boolean, Float32, Int32, Uint32
 
 from ..common.access import Reading, wait_for_copies
 from ..common.arguments import Forward
@@ -32,7 +33,8 @@ from ..common.tiles import Operand, Shared, TileLayout, shared_base, shared_tota
 from ..instances import WARPGROUP_ROWS, Float32Forward
 from ..masks.staging import buffer_bytes
 from ..sm80 import mma
-from ..sm90 import wgmma
+from ..sm90 import cluster, wgmma
+from ..sm90.cluster import Exchange
 from ..sm90.pipeline import Pipeline
 from .pairs import FLOAT_BYTES, TOP_EXPONENT, PairedTile
 from .softmax import ExactSoftmax, split_weights
@@ -55,7 +57,12 @@ def _region_sizes(config: Float32Forward) -> list[int]:
     k_tiles, v_tiles = (config.stages, 0) if config.stages else (1, 1)
     sizes = [FLOAT_BYTES * rows for rows in (config.tile_rows, k_tiles * config.tile_keys, v_tiles * config.tile_keys)]
     masks = config.stages_mask * config.tile_rows // WARP_ROWS * buffer_bytes(config.tile_keys)
-    return [config.warpgroups * q, k_tiles * k, v_tiles * v, *sizes, masks, Pipeline.bytes(config.stages)]
+    exchanges = config.deep * config.tile_rows // WARP_ROWS * Exchange.bytes(config.tile_keys)
+    return [config.warpgroups * q, k_tiles * k, v_tiles * v, *sizes, masks, exchanges, Pipeline.bytes(config.stages)]
+
+
+def _first_column(config: Float32Forward) -> Int32:
+    return cluster.rank() * config.head_dim
 
 
 def opaque(value: Int32) -> Int32:
@@ -94,10 +101,14 @@ class Block:
     v: PairedTile
     pipeline: Pipeline
     options: Options
+    exchange: Exchange
 
     @staticmethod
     def locate(config: Float32Forward, args: Forward) -> "Block":
-        block, tiles = Uint32(cute.arch.block_idx()[0]), Uint32(args.order.tiles())
+        block, tiles = Uint32(cluster.index() if config.deep else cute.arch.block_idx()[0]), Uint32(args.order.tiles())
+        if config.deep:
+            v, out = (x.from_column(_first_column(config), FLOAT_BYTES) for x in (args.v, args.results.out))
+            args = args._replace(v=v, results=args.results._replace(out=out))
         sequence, head, row_tile = args.order.locate(Int32(block % tiles))
         return replace(Block.at(config, args, sequence, head, row_tile * config.tile_rows), split=Int32(block // tiles))
 
@@ -106,7 +117,7 @@ class Block:
         kv_head = Int32(Uint32(head) // Uint32(args.group_size))
         thread, warp = cute.arch.thread_idx()[0], cute.arch.make_warp_uniform(cute.arch.warp_idx())
         q_layout, *layouts = _layouts(config)
-        q_at, k_at, v_at, q_sizes, k_sizes, v_sizes, masks, pipeline, _ = accumulate(
+        q_at, k_at, v_at, q_sizes, k_sizes, v_sizes, masks, exchanges, pipeline, _ = accumulate(
             _region_sizes(config), initial=shared_base()
         )
         reading = Reading.ONCE if config.streams else Reading.SETTLED
@@ -138,9 +149,13 @@ class Block:
         v = replace(v, marks_rows=True)
         buffer = masks + warp * buffer_bytes(config.tile_keys)
         options = Options.of(config, args, sequence, head, row + warp * WARP_ROWS, buffer)
-        return Block(
-            config, args, sequence, head, row, Int32(0), warp, q, k, v, Pipeline(pipeline, config.stages), options
-        )
+        barriers = Pipeline(pipeline, config.stages), options, Exchange.of(exchanges, warp, config.tile_keys)
+        return Block(config, args, sequence, head, row, Int32(0), warp, q, k, v, *barriers)
+
+    def sliced(self) -> "Block":
+        """In a cluster, the main loop takes only a slice of Q and K too."""
+        first = _first_column(self.config)
+        return replace(self, q=self.q.from_column(first), k=self.k.from_column(first))
 
     def located_again(self) -> "Block":
         """Rebuild the block from values that the compiler cannot reuse, so that it keeps none over the main loop."""
@@ -177,6 +192,8 @@ class Block:
             tile.prefetch(self.options.first_key(entry))
 
     def start_scores(self, k: PairedTile) -> cute.Tensor:
+        if self.config.deep:
+            self.exchange.invite()
         scores, (high, low), row = make_accumulator(self.config.tile_keys), self.q.parts(), (self.warp & 3) * WARP_ROWS
         self._multiply(scores, (high, low) if self.config.wgmma else (high.from_row(row), low.from_row(row)), k.parts())
         return by_rows(scores)
@@ -189,6 +206,18 @@ class Block:
             unit = own * 2.0 ** (-2 * TOP_EXPONENT)
             for column, size in enumerate(sizes):
                 scores[row, column] *= unit * size
+        if self.config.deep:
+            self.exchange.add_up([scores])
+
+    def in_any_slice(self, condition: Boolean) -> Boolean:
+        """Say whether it holds for this warp's rows in any block of the cluster."""
+        if not self.config.deep:
+            return condition
+        votes = make_accumulator(self.config.tile_keys)
+        votes.fill(select(condition, Float32(1.0), Float32(0.0)))
+        self.exchange.invite()
+        self.exchange.add_up([votes])
+        return votes[0] > 0.0
 
     def softmax_step(self, scores: cute.Tensor, entry: Int32, following: Int32, softmax: ExactSoftmax) -> list[Float32]:
         if self.config.stages_mask:

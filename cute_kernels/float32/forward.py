@@ -20,6 +20,7 @@ from cutlass import Int32, Int64, Uint32
 from ..common.arguments import Forward
 from ..common.fragments import by_rows, make_accumulator
 from ..instances import Float32Forward
+from ..sm90 import cluster
 from ..sm90.forward import REGISTERS
 from .block import WARPGROUP_THREADS, Block, shared_bytes
 from .presplit import first_presplit_tile, load_presplit_tile, presplit_kv
@@ -122,7 +123,13 @@ def attention_forward_float32(config: cutlass.Constexpr[Float32Forward], args: F
     if cutlass.const_expr(config.arch != "8.0"):
         cute.arch.inline_ptx("griddepcontrol.launch_dependents;")
     block = Block.locate(config, args)
-    if cutlass.const_expr(config.stages == 0):
+    if cutlass.const_expr(config.deep):
+        if cute.arch.lane_idx() == 0:
+            block.exchange.initialize()
+        cute.arch.mbarrier_init_fence()
+        cluster.meet()
+        take_turns(block.sliced())
+    elif cutlass.const_expr(config.stages == 0):
         take_turns(block)
     else:
         if cute.arch.thread_idx()[0] == 0:
@@ -153,4 +160,6 @@ def start(config: Float32Forward, args: Forward, blocks: Int32, stream: cuda.CUs
     if config.stages:
         presplit_kv(config, args, stream)
     options = launch_options(config, blocks)
+    if config.deep:
+        options |= cluster.grid_for(blocks, config.head_dim, args.q.columns, args.v.columns)
     attention_forward_float32(config, args).launch(**options, stream=stream, use_pdl=config.stages > 0)

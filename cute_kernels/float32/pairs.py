@@ -56,7 +56,7 @@ def _marked_size(values: list[Float32], size: Float32, columns: Int32) -> Float3
     least = fold([x.bitcast(Uint32) * 2 - 1 for x in values], cutlass.min)
     votes = cute.arch.vote_ballot_sync(Int32(least >> 1) < size.bitcast(Int32) - (KEPT_BINADES << 23))
     lanes = cute.arch.popc(votes & (Int32(2**ROW_LANES - 1) << (cute.arch.lane_idx() & -ROW_LANES)))
-    hopeless = (lanes >= cutlass.min((columns + 3) >> 2, SEVERAL_LANES)) | (size == LARGEST_SIZE)
+    hopeless = (lanes >= cutlass.min(cutlass.max((columns + 3) >> 2, 1), SEVERAL_LANES)) | (size == LARGEST_SIZE)
     return select(hopeless, Float32(-math.inf), select(lanes > 0, -size, size))
 
 
@@ -82,6 +82,11 @@ class PairedTile:
     def in_stage(self, stage: Int32 | int) -> "PairedTile":
         address, sizes = stage * (2 * self.layout.bytes), stage * (self.layout.rows * FLOAT_BYTES)
         return replace(self, address=self.address + address, sizes=self.sizes + sizes)
+
+    def from_column(self, first: Int32) -> "PairedTile":
+        return replace(
+            self, source=self.source.from_column(first, FLOAT_BYTES), start=self.start + Int64(first * FLOAT_BYTES)
+        )
 
     def make_registers(self) -> cute.Tensor:
         """Make the registers that hold this thread's share between `load` and `store`."""

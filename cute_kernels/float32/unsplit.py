@@ -102,7 +102,7 @@ def _redo(block: Block) -> None:
 @cute.jit
 def store_or_redo(block: Block, softmax: ExactSoftmax, watch: Watch) -> None:
     """What follows either main loop."""
-    lost = watch.lost_precision(block.query_sizes(), block.args.scale, softmax.maximum)
+    lost = block.in_any_slice(watch.lost_precision(block.query_sizes(), block.args.scale, softmax.maximum))
     if lost & (block.warp_row < block.q.length):
         _redo(block.located_again())
     else:

@@ -40,6 +40,7 @@ class Mask(NamedTuple):
     queries: Int64
     keys: Int64
     values: Scores  # of a floating mask
+    stored_keys: Int64  # that may be read in each of their rows
     kind: Int64  # their dtype, as an index into FLOATS
     shifts: Scores  # float32 for each query, with room for a tile more; see `rows.py`
 

@@ -2,6 +2,8 @@
 
 Both are dealt out to the warps. Each lane probes one, which settles a bias's cells and most rows, and then the whole
 warp reads those that are left. A warp adds to the summary only once, since all would queue at its address.
+
+Last, it copies a mask that is read many times, if TMA and vectors cannot read it where it lies.
 """
 
 import math
@@ -14,14 +16,14 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.access import follow_previous_kernel, store
 from ..common.divisor import divide
-from ..common.elements import load_float
+from ..common.elements import load_float, store_float
 from ..common.fragments import select
 from ..common.tiles import shared_base
 from ..common.visibility import Visibility
 from ..instances import CELL, CELL_BYTES, FIRST_MIXED_ENTRY, FULL, HIDDEN, PackMask
 from .arguments import Mask, Scores
 from .cells import Cell, is_other
-from .rows import Row
+from .rows import LOADS_AT_ONCE, Row
 from .summary import HAS_OTHER_VALUES, HAS_UNANCHORED_ROWS, HIGHEST_LOW, Summary
 
 WARPS = 4
@@ -44,6 +46,8 @@ class Work(NamedTuple):
     # What `prepare_mask` found for two words of the summary.
     highest_low: Int64
     has_other_values: Int64
+    copy: Scores  # for 16-bit values, with rows that start at whole vectors; or at address 0
+    copied_rows: Int64  # of each head
     shift_limit: Float32
 
 
@@ -117,6 +121,23 @@ def _find_shifts(mask: Mask, summary: Summary, work: Work, warp: Int32) -> None:
 
 
 @cute.jit
+def _copy_values(mask: Mask, work: Work, warp: Int32) -> None:
+    """A warp takes a row at a time."""
+    rows = divide(Int32(work.rows), Int32(mask.queries)) * Int32(work.copied_rows)
+    for index in cutlass.range(warp, rows, Int32(work.blocks) * WARPS, unroll=1):
+        place = tuple(_split(index, work.heads, work.copied_rows))
+        for first in cutlass.range(cute.arch.lane_idx(), Int32(mask.keys), 32 * LOADS_AT_ONCE, unroll=1):
+            _copy_some(mask, work, place, first)
+
+
+def _copy_some(mask: Mask, work: Work, place: tuple[Int32, ...], first: Int32) -> None:
+    keys = [first + 32 * index for index in range(LOADS_AT_ONCE)]
+    values = [load_float(mask.values.at(*place, key), mask.kind, key < Int32(mask.keys)) for key in keys]
+    for key, value in zip(keys, values, strict=True):
+        store_float(work.copy.at(*place, key), mask.kind, value, key < Int32(mask.keys))
+
+
+@cute.jit
 def _store_constants(mask: Mask, summary: Summary, work: Work) -> None:
     """Store the bits of the cells that are not mixed, or else what `prepare_mask` knows of the summary."""
     thread = cute.arch.thread_idx()[0]
@@ -137,6 +158,7 @@ def attention_pack_mask(config: cutlass.Constexpr[PackMask], mask: Mask, summary
         _store_constants(mask, summary, work)
     _sort_cells(mask, summary, work, block * WARPS + warp, shared_base() + warp * CELL_BYTES)
     _find_shifts(mask, summary, work, block * WARPS + warp)
+    _copy_values(mask, work, block * WARPS + warp)
 
 
 @cute.jit

@@ -11,11 +11,12 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64, Uint32
 
-from ..common.access import access_memory, copy_async
+from ..common.access import access_memory, copy_async, copy_async_through_l1
 from ..common.fragments import WARP_ROWS, select
 
 CHUNK = 16
 GATHERED_AT_ONCE = 8
+NARROW = 32
 # A column's 16 values, with their misalignment, fill so many.
 COLUMN_CHUNKS = 3
 
@@ -32,7 +33,7 @@ def _lane_at(first: Int32) -> Int32:
 
 @dataclass(frozen=True)
 class Staging:
-    """Rows past the end repeat the last; columns past the end hold anything."""
+    """Rows past the end repeat the last, unless the warp has no other. Then they hold anything, as such columns do."""
 
     start: Int64  # of this head
     row_stride: Int64
@@ -69,6 +70,13 @@ class Staging:
         byte = (Int32(self._source(0, first + column)) & (CHUNK - 1)) + 2 * row
         return select(self._lies_by_columns(), self._line(column, byte >> 4) + (byte & (CHUNK - 1)), by_rows)
 
+    def _copy(self, target: Int32, source: Int64, when: Boolean) -> None:
+        """The narrowest tiles serve short sequences, whose whole mask may be a few lines."""
+        if self.width <= NARROW:
+            copy_async_through_l1(target, source, when)
+        else:
+            copy_async(target, source, Int32(CHUNK), when)
+
     def _lies_by_columns(self) -> Boolean:
         return (self.size == 2) & (self.row_stride == 2) & (self.column_stride != 2)
 
@@ -98,7 +106,7 @@ class Staging:
         for index, source in enumerate(sources):
             left = row_bytes + (Int32(source) & (CHUNK - 1)) - offset
             target = buffer + offset + 4 * index * (buffer_bytes(self.width) // WARP_ROWS)
-            copy_async(target, (source & -CHUNK) + Int64(offset), Int32(CHUNK), left > 0)
+            self._copy(target, (source & -CHUNK) + Int64(offset), left > 0)
 
     def _copy_columns(self, first: Int32, count: Int32) -> None:
         """Four lanes take a column."""
@@ -108,7 +116,7 @@ class Staging:
         left = select(CHUNK * chunk < (Int32(source) & (CHUNK - 1)) + 2 * WARP_ROWS, count - column, Int32(0))
         source, target = (source & -CHUNK) + Int64(CHUNK * chunk), self._line(column, chunk)
         for done in range(0, self.width, 8):
-            copy_async(target + 2 * done, source, Int32(CHUNK), left > done)
+            self._copy(target + 2 * done, source, left > done)
             source += 8 * self.column_stride
 
     @cute.jit

@@ -49,7 +49,7 @@ class WarpMask:
     ) -> "WarpMask":
         values, order, staging = mask.values, -1 if by_keys else 1, None
         if buffer is not None:
-            strides, sizes = (values.query_stride, values.key_stride), (Int32(mask.queries), Int32(mask.keys))
+            strides, sizes = (values.query_stride, values.key_stride), (Int32(mask.queries), Int32(mask.stored_keys))
             start, size = values.at(sequence, head), Int32(size_of(mask.kind))
             (row_stride, column_stride), (rows, columns) = strides[::order], sizes[::order]
             staging = Staging(start, row_stride, column_stride, rows, columns, size, warp_row, width, buffer)
@@ -60,7 +60,7 @@ class WarpMask:
     def fetch(self, first: Int32, mixed: Boolean) -> None:
         """Start copying what `add_values` needs. Wait for the copies before that."""
         if cutlass.const_expr(self.staging is not None):
-            if mixed & self.mask.has_values:
+            if mixed & self.mask.has_values & (self.staging.warp_row < self.staging.rows):  # type: ignore[union-attr]
                 self.staging.fetch(first)  # type: ignore[union-attr]
 
     @cute.jit

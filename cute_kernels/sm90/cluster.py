@@ -21,10 +21,10 @@ from cutlass import Float32, Int32, Int64, Uint32
 
 from ..common.access import load_shared_vector
 from ..common.fragments import WARP_ROWS, select
-from ..instances import SLICE_COLUMNS
+from ..instances import MAX_CLUSTER
 from .pipeline import BARRIER_BYTES, wait_for_phase
 
-MAX_ROUNDS = 3
+MAX_ROUNDS = MAX_CLUSTER.bit_length() - 1
 VECTOR_BYTES = 16
 BARRIERS_BYTES = (1 + MAX_ROUNDS) * BARRIER_BYTES
 
@@ -45,10 +45,15 @@ def count() -> Int32:
     return _special("nclusterid.x")
 
 
-def size_for(*columns: Int32 | Int64) -> Int32:
-    """Return the blocks of a cluster, which are a power of two."""
+def size_for(width: int, *columns: Int32 | Int64) -> Int32:
+    """Return the blocks of a cluster, which are a power of two. Each takes `width` columns."""
     widest = cutlass.max(*map(Int32, columns))
-    return select(widest <= 2 * SLICE_COLUMNS, Int32(2), select(widest <= 4 * SLICE_COLUMNS, Int32(4), Int32(8)))
+    return select(widest <= 2 * width, Int32(2), select(widest <= 4 * width, Int32(4), Int32(MAX_CLUSTER)))
+
+
+def grid_for(tiles: Int32, width: int, *columns: Int32 | Int64) -> dict[str, object]:
+    size = size_for(width, *columns)
+    return {"grid": (tiles * size, 1, 1), "cluster": (size, 1, 1)}
 
 
 def meet() -> None:

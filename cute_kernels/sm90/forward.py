@@ -109,7 +109,7 @@ def launch_options(config: Sm90Forward, blocks: Int32, *columns: Int32 | Int64) 
     threads = (config.warpgroups + 1) * cute.arch.THREADS_PER_WARPGROUP
     sizes = {"grid": (blocks, 1, 1), "block": (threads, 1, 1), "smem": shared_bytes(config)}
     if config.deep:
-        sizes |= {"grid": (blocks * cluster.size_for(*columns), 1, 1), "cluster": (cluster.size_for(*columns), 1, 1)}
+        sizes |= cluster.grid_for(blocks, config.head_dim, *columns)
     return sizes | {"min_blocks_per_mp": config.blocks_per_sm, "preferred_smem_carveout": -1}
 
 

@@ -9,7 +9,7 @@ import torch
 from conftest import make_flash
 from gradient_oracle import assert_gradients, gradients
 from gradient_oracle import check_gradients as check
-from oracle import in_random_layout, make_qkv, plain_attention, randn, relative_l2
+from oracle import head_sizes, in_random_layout, make_qkv, plain_attention, randn, relative_l2
 from ragged_oracle import Flash, expected, random_options
 
 from cute_kernels.instances import BACKWARD, FUSED_BACKWARD
@@ -25,10 +25,11 @@ def flash(trainer):
 @pytest.mark.edge
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("instance", [x for x in BACKWARD if x.arch == "9.0a"], ids=lambda instance: instance.name)
-def test_instance(request, lib, place, instance):
+def test_instance(request, lib, internal, force, place, instance):
+    force("_deterministic", next(x for x in internal("runtime.instances").BACKWARD if x.name == instance.name))
     launched = request.getfixturevalue("emulated") if place == "emulated" else [instance.name]
     flash = Flash(lib, place, instance.family)
-    inputs = make_qkv(flash.device, 1, 150, 290, 2, 1, instance.head_dim, dtype=getattr(torch, instance.dtype))
+    inputs = make_qkv(flash.device, 1, 150, 290, 2, 1, *head_sizes(instance), dtype=getattr(torch, instance.dtype))
     check(flash, *inputs, causal=True, softcap=3.0 if instance.general else None)
     assert instance.name in launched
 
@@ -36,12 +37,13 @@ def test_instance(request, lib, place, instance):
 @pytest.mark.edge
 @pytest.mark.usefixtures("always_fused")
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("instance", FUSED_BACKWARD, ids=lambda instance: instance.name)
+@pytest.mark.parametrize("instance", [x for x in FUSED_BACKWARD if not x.drops], ids=lambda instance: instance.name)
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (70, 20), "scale": -0.1}], ids=str)
 def test_fused_instance(request, lib, place, instance, options):
     launched = request.getfixturevalue("emulated") if place == "emulated" else [instance.name]
     flash, dim = Flash(lib, place, "sm90"), instance.head_dim
     options = options | {"mask": randn(flash.device, 2, 4, 200, 290) > 0} if instance.masked else options
+    options = options | {"softcap": 3.0} if instance.caps else options
     inputs = make_qkv(flash.device, 2, 200, 290, 4, 2, dim - 8 * bool(options), dim, getattr(torch, instance.dtype))
     check(flash, *inputs, **options)
     assert instance.name in launched

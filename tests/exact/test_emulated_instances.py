@@ -10,7 +10,7 @@ from mask_oracle import as_mask, check_forward
 from oracle import head_sizes, make_qkv, randn
 from ragged_oracle import Flash
 
-from cute_kernels.instances import BACKWARD, BIASED, FORWARD
+from cute_kernels.instances import BACKWARD, BIASED, FORWARD, WHOLE_BACKWARD
 
 
 def each(instances):
@@ -27,7 +27,11 @@ def forced(lib, internal, emulated, patch_plans, make_gpu, instance):
     gpu = make_gpu((int(instance.arch.partition(".")[0]), 0), multiprocessors=1, l2_bytes=2**20)
     patch_plans("runtime.device", "gpu_of", lambda _: gpu)
     patch_plans("exact.plan", "beats_dense", lambda *_: False)
-    if instance in BACKWARD:
+    patch_plans("exact.dense.choice", "may_be_short", lambda *_: False)
+    if instance in WHOLE_BACKWARD:
+        patch_plans("exact.backward.choice", "_whole", lambda *kind: own)
+    elif instance in BACKWARD:
+        patch_plans("exact.backward.choice", "_small_tilings", lambda *kind: [own])
         patch_plans("exact.backward.choice", "_deterministic", lambda *kind: own)
         patch_plans("exact.backward.choice", "gains_by_fusing", lambda *_: False)
     else:
@@ -45,6 +49,13 @@ def test_a_head_that_sees_nothing_reads_no_other_head(forced, always_listed, ins
     check_forward(forced, q, k, v, mask)
     v[:, :, 1] = math.nan
     assert not forced.lib.attention(q, k, v, mask=mask, strategy=forced.strategy)[:, :, ::2].any()
+
+
+@each(WHOLE_BACKWARD)
+def test_gradients_of_sequences_that_fit_a_tile(forced, instance):
+    queries, keys = instance.tile_rows - 5, instance.tile_rows - 1
+    inputs = make_qkv("cpu", 11, queries, keys, 2, 2, instance.head_dim)
+    check_gradients(forced, *inputs, ["mask"], mask=randn("cpu", 2, queries, keys), causal=True)
 
 
 @each(BACKWARD)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from oracle import make_qkv, randn
 
-from cute_kernels.instances import FORWARD, GENERAL, PLAIN, SPARSE, WINDOWED
+from cute_kernels.instances import BIASED, FORWARD, PLAIN, SPARSE, WINDOWED
 
 
 def test_explain_prints_the_plan(lib):
@@ -62,10 +62,10 @@ def test_explain_tells_of_copies_into_out(lib):
 def test_random_plans_cover_their_problem_and_use_every_instance(lib, internal, capability, arch):
     rng = random.Random(0)
     used = set()
-    for _ in range(4000):
-        batch, kv_heads, group = rng.choice([1, 2, 33]), rng.choice([1, 8]), rng.choice([1, 7])
+    for _ in range(8000):
+        batch, kv_heads, group = rng.choice([1, 2, 33, 200]), rng.choice([1, 8]), rng.choice([1, 7])
         queries, keys = (int(2 ** rng.uniform(0, 16)) for _ in range(2))
-        dim = rng.randint(1, rng.choice([128, 256]))
+        dim = rng.randint(1, rng.choice([64, 128, 256, 256, 1280]))
         value_dim = rng.choice([dim, rng.randint(1, 256)])
         dtype = rng.choice([torch.bfloat16, torch.float16, torch.float32])
         shapes = [(queries, kv_heads * group, dim), (keys, kv_heads, dim), (keys, kv_heads, value_dim)]
@@ -82,9 +82,10 @@ def test_random_plans_cover_their_problem_and_use_every_instance(lib, internal, 
             continue
         instance, schedule = plan.instance, plan.schedule
         assert getattr(torch, instance.dtype) == dtype
-        assert instance.head_dim >= dim
-        assert instance.value_dim >= (min(value_dim, 128) if dtype == torch.float32 else value_dim)
-        assert instance.scope >= (GENERAL if options["softcap"] else WINDOWED if options["window"] else PLAIN)
+        assert instance.deep if dim > 256 else instance.head_dim >= dim
+        assert instance.value_columns >= min(value_dim, 128 if dtype == torch.float32 else 256)
+        assert instance.scope >= (BIASED if options["softcap"] else WINDOWED if options["window"] else PLAIN)
+        assert instance.scope != BIASED or options["mask"] is None
         assert instance.masked or options["mask"] is None
         assert 0 <= schedule.row_tiles * instance.tile_rows - queries < instance.tile_rows
         pieces = (schedule.tiles - plan.tail.whole) * plan.tail.pieces

@@ -34,6 +34,20 @@ def test_random_options(flash, listing, seed):
     check_both_passes(flash, *(in_random_layout(rng, x) for x in (q, k, v)), mask, **options)
 
 
+@pytest.mark.parametrize("name", ["q", "v"])
+def test_float32_channels_far_apart_in_one_slice(flash, name):
+    q, k, v = make_qkv(flash.device, 1, 20, 70, 1, 1, 400, dtype=torch.float32)
+    if name == "q":
+        q[..., 200], k[..., 200], q[..., 201], k[..., 201] = 1e9, 0, 0, 1e9
+    else:
+        v[..., 300] *= 1e-12
+    out, exact = (
+        flash.lib.attention(q, k, v, strategy=flash.strategy),
+        plain_attention(q.double(), k.double(), v.double())[0],
+    )
+    assert ((out - exact).norm(dim=1) / exact.norm(dim=1)).max() < 1e-5
+
+
 def test_a_learned_mask(flash):
     inputs = make_qkv(flash.device, 2, 40, 70, 1, 1, 320)
     check_gradients(flash, *inputs, ["mask"], mask=randn(flash.device, 40, 70))

@@ -14,7 +14,7 @@ MASK_DTYPES = [torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.f
 
 @pytest.mark.edge
 @pytest.mark.seeds(40)
-def test_random_blocks_in_random_layouts(lib, device, seed):
+def test_random_blocks_in_random_layouts(lib, device, patch_plans, seed):
     """Blocks that are hidden, untouched or mixed, with edges both on and off those of the tiles."""
     rng = random.Random(seed)
     queries, keys = (rng.choice([1, 130, 256, 384, rng.randint(1, 900)]) for _ in range(2))
@@ -26,8 +26,14 @@ def test_random_blocks_in_random_layouts(lib, device, seed):
     kinds = kinds.repeat_interleave(side, 2)[:, :, : shape[2]].repeat_interleave(side, 3)[..., : shape[3]]
     bias = bias.masked_fill(kinds == 0, 0).masked_fill((kinds == 1) | (bias < -1), -math.inf)
     mask = bias >= 0 if mask_dtype == torch.bool else bias.to(mask_dtype)
-    out, _ = check(lib, q, k, v, mask=mask, causal=(causal := rng.random() < 0.3))
-    for moved in (in_random_layout(rng, mask), in_random_layout(rng, mask).expand(2, 4, queries, keys)):
+    check(lib, q, k, v, mask=mask, causal=(causal := rng.random() < 0.3))
+    layouts = (in_random_layout(rng, mask), in_random_layout(rng, mask).expand(2, 4, queries, keys))
+    for moved in layouts:
+        check(lib, q, k, v, mask=moved, causal=causal)
+    # Only some layouts get the biased kernels, whose tiles differ. In any one kernel, the layout changes no bit.
+    patch_plans("exact.dense.choice", "is_tma_bias", lambda call: False)
+    out = lib.attention(q, k, v, mask=mask, causal=causal)
+    for moved in layouts:
         assert torch.equal(lib.attention(q, k, v, mask=moved, causal=causal), out)
 
 

@@ -32,9 +32,10 @@ def test_random_masks(trainer, seed):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("length", [192, 197])
 @pytest.mark.parametrize("mask_dtype", MASK_DTYPES[1:], ids=str)
-def test_a_bias_along_either_dimension(flash, mask_dtype, length, transposed):
+@pytest.mark.parametrize("heads", [1, 4], ids=["in place", "copied"])
+def test_a_bias_along_either_dimension(flash, mask_dtype, length, transposed, heads):
     bias = randn(flash.device, length, length).mul(4).round().div(4).to(mask_dtype)
-    check_both_passes(flash, *make_qkv(flash.device, 1, length, length, 1, 1), bias.T if transposed else bias)
+    check_both_passes(flash, *make_qkv(flash.device, 1, length, length, heads, 1), bias.T if transposed else bias)
 
 
 @pytest.mark.edge

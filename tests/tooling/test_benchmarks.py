@@ -58,6 +58,12 @@ def test_a_row_of_blocks_without_its_peer_stays_out_of_the_mean():
     assert all(part in text for part in ("| E | training | 10 | 25 | 2.50 |", "forward: 2.00,", "training: 1.50,"))
 
 
+def test_varlen_training_is_judged_by_the_faster_peer():
+    rows = [{"name": "A", "us": {"ours": 10, "FA2": 40}}, {"name": "B", "us": {"ours": 10, "FA2": 40, "FA3": 10}}]
+    text = report.tables(MACHINE | {"varlen_training": rows})
+    assert "| A | 10 | 40 |  | 4.00 |\n| B | 10 | 40 | 10 | 1.00 |\n\n- ours / best peer: 2.00, worst row 1.00" in text
+
+
 def test_the_sweep_lists_only_lost_calls_and_the_worst_first():
     rows = [{"name": f"N{time}", "training": False, "us": {"ours": time, "sdpa": 90}} for time in (100, 50, 200)]
     text = report.tables(MACHINE | {"sweep": rows})

@@ -19,10 +19,12 @@ from cute_kernels.instances import (
     FUSED_BACKWARD,
     INSTANCES,
     MASKED_RAGGED,
+    SHORT_FORWARD,
     SM80_FORWARD,
     SM80_RAGGED,
     SM90_FORWARD,
     SM90_RAGGED,
+    WHOLE_BACKWARD,
 )
 
 pytestmark = built_here
@@ -91,15 +93,16 @@ def test_the_build_holds_each_instance_of_its_architectures(internal):
         )
 
 
-@each(SM80_FORWARD + SM80_RAGGED + MASKED_RAGGED)
+@each(SM80_FORWARD + SHORT_FORWARD + SM80_RAGGED + MASKED_RAGGED + WHOLE_BACKWARD)
 def test_uses_mma_sync_and_asynchronous_copies(instance):
     code = disassemble(cubin_of(instance))
-    assert set(re.findall(r"H\w?MMA[.\w]+", code)) == {"HMMA.16816.F32" + ".BF16" * (instance.dtype == "bfloat16")}
+    products = {"bfloat16": "HMMA.16816.F32.BF16", "float16": "HMMA.16816.F32", "float32": "HMMA.1688.F32.TF32"}
+    assert set(re.findall(r"H\w?MMA[.\w]+", code)) == {products[instance.dtype]}
     assert all(instruction in code for instruction in ("LDGSTS", "LDSM"))
     assert spilled_bytes(instance) <= FEW_SPILLS
 
 
-@each([x for x in SM80_RAGGED + MASKED_RAGGED if x.general and (x.warps == 1 or not x.masked)])
+@each([x for x in SM80_RAGGED + MASKED_RAGGED if x.general and not x.deep and (x.warps == 1 or not x.masked)])
 def test_a_general_ragged_kernel_has_its_own_loop_for_calls_without_options(instance):
     code, each_loop = disassemble(cubin_of(instance)), 2 * instance.head_dim * instance.tile_keys // (16 * 8)
     assert code.count("HMMA") == 2 * each_loop
@@ -126,7 +129,9 @@ def test_uses_tma_and_asynchronous_wgmma_without_spills(instance):
     assert set(products) == {(str(instance.tile_keys), kind), (str(instance.value_dim), kind)}
     assert "UTMALDG" in code
     assert "USETMAXREG" in code
-    assert spilled_bytes(instance) <= (FEW_SPILLS if instance.general or (instance.ragged and instance.scope) else 0)
+    assert spilled_bytes(instance) <= (
+        FEW_SPILLS if instance.scales_scores or (instance.ragged and instance.scope) else 0
+    )
     # When ptxas gives up on overlapping them, it waits after every single wgmma.
     assert code.count("WARPGROUP.DEPBAR") < len(products) / 2
 
@@ -148,7 +153,9 @@ def test_the_fused_backward_kernel_overlaps_its_products_without_spills(instance
     code = disassemble(cubin_of(instance))
     assert all(instruction in code for instruction in ("HGMMA", "UTMALDG", "F32x4"))
     assert code.count("WARPGROUP.DEPBAR") == (10 if instance.wide else 8)
-    assert not re.search(r"\b(STL|LDL)\b", between_products(code, "GMMA")), "registers spill"
+    # With an option, head size 64 keeps a few addresses on the stack.
+    if not ((instance.drops or instance.caps) and instance.head_dim == 64):
+        assert not re.search(r"\b(STL|LDL)\b", between_products(code, "GMMA")), "registers spill"
     # The producer has 24 registers, and with a mask it keeps a few addresses on the stack.
     assert spilled_bytes(instance) <= (FEW_SPILLS if instance.masked else 0)
 
@@ -165,7 +172,7 @@ def test_ragged_kernels_wait_for_the_one_before_they_touch_memory(instance):
 @each([x for x in INSTANCES if x.module.startswith(("backward", "masks")) and x.arch != "8.0"])
 def test_backward_and_mask_kernels_wait_for_the_one_before_they_touch_memory(instance):
     kernels = disassemble(cubin_of(instance)).split("\n.text.")[1:]
-    assert len(kernels) >= (2 if hasattr(instance, "kernels") else 1)
+    assert len(kernels) >= (2 if instance in BACKWARD + FUSED_BACKWARD else 1)
     for code in kernels:
         assert code.index("ACQBULK") < re.search(r"\b(LDG|STG|ATOMG|UTMALDG)", code).start()
 

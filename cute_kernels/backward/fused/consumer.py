@@ -28,6 +28,7 @@ from ...common.fragments import (
     select,
 )
 from ...common.output import as_factor
+from ...common.softcap import bend
 from ...common.softmax import LOG2_E
 from ...common.tiles import Shared, store_operand
 from ...sm90 import wgmma
@@ -118,7 +119,7 @@ class Consumer:
         """Pᵀ and dSᵀ, rounded."""
         scores, grads = (make_accumulator(self.memory.config.step_queries) for _ in range(2))
         # Then no load stands between a product and its use. In a long or a first step, ptxas would add waits.
-        early = cute.size(scores) <= 32 and not first and not self.memory.config.drops
+        early = cute.size(scores) <= 32 and not first and not (self.memory.config.drops or self.memory.config.caps)
         if early:
             grads.fill(-0.0)
             self._subtract_deltas(by_rows(grads), use)
@@ -127,17 +128,28 @@ class Consumer:
         kept = self._kept(band, step) if self.memory.config.drops else []
         shifts = self._terms(use, 0) if early else []
         wgmma.wait_for_gemms(1)
+        if self.memory.config.caps:
+            self._cap(by_rows(scores), by_rows(grads), use)
         self._recompute_softmax(by_rows(scores), shifts or self._terms(use, 0))
         self._hide(band, step, by_rows(scores), use)
-        wgmma.wait_for_gemms()
+        if not self.memory.config.caps:
+            wgmma.wait_for_gemms()
         if self.memory.config.drops:
             return self._drop(kept, by_rows(scores), by_rows(grads), use)
-        if not early:
+        if not early and not self.memory.config.caps:
             self._subtract_deltas(by_rows(grads), use)
         for index in range(cute.size(grads)):
             grads[index] *= scores[index]
         rounded = as_factor(self.memory.config.dtype, grads)
         return as_factor(self.memory.config.dtype, scores), rounded
+
+    def _cap(self, scores: cute.Tensor, grads: cute.Tensor, use: Uint32) -> None:
+        """The derivative goes into dP before the exponentials overwrite it, so it needs no registers."""
+        bend(scores, self.args.scale, self.args.softcap, True)
+        wgmma.wait_for_gemms()
+        self._subtract_deltas(grads, use)
+        for index in range(cute.size(grads)):
+            grads[index] *= 1.0 - scores[index] * scores[index]
 
     def _kept(self, band: Band, step: Step) -> list[Int32]:
         """The tile's place is read again, so that no part of the hash is kept in a register between steps."""
@@ -174,7 +186,7 @@ class Consumer:
                 grads[row, column] -= delta
 
     def _recompute_softmax(self, scores: cute.Tensor, shifts: list[Float32]) -> None:
-        scale = self.args.scale * LOG2_E
+        scale = (self.args.softcap if self.memory.config.caps else self.args.scale) * LOG2_E
         for column, shift in enumerate(shifts):
             for row in range(ROWS):
                 scores[row, column] = cute.math.exp2(scores[row, column] * scale + shift, fastmath=True)

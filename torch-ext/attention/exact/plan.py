@@ -17,11 +17,12 @@ from ..runtime.tiling import MAX_COUNT
 from . import reference
 from .call import TENSORS, UNKNOWN, Call
 from .checks import check
+from .dense.choice import choose_instance, may_be_short, nanoseconds
 from .dense.plan import choose_dense
 from .ragged import reference as ragged_reference
 from .ragged.append import append
-from .ragged.choice import beats_dense
-from .ragged.plan import choose_ragged
+from .ragged.choice import DECODE_TILE_ROWS, MIN_DECODE_KEYS, beats_dense, packed_nanoseconds
+from .ragged.plan import RaggedPlan, choose_ragged
 from .ragged.shape import shape_of
 from .ragged.spans import read_spans
 
@@ -119,9 +120,19 @@ def choose_plan(call: Call, gpu: Gpu | None) -> Plan:
     )
     if not only_dense_takes and (call.strategy != "sm90" or call.cached):
         ragged = choose_ragged(shape_of(call), family, gpu)
-        if beats_dense(ragged.shape, ragged.division):
+        if beats_dense(ragged.shape, ragged.division) and not _is_faster_dense(call, ragged, family, gpu):
             return ragged
     return choose_dense(call, family, gpu)
+
+
+def _is_faster_dense(call: Call, ragged: RaggedPlan, family: str, gpu: Gpu) -> bool:
+    """Packed tiles are made for long keys. A decode's plan must stay cheap, so it is not even compared."""
+    shape, packed = ragged.shape, ragged.division.split
+    is_decode = shape.queries * shape.group <= DECODE_TILE_ROWS and shape.most_keys >= MIN_DECODE_KEYS
+    if packed is None or is_decode or not may_be_short(call, gpu):
+        return False
+    dense = nanoseconds(call, choose_instance(call, family, gpu)[0], gpu)
+    return dense < packed_nanoseconds(shape, packed, call.has_mask_values, gpu)
 
 
 @cache

@@ -62,7 +62,7 @@ def quantizing_pays(call: Call, packed: Packed | None, gpu: Gpu, head_dim: int, 
         scores = work.busiest_scores(gpu, 128, 64, OVERHEAD_KEYS)
         attending = scores * 4 * head_dim / MMA_OPERATIONS_PER_US / MMA_GAINS[arithmetic.values] * slowdown(call)
         return fixed + moved / (MMA_BYTES_PER_US * gpu.multiprocessors) + attending < exact
-    able = [x for x in SM90_FORWARD if x.scope == (SPARSE if masked else PLAIN)]
+    able = [x for x in SM90_FORWARD if x.scope == (SPARSE if masked else PLAIN) and x.head_dim in EXACT_SCORES_PER_US]
     exact_dim = min(x.head_dim for x in able if x.head_dim >= max(q_columns, v_columns))
     exact_scores = min(relative_time(x, visited(x.tile_rows), gpu) for x in able if x.head_dim == exact_dim)
     attending = choose_tiling("fp8", head_dim, work, gpu, masked)[0].microseconds(work, gpu) * slowdown(call)

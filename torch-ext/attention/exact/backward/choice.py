@@ -7,17 +7,31 @@ from functools import cache
 from typing import NamedTuple
 
 from ...runtime.device import Gpu
-from ...runtime.instances import ARCHS, BACKWARD, FUSED_BACKWARD, BackwardInstance, FusedBackward
+from ...runtime.instances import (
+    ARCHS,
+    BACKWARD,
+    FUSED_BACKWARD,
+    WHOLE_BACKWARD,
+    BackwardInstance,
+    FusedBackward,
+    ShortBackward,
+    WholeBackward,
+)
 from ...runtime.operand import dtype_name
-from ...runtime.tiling import MAX_COUNT, balanced, ceil_div
+from ...runtime.tiling import MAX_COUNT, balanced, ceil_div, round_up
+from .. import short
 from ..call import UNBOUNDED, Call
 from ..masks.plan import measures_rows, skips_tiles
 
 # By head size. If a query sees fewer, clearing and rounding the float32 sums costs more than the products saved.
 MIN_FUSED_KEYS = {64: 192, 128: 896, 192: 384, 256: 896}
 # The same, where the sums that are held at one time fit L2.
-MIN_CACHED_KEYS = {64: 128, 128: 480, 192: 128, 256: 500}
-DROPOUT_GAIN = 3
+MIN_CACHED_KEYS = {64: 96, 128: 480, 192: 128, 256: 500}
+OPTIONS_GAIN = 3
+# For short sequences: the fused kernel's time beside the deterministic ones', and the general ones' beside theirs.
+FUSED_SHARE, GENERAL_SLOWDOWN = 0.8, 1.25
+# Up to so many tokens, a Hopper block gains by loading its next tile under its stores, and tiles need no balancing.
+MAX_PERSISTENT_LENGTH = 512
 # The sums are padded to whole steps, and may grow by this much.
 MAX_PADDING = 2
 # The fused kernel multiplies the scale by log2(e).
@@ -43,15 +57,74 @@ class BackwardPlan(NamedTuple):
     held: int = 0  # batch-heads that have room for Q's sums; with less than an L2 group, the kernel would wait forever
 
 
-def choose_backward(call: Call, family: str, gpu: Gpu) -> BackwardPlan:
+def choose_backward(call: Call, family: str, gpu: Gpu, mask_gradient: bool, partial: bool) -> BackwardPlan:
+    # The kernel for a mask's gradient reads what the deterministic one for Q leaves.
+    plan = _choose_large(call._replace(deterministic=True) if mask_gradient else call, family, gpu)
+    widest, large = max(call.q.shape[-1], call.v.shape[-1]), plan.deterministic
+    has_small_tiles = call.q.dtype.itemsize == 2 and widest <= short.MAX_HEAD_DIM and call.strategy != "sm90"
+    if (
+        not has_small_tiles
+        or call.sequences * call.heads * ceil_div(round(max(_mean_lengths(call))), 128) <= gpu.multiprocessors
+    ):
+        return plan
+    if not partial and (whole := _whole(call, large.arch, large.dtype, widest, mask_gradient)):
+        return BackwardPlan(None, whole, 1)
+    small = min(_small_tilings(large.arch, large.dtype, widest), key=lambda x: _nanoseconds(call, x, plan.parts, gpu))
+    large_time = _nanoseconds(call, plan.fused or large, plan.parts, gpu) * (FUSED_SHARE if plan.fused else 1)
+    return BackwardPlan(None, small, plan.parts) if _nanoseconds(call, small, plan.parts, gpu) < large_time else plan
+
+
+def _whole(call: Call, arch: str, dtype: str, widest: int, mask_gradient: bool) -> WholeBackward | None:
+    longest = max(call.queries, call.capacity)
+    if call.varlen or call.group > 1 or not call.softcap is call.sinks is call.alibi_slopes is None:
+        return None
+    # The shortest fill little of such a tile, but so they do of the tile that sums a mask's gradient.
+    if min(call.queries, call.capacity) <= ShortBackward.tile_rows and not mask_gradient:
+        return None
+    able = (x for x in WHOLE_BACKWARD if (x.arch, x.dtype) == (arch, dtype))
+    return next((x for x in able if x.head_dim >= widest and x.tile_rows >= longest), None)
+
+
+def _nanoseconds(call: Call, instance: BackwardInstance, parts: int, gpu: Gpu) -> float:
+    queries, keys = map(math.ceil, _mean_lengths(call))
+    most_queries, most_keys = (max(x, y) for x, y in ((queries, call.max_seqlen_q), (keys, call.max_seqlen_k)))
+    batch_heads, members = call.sequences * call.heads, call.group // parts
+    if instance.family == "sm90":
+        score_ns, steps = (
+            short.hopper_ns(short.HOPPER_BACKWARD_NS, instance.head_dim),
+            (128, 128 if instance.head_dim <= 64 else 64),
+        )
+        score_ns *= GENERAL_SLOWDOWN if call.has_mask_values or call.softcap else 1
+    else:
+        score_ns, steps = (
+            short.BACKWARD_NS[instance.tile_rows][instance.head_dim],
+            (instance.step_keys, instance.step_queries),
+        )
+    streamed = round_up(queries, steps[1]) * members
+    sweeps = (
+        short.Sweep(batch_heads, queries, keys, most_keys),
+        short.Sweep(batch_heads // members, keys, streamed, most_queries * members),
+    )
+    return sum(sweep.time(instance.tile_rows, step, score_ns, gpu) for sweep, step in zip(sweeps, steps))
+
+
+@cache
+def _small_tilings(arch: str, dtype: str, widest: int) -> list[BackwardInstance]:
+    able = [x for x in BACKWARD if (x.family, x.arch, x.dtype) == ("sm80", arch, dtype) and not x.deep]
+    size = min(x.head_dim for x in able if x.head_dim >= widest)
+    return [x for x in able if x.head_dim == size]
+
+
+def _choose_large(call: Call, family: str, gpu: Gpu) -> BackwardPlan:
     arch, dtype, widest = ARCHS[gpu.capability.major], dtype_name(call.q.dtype), max(call.q.shape[-1], call.v.shape[-1])
-    parts, drops = choose_parts(call, gpu), call.seed is not None
-    has_options = call.softcap is not None or call.alibi_slopes is not None
+    parts, drops, caps = choose_parts(call, gpu), call.seed is not None, call.softcap is not None
+    has_options = drops or caps or call.alibi_slopes is not None
     # float32 has only mma.sync kernels.
     family = "sm80" if dtype == "float32" else family
-    deterministic = _deterministic(family, arch, dtype, widest, has_options or drops or call.has_mask_values)
-    if family == "sm90" and not has_options and _may_fuse(call):
-        able = (x for x in FUSED_BACKWARD if (x.dtype, x.masked, x.drops) == (dtype, call.has_mask or drops, drops))
+    deterministic = _deterministic(family, arch, dtype, widest, has_options or call.has_mask_values)
+    if family == "sm90" and _may_fuse(call):
+        kind = (dtype, call.has_mask or has_options, drops, caps)
+        able = (x for x in FUSED_BACKWARD if (x.dtype, x.masked, x.drops, x.caps) == kind)
         if fused := next((x for x in able if x.head_dim >= widest), None):
             batch_heads = batch_size(call) * call.k.shape[-2] * parts
             l2_group = choose_l2_group(call, fused, batch_heads, gpu)
@@ -67,7 +140,14 @@ def choose_backward(call: Call, family: str, gpu: Gpu) -> BackwardPlan:
 
 def most_blocks(call: Call, plan: BackwardPlan, gpu: Gpu) -> int:
     """After the fused kernel there is seldom anything to do, and few blocks find that out soon."""
-    return STANDBY_BLOCKS[plan.deterministic.family] if plan.fused else MAX_COUNT
+    if plan.fused:
+        return STANDBY_BLOCKS[plan.deterministic.family]
+    longest = max(call.max_seqlen_q, call.max_seqlen_k, *_mean_lengths(call))
+    is_persistent = (
+        plan.deterministic.family == "sm90" and not plan.deterministic.deep and longest <= MAX_PERSISTENT_LENGTH
+    )
+    # An odd number mixes the tiles that each block takes.
+    return gpu.multiprocessors - 1 | 1 if is_persistent else MAX_COUNT
 
 
 def sums_columns(instance: FusedBackward) -> int:
@@ -80,7 +160,8 @@ def _may_fuse(call: Call) -> bool:
         not (skips_tiles(call, backward=True) and measures_rows(call))
         or (call.mask_facts and call.mask_facts.has_other_values)
     )
-    return not (call.deterministic or needs_values) and abs(call.resolved_scale()) < MAX_FUSED_SCALE
+    factor = max(abs(call.resolved_scale()), call.softcap or 0)
+    return not (call.deterministic or needs_values) and call.alibi_slopes is None and factor < MAX_FUSED_SCALE
 
 
 def batch_size(call: Call) -> int:
@@ -117,8 +198,8 @@ def gains_by_fusing(call: Call, instance: FusedBackward, plan: BackwardPlan, gpu
     sums_bytes = 4 * sums_columns(instance) * call.heads * padded * plan.held / (batch * grad_heads)
     fewest_keys = (MIN_CACHED_KEYS if sums_bytes <= gpu.l2_bytes else MIN_FUSED_KEYS)[sums_columns(instance)]
     seen_keys = _seen_keys(call) * call.visited_share(instance.tile_rows)
-    # Only the slower, general kernels of the deterministic ones take dropout.
-    seen_keys *= DROPOUT_GAIN if instance.drops else 1
+    # Only the slower, general kernels of the deterministic ones take these options.
+    seen_keys *= OPTIONS_GAIN if instance.drops or instance.caps else 1
     return fills_the_gpu and seen_keys >= fewest_keys and padded <= MAX_PADDING * batch * call.queries
 
 
@@ -158,4 +239,4 @@ def _seen_keys(call: Call) -> float:
 @cache
 def _deterministic(family: str, arch: str, dtype: str, widest: int, general: bool) -> BackwardInstance:
     able = (x for x in BACKWARD if (x.family, x.arch, x.dtype) == (family, arch, dtype) and x.general >= general)
-    return next(x for x in able if (x.deep or x.head_dim >= widest) and x.tile_rows > 16)
+    return next(x for x in able if (x.deep or x.head_dim >= widest) and not isinstance(x, ShortBackward))

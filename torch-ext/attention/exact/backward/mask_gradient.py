@@ -31,25 +31,27 @@ def write_mask_gradient(program: Program, call: Call, args: Arguments, grad: Ope
     share = ceil_div(math.prod(shared), ceil_div(BLOCKS_PER_SM * gpu.multiprocessors, math.prod(own)))
     parts = ceil_div(math.prod(shared), share)
     rows, columns = (min(size, count * CELL) for size, count in zip(sizes[2:], own[2:]))
-    sums = grad.unsqueeze(0)
-    if (parts, rows, columns) != (1, *grad.shape[2:]) or dtype_name(grad.dtype) not in FLOATS:
-        sums = program.new((parts, *own[:2], rows, columns), torch.float32)
-        program.call_last(_add_up, grad, sums)
     work = {
         "own": dict(zip(_DIMS, map(divisor, own))),
         "shared": dict(zip(_DIMS, map(divisor, shared))),
         "shared_count": math.prod(shared),
         "share": share,
         "group": divisor(call.group),
-        "sums": scores(sums.squeeze(0)),
-        "kind": FLOATS.index(dtype_name(sums.dtype)),
-        "part_stride": sums.byte_strides()[0],
-        "rows": rows,
-        "columns": columns,
+        "sums": new_sums(program, grad, (parts, *own[:2], rows, columns)),
         "blocks": parts * math.prod(own),
     }
     kernel = MaskGradient(ARCHS[gpu.capability.major], dtype_name(call.q.dtype))
     program.launch(kernel.name, {"work": work, "args": args})
+
+
+def new_sums(program: Program, grad: Operand, shape: tuple[int, ...]) -> Arguments:
+    """Return the kernels' `Sums`. `shape` starts with the parts. If nothing is left to add up, they are `grad`."""
+    sums = grad.unsqueeze(0)
+    if shape != sums.shape or dtype_name(grad.dtype) not in FLOATS:
+        sums = program.new(shape, torch.float32)
+        program.call_last(_add_up, grad, sums)
+    place = {"place": scores(sums.squeeze(0)), "part_stride": sums.byte_strides()[0]}
+    return {**place, "kind": FLOATS.index(dtype_name(sums.dtype)), "rows": shape[3], "columns": shape[4]}
 
 
 def _add_up(grad: Tensor, sums: Tensor) -> None:

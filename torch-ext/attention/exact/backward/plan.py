@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.device import Gpu
-from ...runtime.instances import BackwardInstance, FusedBackward
+from ...runtime.instances import BackwardInstance, FusedBackward, WholeBackward
 from ...runtime.operand import Operand
 from ...runtime.program import Arguments, Program
 from ...runtime.staging import contiguous, readable
@@ -22,6 +22,7 @@ from . import reference
 from .call import BackwardCall, Gradients
 from .choice import BackwardPlan, batch_size, choose_backward, most_blocks, slots, sums_columns
 from .mask_gradient import write_mask_gradient
+from .whole import write_whole
 
 # As in cute_kernels/backward/arguments.py.
 ROW_STATS_FLOATS = 4
@@ -50,8 +51,7 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
     q, k, v, out, grad_out = (readable(program, x) for x in (*given[:3], backward.out, backward.grad_out))
     offsets = {name: contiguous(program, x) for name, x in given.indices.items()}
     call = given._replace(q=q, k=k, v=v, scale=given.resolved_scale(), **offsets)
-    # The kernel for a mask's gradient reads what the deterministic one for Q leaves.
-    plan = choose_backward(call._replace(deterministic=True) if backward.mask_gradient else call, family, gpu)
+    plan = choose_backward(call, family, gpu, backward.mask_gradient, backward.partial)
     lse, grad_lse = contiguous(program, backward.lse), contiguous(program, backward.grad_lse)
     mask = MaskReading(program, call, bool(plan.fused), True, not backward.partial) if call.has_mask else None
     args = {
@@ -80,6 +80,10 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
         "softcap": call.softcap or 0.0,
     }
     instance, fused = plan.deterministic, plan.fused
+    if isinstance(instance, WholeBackward):
+        args |= _lists(None, instance, 1) | _sides(call, instance.tile_rows, instance)
+        write_whole(program, call, instance, args, grads.mask, gpu)
+        return
     needs_values = program.scratch((1,), torch.int32) if fused and call.has_mask_values else None
     # Kernels with the same tiles share their lists.
     list_tiles = mask and cache(partial(mask.list_tiles, needs_values=needs_values))

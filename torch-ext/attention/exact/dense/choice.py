@@ -11,6 +11,7 @@ from ...runtime.instances import (
     BIASED,
     FORWARD,
     GENERAL,
+    MAX_CLUSTER,
     PLAIN,
     SHORT_FORWARD,
     SLICE_COLUMNS,
@@ -23,6 +24,7 @@ from ...runtime.instances import (
 from ...runtime.operand import dtype_name
 from ...runtime.tail import Cutter
 from ...runtime.tiling import MAX_COUNT, Workload, ceil_div
+from .. import short
 from ..call import Call
 from ..masks.plan import is_tma_bias
 
@@ -36,6 +38,10 @@ MAX_SPLIT_ROUNDS = 3
 ACCURATE_STEPS, MAX_ACCURACY_SPLITS = 2048, 8
 # The share of a Hopper tile's time that goes with its busy warpgroups.
 SCALING_SHARE = 0.7
+# What options cost Hopper's kernels, relative to what they cost the general mma.sync kernels.
+SLOWDOWNS, DROPOUT_SLOWDOWN = {SPARSE: 0.85, BIASED: 1.1, GENERAL: 1.6}, 1.3
+LARGE_TILE = 128
+MAX_FLOAT32_CLUSTER_COLUMNS = 128 * MAX_CLUSTER
 
 
 def workload(call: Call, tile_rows: int) -> Workload:
@@ -51,16 +57,51 @@ def workload(call: Call, tile_rows: int) -> Workload:
 
 
 def choose_instance(call: Call, family: str, gpu: Gpu) -> tuple[ForwardInstance, int]:
-    kind = (family, ARCHS[gpu.capability.major], dtype_name(call.q.dtype), _scope(call))
+    kind = (ARCHS[gpu.capability.major], dtype_name(call.q.dtype), _scope(call), call.q.shape[3], call.v.shape[3])
     choices = []
-    for instance in _candidates(*kind, call.q.shape[3], call.v.shape[3]):
+    for instance in _candidates(family, *kind):
         work = workload(call, instance.tile_rows)
-        if isinstance(instance, Float32Forward):
+        if isinstance(instance, Float32Forward) and not instance.deep:
             cost, splits = _best_split(instance, work, gpu)
         else:
             cost, splits = relative_time(instance, thinned(work, call.visited_share(instance.tile_rows)), gpu), 1
         choices.append((cost, instance, splits))
-    return min(choices, key=lambda choice: choice[0])[1:]
+    _, instance, splits = min(choices, key=lambda choice: choice[0])
+    if may_be_short(call, gpu) and call.strategy != "sm90":
+        instance = min((instance, *_small_tilings(*kind[:2], max(kind[3:]))), key=lambda x: nanoseconds(call, x, gpu))
+    return instance, splits
+
+
+def may_be_short(call: Call, gpu: Gpu) -> bool:
+    """Small tiles can win only if there are more heads than SMs, and one side would leave large ones part empty."""
+    has_tiles = call.q.dtype.itemsize == 2 and max(call.q.shape[3], call.v.shape[3]) <= short.MAX_HEAD_DIM
+    sweep = _sweep(call)
+    return (
+        has_tiles and sweep.tiles(LARGE_TILE) > gpu.multiprocessors and min(sweep.rows, sweep.columns) <= 2 * LARGE_TILE
+    )
+
+
+def nanoseconds(call: Call, instance: ForwardInstance, gpu: Gpu) -> float:
+    """Estimate the time of a call that `may_be_short`."""
+    if isinstance(instance, Sm90Forward):
+        score_ns = short.hopper_ns(short.HOPPER_FORWARD_NS, instance.head_dim)
+        slowdown = DROPOUT_SLOWDOWN if call.seed is not None and instance.scope == SPARSE else 1
+        work = workload(call, instance.tile_rows)
+        return relative_time(instance, work, gpu) * score_ns * SLOWDOWNS.get(instance.scope, 1) * slowdown
+    by_size = short.FORWARD_NS[min(instance.tile_rows, 64)]
+    score_ns = by_size[min(x for x in by_size if x >= instance.head_dim)] / instance.speed
+    return _sweep(call).time(instance.tile_rows, instance.tile_keys, score_ns, gpu)
+
+
+def _sweep(call: Call) -> short.Sweep:
+    return short.Sweep(call.sequences * call.heads, call.queries, call.capacity, call.capacity)
+
+
+@cache
+def _small_tilings(arch: str, dtype: str, widest: int) -> list[ForwardInstance]:
+    able = [x for x in FORWARD if (x.family, x.arch, x.dtype) == ("sm80", arch, dtype) and x.general and not x.deep]
+    size = min(x.head_dim for x in able if x.head_dim >= widest)
+    return [x for x in able if x.head_dim == size]
 
 
 def _scope(call: Call) -> int:
@@ -95,7 +136,8 @@ def cutter_of(instance: ForwardInstance) -> Cutter | None:
 
 @cache
 def _candidates(family: str, arch: str, dtype: str, scope: int, head_dim: int, value_dim: int) -> list[ForwardInstance]:
-    family = "sm80" if dtype == "float32" and head_dim > SLICE_COLUMNS else family
+    if dtype == "float32" and head_dim > SLICE_COLUMNS and max(head_dim, value_dim) > MAX_FLOAT32_CLUSTER_COLUMNS:
+        family = "sm80"
     able = [x for x in FORWARD if (x.family, x.arch, x.dtype) == (family, arch, dtype) and x.scope >= scope]
     able = [x for x in able if x not in SHORT_FORWARD]
     # A biased kernel takes no bits.
@@ -107,8 +149,13 @@ def smallest_fitting(able: list[ForwardInstance], head_dim: int, value_dim: int)
     able = [x for x in able if x.deep == (head_dim > SLICE_COLUMNS)]
     value_dim = min(value_dim, max(x.value_dim for x in able))
     fitting = [x for x in able if x.deep or (x.head_dim >= head_dim and x.value_dim >= value_dim)]
-    smallest = min((x.head_dim + x.value_dim, x.scope) for x in fitting)
-    return [x for x in fitting if (x.head_dim + x.value_dim, x.scope) == smallest]
+    smallest = min(map(_size, fitting))
+    return [x for x in fitting if _size(x) == smallest]
+
+
+def _size(instance: ForwardInstance) -> tuple[int, int]:
+    """The softmax limits Hopper's kernels up to head size 64, so there the better tiling counts for more."""
+    return max(instance.head_dim + instance.value_dim, 128 * isinstance(instance, Sm90Forward)), instance.scope
 
 
 def _best_split(instance: Float32Forward, work: Workload, gpu: Gpu) -> tuple[float, int]:

@@ -33,6 +33,7 @@ SHIFT_LIMIT = 2.0**54
 MIN_SCORES_TO_MEASURE = 100
 # Scores times the head size. On an H100 the launches take 12 us, and a forward pass of these sizes 35 and 140.
 MIN_WORK_TO_SKIP, MIN_WORK_TO_SKIP_BY_HEAD, BACKWARD_COST = 2**31, 2**33, 3
+MIN_READS_TO_COPY, COPIED_KEYS = 4, 16
 NORM_BLOCKS_PER_SM, NORM_BLOCK_ROWS = 8, 32
 PACKING_BLOCKS_PER_SM, PACKING_WARPS = 20, 4
 MAX_LISTING_WARPS = 32
@@ -73,12 +74,17 @@ class MaskReading:
             "queries": call.queries,
             "keys": call.capacity,
             "values": values and scores(values),
+            "stored_keys": call.capacity,
             "kind": MASK_DTYPES.index(dtype_name(source.dtype)) if source else 0,
             "shifts": self._shifts and scores(self._shifts),
         }
         if source is not None:
+            padded = (*source.shape[:3], round_up(call.capacity, COPIED_KEYS))
+            copy = program.scratch(padded, source.dtype) if copies_values(call) else None
             # Beside a sink, a row's level counts.
-            self._pack(source, SHIFT_LIMIT if shifts_rows and call.sinks is None else 0.0)
+            self._pack(source, copy, SHIFT_LIMIT if shifts_rows and call.sinks is None else 0.0)
+            if copy is not None:
+                self.arguments = self.arguments | {"values": scores(copy), "stored_keys": padded[3]}
         if self._table and measures_rows(call):
             self._measure_rows()
 
@@ -144,7 +150,7 @@ class MaskReading:
         flags = words.as_strided((*leading, runs), (leading[1] * runs, runs, 1), 4 * SUMMARY_WORDS)
         return {"words": words, "unanchored": scores(flags)}
 
-    def _pack(self, source: Operand, shift_limit: float) -> None:
+    def _pack(self, source: Operand, copy: Operand | None, shift_limit: float) -> None:
         call, table, facts = self._call, self._table or source, self._call.mask_facts
         work: Arguments = {
             "source": scores(source),
@@ -154,6 +160,8 @@ class MaskReading:
             **dict(zip(("diagonal", "lowest"), call.bounds())),
             "highest_low": facts.highest_low if facts else 0,
             "has_other_values": facts.has_other_values if facts else 0,
+            "copy": copy and scores(copy),
+            "copied_rows": copy.shape[2] if copy else 0,
             "shift_limit": shift_limit,
         }
         items = max(work["cells"], work["rows"])
@@ -195,7 +203,20 @@ def skips_tiles(call: Call, backward: bool = False) -> bool:
 def is_tma_bias(call: Call) -> bool:
     """Say whether a biased kernel can load the mask's values."""
     mask = _unexpanded(call.mask)
-    return mask.dtype == call.q.dtype and mask.shape[3] == call.capacity and mask.is_tma_compatible()
+    return _is_like_q(call, mask) and (mask.is_tma_compatible() or copies_values(call))
+
+
+def copies_values(call: Call) -> bool:
+    """Say whether the values are first copied into rows of whole vectors. That pays if each is then read often."""
+    if not call.has_mask_values or call.queries == 1:
+        return False
+    mask = _unexpanded(call.mask)
+    is_reused = MIN_READS_TO_COPY * mask.numel() <= _rows(call.q) * call.capacity
+    return _is_like_q(call, mask) and is_reused and not mask.is_tma_compatible()
+
+
+def _is_like_q(call: Call, mask: Operand) -> bool:
+    return mask.dtype == call.q.dtype and mask.dtype.itemsize == 2 and mask.shape[3] == call.capacity
 
 
 def measures_rows(call: Call) -> bool:
@@ -215,6 +236,8 @@ def describe_mask(call: Call) -> str:
         reading = f"prepared, with up to {call.mask_facts.share(CELL):.0%} of its blocks visible"
     else:
         reading = "read in place" if dtype_name(call.mask.dtype) in MASK_DTYPES else "converted to float32"
+    if copies_values(call):
+        reading = "copied into aligned rows"
     if not skips_tiles(call):
         return f"{reading}; the call is so short that no tiles are skipped"
     lows = ", and so are those of very low values if Q's and K's norms allow" * measures_rows(call)

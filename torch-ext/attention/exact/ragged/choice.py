@@ -12,6 +12,7 @@ from ...runtime.device import Gpu
 from ...runtime.instances import ARCHS, GENERAL, PLAIN, RAGGED, ForwardInstance
 from ...runtime.operand import dtype_name
 from ...runtime.tiling import MAX_COUNT, Workload, ceil_div, round_up
+from .. import short
 from ..dense.choice import relative_time, smallest_fitting
 from .shape import Shape
 
@@ -22,6 +23,8 @@ DECODE_ROWS = 2 * DECODE_TILE_ROWS
 PACKED_QUERIES, PACKED_ROWS = 16, 64
 # On an H100, what a score of a packed tile costs beside one of each family's whole tiles, and its launches in scores.
 PACKED_COSTS, PACKED_OVERHEAD = {"sm90": 5.5, "sm80": 2.0}, 21000
+# With fewer keys, small dense tiles may beat a decode's. Beside those, packed tiles take so much longer for a score.
+MIN_DECODE_KEYS, GATHERING_SLOWDOWN, UNSTAGED_SLOWDOWN = 256, 1.3, 2.0
 # A shorter box of keys would cost the producer more instructions than it has time for.
 MIN_BOX_ROWS = 8
 
@@ -78,6 +81,15 @@ def beats_dense(shape: Shape, division: Division) -> bool:
     if shape.dtype == torch.float32:
         return shape.group > 1 and shape.queries * shape.group <= PACKED_ROWS
     return division.split is not None
+
+
+def packed_nanoseconds(shape: Shape, packed: ForwardInstance, has_values: bool, gpu: Gpu) -> float:
+    """Estimate the time. Splits keep all SMs busy, and each thread loads its own values of a mask."""
+    sweep = short.Sweep(shape.sequences * shape.kv_heads, shape.queries * shape.group, shape.most_keys, 0)
+    score_ns = short.FORWARD_NS[packed.tile_rows][packed.head_dim] * (
+        UNSTAGED_SLOWDOWN if has_values else GATHERING_SLOWDOWN
+    )
+    return sweep.time(packed.tile_rows, packed.tile_keys, score_ns, gpu)
 
 
 def _kind(shape: Shape, gpu: Gpu) -> tuple[str, str, int, int]:

@@ -1,0 +1,50 @@
+"""What short sequences cost in each kernel, and so when small tiles on mma.sync beat large ones.
+
+Times are nanoseconds of an H100's SM, fitted to batches of 4 to 512 tokens. They leave out the time that memory takes,
+which is the same for all.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..runtime.device import Gpu
+from ..runtime.tiling import ceil_div, round_up
+
+# Above this head size there are no small tiles.
+MAX_HEAD_DIM = 128
+# A tile's start and end cost as much as so many columns of scores.
+OVERHEAD_COLUMNS = 56
+# A block of an mma.sync kernel takes so long for a step, however idle its SM is.
+STEP_NS = 1100
+# For each score, by a tile's rows and the head size.
+FORWARD_NS = {
+    16: {32: 0.17, 64: 0.26, 128: 0.44},
+    32: {32: 0.12, 64: 0.175},
+    64: {32: 0.1, 64: 0.15, 128: 0.25},
+}
+# The same for each of the two deterministic backward kernels.
+BACKWARD_NS = {16: {32: 0.23, 64: 0.32, 128: 0.56}, 64: {32: 0.145, 64: 0.24, 128: 0.42}}
+# The same for Hopper's tiles of 128 rows, by head size, forward and backward.
+HOPPER_FORWARD_NS, HOPPER_BACKWARD_NS = {64: 0.055, 128: 0.08}, {64: 0.145, 128: 0.215}
+
+
+class Sweep(NamedTuple):
+    """Describes a kernel's work: tiles of rows, each of which steps through all columns."""
+
+    batch_heads: int
+    rows: int
+    columns: int
+    longest: int  # The most columns that one tile has.
+
+    def tiles(self, tile_rows: int) -> int:
+        return self.batch_heads * ceil_div(self.rows, tile_rows)
+
+    def time(self, tile_rows: int, step: int, score_ns: float, gpu: Gpu) -> float:
+        scores = tile_rows * (round_up(self.columns, step) + OVERHEAD_COLUMNS)
+        rounds = ceil_div(self.tiles(tile_rows), gpu.multiprocessors)
+        return max(rounds * scores * score_ns, ceil_div(self.longest, step) * STEP_NS)
+
+
+def hopper_ns(table: dict[int, float], head_dim: int) -> float:
+    return table[64 if head_dim <= 64 else 128]
