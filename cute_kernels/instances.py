@@ -253,7 +253,7 @@ class BackwardInstance:
     @property
     def kernels(self) -> tuple[str, ...]:
         """The gradients that each sums. The widest have no registers for two."""
-        return ("q", "kv") if self.head_dim <= 128 and not self.deep else ("q", "k", "v")
+        return ("q", "kv") if self.head_dim <= 128 else ("q", "k", "v")
 
     def step_rows(self, gradients: str) -> int:
         return {"q": self.step_keys, "v": self.v_step_queries}.get(gradients) or self.step_queries
@@ -290,13 +290,6 @@ class WholeBackward(BackwardInstance):
     @property
     def name(self) -> str:
         return f"whole_backward_{self.dtype}_d{self.head_dim}_{self.tile_rows}_{_suffix(self.arch)}"
-
-
-class Float32Backward(Sm80Backward):
-    @property
-    def tile_rows(self) -> int:  # type: ignore[override]
-        """Its own rows of two tensors fill at most 64 KB."""
-        return 64 if self.head_dim <= 128 or self.deep else 32
 
 
 @dataclass(frozen=True)
@@ -366,6 +359,10 @@ class MaskGradient(Helper):
     @property
     def name(self) -> str:
         return f"mask_gradient_{self.dtype}_{_suffix(self.arch)}"
+
+
+class CompleteGradients(Helper):
+    module = "backward.complete"
 
 
 class Combine(Helper):
@@ -481,12 +478,12 @@ SM90_RAGGED = tuple(Sm90Ragged(**vars(x)) for x in SM90_FORWARD if not x.noted a
 
 SM80_RAGGED = (
     *(Sm80Ragged(**vars(x)) for x in SM80_FORWARD),
-    # For decoding: a block is one warp, whose tile of K is 16 KB.
+    # For decoding: a block is one warp, whose tile of K is at most 16 KB.
     *(
-        Sm80Ragged(arch, dtype, dim, dim, 1, 1, 8192 // dim, 6, q_in_registers=dim < 256, scope=GENERAL)
+        Sm80Ragged(arch, dtype, dim, dim, 1, 1, keys, blocks, q_in_registers=dim < 256, scope=GENERAL)
         for arch in ARCHS.values()
         for dtype in HALVES
-        for dim in (64, 128, 256)
+        for dim, keys, blocks in ((32, 128, 8), (64, 128, 6), (128, 64, 6), (256, 32, 6))
     ),
     *(
         Sm80Ragged(arch, dtype, 128, 256, 1, 1, 32, 4, scope=GENERAL, deep=True, slices=2)
@@ -532,14 +529,12 @@ BACKWARD = (
     ),
     *(Sm80Backward(arch, dtype, 256, 32, 32, deep=True) for arch in ARCHS.values() for dtype in HALVES),
     *(
-        Float32Backward(arch, "float32", dim, step, step)
+        Sm80Backward(arch, "float32", dim, step, step)
         for arch in ARCHS.values()
         # For 10.0, ptxas spills with the longer steps.
-        for dim, step in zip((64, 128, 256), (16, 8, 8) if arch == "10.0" else (32, 16, 8))
+        for dim, step in zip((64, 96, 128), (16, 8, 8) if arch == "10.0" else (32, 16, 16))
     ),
-    *(Float32Backward(arch, "float32", 256, 16, 16, deep=True) for arch in ARCHS.values()),
-    Float32Backward("9.0a", "float32", 256, 32, 32, deep=True),
-    Float32Backward("9.0a", "float32", 128, 32, 32, deep=True),
+    *(Sm80Backward(arch, "float32", 256, 32, 32, deep=True) for arch in ARCHS.values()),
 )
 
 WHOLE_BACKWARD = tuple(
@@ -573,7 +568,7 @@ RAGGED: tuple[ForwardInstance, ...] = (*SM90_RAGGED, *SM80_RAGGED, *MASKED_RAGGE
 HELPERS = (
     *(
         kind(arch)
-        for kind in (PackMask, RowNorms, ListTiles, Combine, Append, Schedule, Merge)
+        for kind in (PackMask, RowNorms, ListTiles, CompleteGradients, Combine, Append, Schedule, Merge)
         for arch in ARCHS.values()
     ),
     *(MaskGradient(arch, dtype) for arch in ARCHS.values() for dtype in FLOATS),

@@ -160,7 +160,7 @@ def force(patch_plans):
 @pytest.fixture
 def always_listed(patch_plans):
     """Calls as short as a test's would otherwise skip no tiles of a floating mask."""
-    for name in ("MIN_WORK_TO_SKIP", "MIN_WORK_TO_SKIP_BY_HEAD"):
+    for name in ("MIN_WORK_TO_SKIP", "MIN_WORK_TO_SKIP_BY_HEAD", "MAX_UNSKIPPED_KEYS"):
         patch_plans("exact.masks.plan", name, 0)
 
 

@@ -44,6 +44,11 @@ class Side(NamedTuple):
         first = self._offset(sequence, Int32(0))
         return Run(first, cutlass.max(self._offset(sequence + 1, Int32(self.rows)) - first, 0))
 
+    def extent(self, sequences: Int32) -> tuple[Int32, Int32]:
+        """Return a range of rows that the sequences cover, even if some offsets fall. They may cover others too."""
+        first = self._offset(Int32(0), Int32(0))
+        return first, cutlass.max(self._offset(sequences, Int32(self.rows)), first)
+
     @cute.jit
     def locate(self, slot: Int32, sequences: Int32, tile_rows: cutlass.Constexpr[int]) -> tuple[Int32, Int32]:
         """The sequence and the tile."""

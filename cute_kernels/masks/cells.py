@@ -21,7 +21,7 @@ NOT_UNIFORM = -1
 SIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1}
 
 
-def _load(address: Int64, dtype: str) -> Int32:
+def load_bits(address: Int64, dtype: str) -> Int32:
     instruction = f"ld.global.nc.u{8 * SIZES[dtype]} {{$w0}}, [{{$r0}}];"
     return cute.arch.inline_ptx(instruction, write_only_types=[Int32], read_only_args=[address])
 
@@ -104,7 +104,7 @@ class Cell:
             else:
                 self._read_singly(dtype)
         else:
-            first, all_equal = _load(self.start, dtype), Boolean(False)
+            first, all_equal = load_bits(self.start, dtype), Boolean(False)
             if in_vectors:
                 all_equal = self._all_equal(first * (0x10001 if cutlass.const_expr(size == 2) else 1), size)
             if all_equal:
@@ -153,7 +153,7 @@ class Cell:
     def _read_lines(self, dtype: str, first: Int32, low: Float32, other: Boolean) -> tuple[Float32, Boolean]:
         lane = cute.arch.lane_idx()
         offsets = [Int64(cutlass.min(lane + half, self.elements - 1)) * self.element_stride for half in (0, 32)]
-        loaded = [[_load(self._line(first + line) + x, dtype) for x in offsets] for line in range(LINES_AT_ONCE)]
+        loaded = [[load_bits(self._line(first + line) + x, dtype) for x in offsets] for line in range(LINES_AT_ONCE)]
         for line, halves in enumerate(loaded):
             words = []
             for value in (_as_float(word, dtype) for word in halves):

@@ -16,17 +16,17 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.access import follow_previous_kernel, store
 from ..common.divisor import divide
-from ..common.elements import load_float, store_float
+from ..common.elements import load_float
 from ..common.fragments import select
 from ..common.tiles import shared_base
 from ..common.visibility import Visibility
 from ..instances import CELL, CELL_BYTES, FIRST_MIXED_ENTRY, FULL, HIDDEN, PackMask
 from .arguments import Mask, Scores
-from .cells import Cell, is_other
-from .rows import LOADS_AT_ONCE, Row
+from .cells import Cell, is_other, load_bits
+from .rows import Row
 from .summary import HAS_OTHER_VALUES, HAS_UNANCHORED_ROWS, HIGHEST_LOW, Summary
 
-WARPS = 4
+WARPS, VECTOR = 4, 8
 # No tile holds both a visible score and one that is so far from the window.
 FAR = 256
 
@@ -46,8 +46,10 @@ class Work(NamedTuple):
     # What `prepare_mask` found for two words of the summary.
     highest_low: Int64
     has_other_values: Int64
-    copy: Scores  # for 16-bit values, with rows that start at whole vectors; or at address 0
+    copy: Int64  # the address of contiguous 16-bit values, whose rows are whole vectors
     copied_rows: Int64  # of each head
+    row_vectors: Int64
+    vectors: Int64  # or 0 for no copy
     shift_limit: Float32
 
 
@@ -122,19 +124,19 @@ def _find_shifts(mask: Mask, summary: Summary, work: Work, warp: Int32) -> None:
 
 @cute.jit
 def _copy_values(mask: Mask, work: Work, warp: Int32) -> None:
-    """A warp takes a row at a time."""
-    rows = divide(Int32(work.rows), Int32(mask.queries)) * Int32(work.copied_rows)
-    for index in cutlass.range(warp, rows, Int32(work.blocks) * WARPS, unroll=1):
-        place = tuple(_split(index, work.heads, work.copied_rows))
-        for first in cutlass.range(cute.arch.lane_idx(), Int32(mask.keys), 32 * LOADS_AT_ONCE, unroll=1):
-            _copy_some(mask, work, place, first)
+    """A thread fills one vector of the copy at a time."""
+    for index in cutlass.range(
+        32 * warp + cute.arch.lane_idx(), Int32(work.vectors), 32 * WARPS * Int32(work.blocks), unroll=1
+    ):
+        _copy_vector(mask, work, index)
 
 
-def _copy_some(mask: Mask, work: Work, place: tuple[Int32, ...], first: Int32) -> None:
-    keys = [first + 32 * index for index in range(LOADS_AT_ONCE)]
-    values = [load_float(mask.values.at(*place, key), mask.kind, key < Int32(mask.keys)) for key in keys]
-    for key, value in zip(keys, values, strict=True):
-        store_float(work.copy.at(*place, key), mask.kind, value, key < Int32(mask.keys))
+def _copy_vector(mask: Mask, work: Work, index: Int32) -> None:
+    *place, vector = _split(index, work.heads, work.copied_rows, work.row_vectors)
+    keys = [cutlass.min(VECTOR * vector + each, Int32(mask.keys) - 1) for each in range(VECTOR)]
+    halves = [load_bits(mask.values.at(*place, key), "float16") for key in keys]
+    words = [low | high << 16 for low, high in zip(halves[::2], halves[1::2], strict=True)]
+    store("global", work.copy + 16 * Int64(index), words)
 
 
 @cute.jit

@@ -49,8 +49,20 @@ def scaled_dot_product_attention(
     """
     if isinstance(query, Proxy):
         return fx_node(scaled_dot_product_attention, locals())
-    origin = (scaled_dot_product_attention, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    if known := repeat(origin):
+    origin: Origin = (
+        scaled_dot_product_attention,
+        query,
+        key,
+        value,
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale,
+        enable_gqa,
+    )
+    # Only with its seed can a call with dropout be known.
+    drawn = [draw_seed(query)] if type(dropout_p) is float and dropout_p and type(query) is Tensor else []
+    if known := repeat(origin := (*origin, *drawn)):
         return known[0]
     if any(overrides_functions(x) and not is_causal_bias(x) for x in (query, key, value, attn_mask)):
         if is_causal_bias(attn_mask):
@@ -82,12 +94,12 @@ def scaled_dot_product_attention(
         require_tensor("attn_mask", mask)
     options = {"scale": scale, "causal": causal, "top_left": top_left, "dropout_p": share, **prepared}
     if as_given:
-        return _attend(q, k, v, mask, options, origin)
+        return _attend(q, k, v, mask, options, drawn, origin if drawn or not share else ())
 
     if mask is not None and not prepared:
         check_mask("attn_mask", mask, q, (*q.shape[:-1], k.shape[-2])[-dims:])
         mask = _with_dims(mask, q.dim())
-    out = _attend(q, k, v, mask, options)[(0,) * (4 - dims)]
+    out = _attend(q, k, v, mask, options, drawn)[(0,) * (4 - dims)]
     return out.contiguous() if query.is_contiguous() else out
 
 
@@ -136,19 +148,23 @@ def _expanded(tensor: Tensor, *leading: int) -> Tensor:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any], origin: Origin = ()
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: dict[str, Any],
+    drawn: list[Tensor],
+    origin: Origin = (),
 ) -> Tensor:
+    """The first call with dropout takes the seed that is already `drawn`."""
     if q.dim() == 4:
-        seed = draw_seed(q) if options["dropout_p"] else None
-        # Only with its seed can a call be known.
-        if origin and seed is not None and (known := repeat(origin := (*origin, seed))):
-            return known[0]
+        seed = drawn.pop() if drawn else draw_seed(q) if options["dropout_p"] else None
         return attend(Call(q, k, v, mask, seed=seed, caller="sdpa", heads_first=True, **options), origin)[0]
     outer, inner = q.shape[:2]
     if mask is not None and (mask.shape[0] != 1 or mask.shape[1] != 1):
         mask = mask.expand(outer, inner, *mask.shape[2:])
         # Merging its first two dimensions would expand the mask in memory.
         if outer > 1 and inner > 1 and mask.stride(0) != inner * mask.stride(1):
-            return torch.stack([_attend(q[i], k[i], v[i], mask[i], options) for i in range(outer)])
+            return torch.stack([_attend(q[i], k[i], v[i], mask[i], options, drawn) for i in range(outer)])
     q, k, v, mask = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), None if mask is None else mask.flatten(0, 1)
-    return torch.unflatten(_attend(q, k, v, mask, options), 0, (outer, inner))
+    return torch.unflatten(_attend(q, k, v, mask, options, drawn), 0, (outer, inner))

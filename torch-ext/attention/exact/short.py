@@ -15,8 +15,8 @@ from ..runtime.tiling import ceil_div, round_up
 MAX_HEAD_DIM = 128
 # A tile's start and end cost as much as so many columns of scores.
 OVERHEAD_COLUMNS = 56
-# A block of an mma.sync kernel takes so long for a step, however idle its SM is.
-STEP_NS = 1100
+# A block takes so long for a step, however idle its SM is: forward, and backward by a tile's rows.
+STEP_NS, BACKWARD_STEP_NS = 1100, {16: 1100, 64: 2000, 128: 2000}
 # For each score, by a tile's rows and the head size.
 FORWARD_NS = {
     16: {32: 0.17, 64: 0.26, 128: 0.44},
@@ -40,10 +40,10 @@ class Sweep(NamedTuple):
     def tiles(self, tile_rows: int) -> int:
         return self.batch_heads * ceil_div(self.rows, tile_rows)
 
-    def time(self, tile_rows: int, step: int, score_ns: float, gpu: Gpu) -> float:
+    def time(self, tile_rows: int, step: int, score_ns: float, gpu: Gpu, step_ns: float = STEP_NS) -> float:
         scores = tile_rows * (round_up(self.columns, step) + OVERHEAD_COLUMNS)
         rounds = ceil_div(self.tiles(tile_rows), gpu.multiprocessors)
-        return max(rounds * scores * score_ns, ceil_div(self.longest, step) * STEP_NS)
+        return max(rounds * scores * score_ns, ceil_div(self.longest, step) * step_ns)
 
 
 def hopper_ns(table: dict[int, float], head_dim: int) -> float:

@@ -28,8 +28,11 @@ MIN_FUSED_KEYS = {64: 192, 128: 896, 192: 384, 256: 896}
 # The same, where the sums that are held at one time fit L2.
 MIN_CACHED_KEYS = {64: 96, 128: 480, 192: 128, 256: 500}
 OPTIONS_GAIN = 3
-# For short sequences: the fused kernel's time beside the deterministic ones', and the general ones' beside theirs.
-FUSED_SHARE, GENERAL_SLOWDOWN = 0.8, 1.25
+# Keys times the head size, which make up for the passes around the fused kernel.
+MIN_SAVED_COLUMNS = 2**15
+# The fused kernel's time beside the deterministic ones', up to head size 32 and above it.
+FUSED_SHARES = (0.62, 0.85)
+GENERAL_SLOWDOWN = 1.25
 # Up to so many tokens, a Hopper block gains by loading its next tile under its stores, and tiles need no balancing.
 MAX_PERSISTENT_LENGTH = 512
 # The sums are padded to whole steps, and may grow by this much.
@@ -67,19 +70,18 @@ def choose_backward(call: Call, family: str, gpu: Gpu, mask_gradient: bool, part
         or call.sequences * call.heads * ceil_div(round(max(_mean_lengths(call))), 128) <= gpu.multiprocessors
     ):
         return plan
-    if not partial and (whole := _whole(call, large.arch, large.dtype, widest, mask_gradient)):
+    if not partial and (whole := _whole(call, large.arch, large.dtype, widest)):
         return BackwardPlan(None, whole, 1)
     small = min(_small_tilings(large.arch, large.dtype, widest), key=lambda x: _nanoseconds(call, x, plan.parts, gpu))
-    large_time = _nanoseconds(call, plan.fused or large, plan.parts, gpu) * (FUSED_SHARE if plan.fused else 1)
+    large_time = _nanoseconds(call, plan.fused or large, plan.parts, gpu) * (
+        FUSED_SHARES[widest > 32] if plan.fused else 1
+    )
     return BackwardPlan(None, small, plan.parts) if _nanoseconds(call, small, plan.parts, gpu) < large_time else plan
 
 
-def _whole(call: Call, arch: str, dtype: str, widest: int, mask_gradient: bool) -> WholeBackward | None:
+def _whole(call: Call, arch: str, dtype: str, widest: int) -> WholeBackward | None:
     longest = max(call.queries, call.capacity)
     if call.varlen or call.group > 1 or not call.softcap is call.sinks is call.alibi_slopes is None:
-        return None
-    # The shortest fill little of such a tile, but so they do of the tile that sums a mask's gradient.
-    if min(call.queries, call.capacity) <= ShortBackward.tile_rows and not mask_gradient:
         return None
     able = (x for x in WHOLE_BACKWARD if (x.arch, x.dtype) == (arch, dtype))
     return next((x for x in able if x.head_dim >= widest and x.tile_rows >= longest), None)
@@ -105,7 +107,10 @@ def _nanoseconds(call: Call, instance: BackwardInstance, parts: int, gpu: Gpu) -
         short.Sweep(batch_heads, queries, keys, most_keys),
         short.Sweep(batch_heads // members, keys, streamed, most_queries * members),
     )
-    return sum(sweep.time(instance.tile_rows, step, score_ns, gpu) for sweep, step in zip(sweeps, steps))
+    return sum(
+        sweep.time(instance.tile_rows, step, score_ns, gpu, short.BACKWARD_STEP_NS[instance.tile_rows])
+        for sweep, step in zip(sweeps, steps)
+    )
 
 
 @cache
@@ -193,14 +198,17 @@ def choose_parts(call: Call, gpu: Gpu) -> int:
 def gains_by_fusing(call: Call, instance: FusedBackward, plan: BackwardPlan, gpu: Gpu) -> bool:
     batch, grad_heads = batch_size(call), call.heads // call.group * plan.parts
     padded = slots(call, call.queries, instance.step_queries) * instance.step_queries
-    # Otherwise the deterministic kernel for Q has work for SMs that would idle.
     fills_the_gpu = grad_heads * slots(call, call.capacity, instance.tile_rows) >= gpu.multiprocessors
     sums_bytes = 4 * sums_columns(instance) * call.heads * padded * plan.held / (batch * grad_heads)
     fewest_keys = (MIN_CACHED_KEYS if sums_bytes <= gpu.l2_bytes else MIN_FUSED_KEYS)[sums_columns(instance)]
     seen_keys = _seen_keys(call) * call.visited_share(instance.tile_rows)
     # Only the slower, general kernels of the deterministic ones take these options.
     seen_keys *= OPTIONS_GAIN if instance.drops or instance.caps else 1
-    return fills_the_gpu and seen_keys >= fewest_keys and padded <= MAX_PADDING * batch * call.queries
+    # With idle SMs, the longest tiles set the time. Fusing adds one product to those of keys, and saves Q's three.
+    rounds = ceil_div(call.heads * slots(call, call.queries, instance.tile_rows), gpu.multiprocessors)
+    saved_keys = rounds * seen_keys - _mean_lengths(call)[0] * (call.group // plan.parts) / 3
+    gains = fills_the_gpu or saved_keys * sums_columns(instance) >= MIN_SAVED_COLUMNS
+    return gains and seen_keys >= fewest_keys and padded <= MAX_PADDING * batch * call.queries
 
 
 def choose_l2_group(call: Call, instance: FusedBackward, batch_heads: int, gpu: Gpu) -> int:

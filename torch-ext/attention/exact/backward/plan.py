@@ -22,6 +22,7 @@ from . import reference
 from .call import BackwardCall, Gradients
 from .choice import BackwardPlan, batch_size, choose_backward, most_blocks, slots, sums_columns
 from .mask_gradient import write_mask_gradient
+from .targets import Target, complete
 from .whole import write_whole
 
 # As in cute_kernels/backward/arguments.py.
@@ -54,6 +55,7 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
     plan = choose_backward(call, family, gpu, backward.mask_gradient, backward.partial)
     lse, grad_lse = contiguous(program, backward.lse), contiguous(program, backward.grad_lse)
     mask = MaskReading(program, call, bool(plan.fused), True, not backward.partial) if call.has_mask else None
+    targets = [Target.of(program, grad, parts) for grad, parts in zip(grads, (1, plan.parts, plan.parts))]
     args = {
         **{name: view(x) for name, x in zip(("q", "k", "v", "out", "grad_out"), (q, k, v, out, grad_out))},
         "lse": lse_view(lse, call),
@@ -62,9 +64,7 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
         "slopes": contiguous(program, call.alibi_slopes, torch.float32),
         "slope_stride": slope_stride(call),
         "row_stats": _row_stats(program, call, lse, grad_lse, grads.sinks),
-        "grad_q": view(_target(program, call, grads.q, q, 1)),
-        "grad_k": view(_target(program, call, grads.k, k, plan.parts)),
-        "grad_v": view(_target(program, call, grads.v, v, plan.parts)),
+        **{f"grad_{name}": view(target.written) for name, target in zip("qkv", targets)},
         "large_lse": program.scratch((1,), torch.int32) if plan.fused else None,
         "most_blocks": most_blocks(call, plan, gpu),
         "sequences": call.sequences,
@@ -95,6 +95,7 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
         )
     args |= lists | _sides(call, instance.tile_rows, instance)
     program.launch(instance.name, {"args": args})
+    complete(program, call, targets, args, gpu)
     if grads.mask is not None:
         write_mask_gradient(program, call, args, grads.mask, gpu)
 
@@ -106,21 +107,6 @@ def _lists(list_tiles: Any, instance: BackwardInstance, group: int) -> Arguments
         sizes, by_keys = (instance.tile_rows, instance.step_rows(gradients)), gradients != "q"
         lists[names[gradients]] = list_tiles(*sizes, by_keys=by_keys, members=group if by_keys else 1)
     return lists
-
-
-def _target(program: Program, call: Call, grad: Operand, staged: Operand, parts: int) -> Operand:
-    """Return where the kernels write a gradient: in place, or else in padded rows and in parts, to be summed."""
-    target = grad
-    if parts > 1 or staged.shape != grad.shape:
-        *outer, heads, columns = staged.shape
-        target = program.new((*outer, heads * parts, columns), grad.dtype)
-        program.call_last(_sum_parts, grad, target.narrow(-1, 0, grad.shape[-1]), parts)
-    # No block writes the rows outside the offsets.
-    return program.zero(target) if call.varlen else target
-
-
-def _sum_parts(grad: Tensor, written: Tensor, parts: int) -> None:
-    grad.copy_(written) if parts == 1 else torch.sum(written.unflatten(-2, (-1, parts)), -2, out=grad)
 
 
 def _row_stats(

@@ -16,6 +16,7 @@ from ...runtime.instances import (
     SHORT_FORWARD,
     SLICE_COLUMNS,
     SPARSE,
+    WARPGROUP_ROWS,
     WINDOWED,
     Float32Forward,
     ForwardInstance,
@@ -41,7 +42,7 @@ SCALING_SHARE = 0.7
 # What options cost Hopper's kernels, relative to what they cost the general mma.sync kernels.
 SLOWDOWNS, DROPOUT_SLOWDOWN = {SPARSE: 0.85, BIASED: 1.1, GENERAL: 1.6}, 1.3
 LARGE_TILE = 128
-MAX_FLOAT32_CLUSTER_COLUMNS = 128 * MAX_CLUSTER
+FLOAT32_SLICE_COLUMNS = 128
 
 
 def workload(call: Call, tile_rows: int) -> Workload:
@@ -59,7 +60,7 @@ def workload(call: Call, tile_rows: int) -> Workload:
 def choose_instance(call: Call, family: str, gpu: Gpu) -> tuple[ForwardInstance, int]:
     kind = (ARCHS[gpu.capability.major], dtype_name(call.q.dtype), _scope(call), call.q.shape[3], call.v.shape[3])
     choices = []
-    for instance in _candidates(family, *kind):
+    for instance in _candidates(family, *kind, _is_deep(call, family, gpu)):
         work = workload(call, instance.tile_rows)
         if isinstance(instance, Float32Forward) and not instance.deep:
             cost, splits = _best_split(instance, work, gpu)
@@ -70,6 +71,13 @@ def choose_instance(call: Call, family: str, gpu: Gpu) -> tuple[ForwardInstance,
     if may_be_short(call, gpu) and call.strategy != "sm90":
         instance = min((instance, *_small_tilings(*kind[:2], max(kind[3:]))), key=lambda x: nanoseconds(call, x, gpu))
     return instance, splits
+
+
+def _is_deep(call: Call, family: str, gpu: Gpu) -> bool:
+    """In float32, a cluster beats two passes over V too, if the GPU is full without splitting the keys."""
+    if call.q.dtype.itemsize == 4 and family == "sm90" and call.q.shape[3] > FLOAT32_SLICE_COLUMNS:
+        return call.q.shape[3] > SLICE_COLUMNS or _sweep(call).tiles(WARPGROUP_ROWS) >= gpu.multiprocessors // 2
+    return bool(call.q.shape[3] > SLICE_COLUMNS)
 
 
 def may_be_short(call: Call, gpu: Gpu) -> bool:
@@ -135,18 +143,19 @@ def cutter_of(instance: ForwardInstance) -> Cutter | None:
 
 
 @cache
-def _candidates(family: str, arch: str, dtype: str, scope: int, head_dim: int, value_dim: int) -> list[ForwardInstance]:
-    if dtype == "float32" and head_dim > SLICE_COLUMNS and max(head_dim, value_dim) > MAX_FLOAT32_CLUSTER_COLUMNS:
+def _candidates(
+    family: str, arch: str, dtype: str, scope: int, head_dim: int, value_dim: int, deep: bool
+) -> list[ForwardInstance]:
+    if dtype == "float32" and deep and max(head_dim, value_dim) > FLOAT32_SLICE_COLUMNS * MAX_CLUSTER:
         family = "sm80"
     able = [x for x in FORWARD if (x.family, x.arch, x.dtype) == (family, arch, dtype) and x.scope >= scope]
-    able = [x for x in able if x not in SHORT_FORWARD]
+    able = [x for x in able if x not in SHORT_FORWARD and x.deep == deep]
     # A biased kernel takes no bits.
     return smallest_fitting([x for x in able if x.scope != BIASED or scope == BIASED], head_dim, value_dim)
 
 
 def smallest_fitting(able: list[ForwardInstance], head_dim: int, value_dim: int) -> list[ForwardInstance]:
     """Return the tilings of the smallest head sizes that hold these."""
-    able = [x for x in able if x.deep == (head_dim > SLICE_COLUMNS)]
     value_dim = min(value_dim, max(x.value_dim for x in able))
     fitting = [x for x in able if x.deep or (x.head_dim >= head_dim and x.value_dim >= value_dim)]
     smallest = min(map(_size, fitting))

@@ -157,6 +157,9 @@ def choose_dense(call: Call, family: str, gpu: Gpu) -> DensePlan:
         # The host cannot know how uneven the tiles are.
         blocks = min(schedule.tiles, instance.blocks_per_sm * gpu.multiprocessors)
         schedule = schedule._replace(blocks=blocks, dynamic=schedule.tiles > blocks)
+    elif schedule.row_tiles <= 2:
+        # A fixed order mixes two lengths well enough, and the call is often so short that a counter's memset counts.
+        schedule = schedule._replace(dynamic=False)
     count = max(schedule.tiles, schedule.blocks)
     if count > MAX_COUNT:
         raise ValueError(f"{call.names.q} {call.q} makes {count} tiles; the kernel takes at most {MAX_COUNT}")

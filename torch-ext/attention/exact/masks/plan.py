@@ -33,7 +33,9 @@ SHIFT_LIMIT = 2.0**54
 MIN_SCORES_TO_MEASURE = 100
 # Scores times the head size. On an H100 the launches take 12 us, and a forward pass of these sizes 35 and 140.
 MIN_WORK_TO_SKIP, MIN_WORK_TO_SKIP_BY_HEAD, BACKWARD_COST = 2**31, 2**33, 3
-MIN_READS_TO_COPY, COPIED_KEYS = 4, 16
+# So few keys make too few tiles.
+MAX_UNSKIPPED_KEYS = 256
+MIN_READS_TO_COPY, COPIED_KEYS, VECTOR = 4, 16, 8
 NORM_BLOCKS_PER_SM, NORM_BLOCK_ROWS = 8, 32
 PACKING_BLOCKS_PER_SM, PACKING_WARPS = 20, 4
 MAX_LISTING_WARPS = 32
@@ -160,11 +162,13 @@ class MaskReading:
             **dict(zip(("diagonal", "lowest"), call.bounds())),
             "highest_low": facts.highest_low if facts else 0,
             "has_other_values": facts.has_other_values if facts else 0,
-            "copy": copy and scores(copy),
+            "copy": copy,
+            "row_vectors": copy.shape[3] // VECTOR if copy else 0,
+            "vectors": copy.numel() // VECTOR if copy else 0,
             "copied_rows": copy.shape[2] if copy else 0,
             "shift_limit": shift_limit,
         }
-        items = max(work["cells"], work["rows"])
+        items = max(work["cells"], work["rows"], ceil_div(work["vectors"], 32))
         check_count("cells or rows in its mask", items)
         work["blocks"] = min(ceil_div(items, PACKING_WARPS), PACKING_BLOCKS_PER_SM * self._gpu.multiprocessors)
         self._program.launch(
@@ -195,6 +199,8 @@ def skips_tiles(call: Call, backward: bool = False) -> bool:
     """Say whether the mask's cells are sorted, and its tiles listed. That takes three more launches and a memset."""
     if call.mask_facts or not call.has_mask_values:
         return True
+    if call.capacity <= (MAX_UNSKIPPED_KEYS // 2 if backward else MAX_UNSKIPPED_KEYS):
+        return False
     work = _rows(call.q) * call.capacity * max(call.q.shape[-1], CELL) * (BACKWARD_COST if backward else 1)
     # A mask that differs by head is most often a bias, which hides nothing.
     return work >= (MIN_WORK_TO_SKIP_BY_HEAD if stored_shape(call.mask)[1] > 1 else MIN_WORK_TO_SKIP)
@@ -211,7 +217,7 @@ def copies_values(call: Call) -> bool:
     if not call.has_mask_values or call.queries == 1:
         return False
     mask = _unexpanded(call.mask)
-    is_reused = MIN_READS_TO_COPY * mask.numel() <= _rows(call.q) * call.capacity
+    is_reused = MIN_READS_TO_COPY * mask.numel() <= min(_rows(call.q) * call.capacity, MAX_COUNT)
     return _is_like_q(call, mask) and is_reused and not mask.is_tma_compatible()
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ...runtime.device import Gpu
-from ...runtime.instances import ARCHS, GENERAL, PLAIN, RAGGED, ForwardInstance
+from ...runtime.instances import ARCHS, GENERAL, PLAIN, RAGGED, SLICE_COLUMNS, ForwardInstance
 from ...runtime.operand import dtype_name
 from ...runtime.tiling import MAX_COUNT, Workload, ceil_div, round_up
 from .. import short
@@ -77,9 +77,9 @@ def undivided(shape: Shape, family: str, gpu: Gpu) -> Division:
 
 
 def beats_dense(shape: Shape, division: Division) -> bool:
-    """The sequences are all alike. The dense float32 kernels split the keys too, but pack no heads."""
+    """The sequences are all alike. The dense float32 kernels pack no heads, but all except the deep ones split keys."""
     if shape.dtype == torch.float32:
-        return shape.group > 1 and shape.queries * shape.group <= PACKED_ROWS
+        return (shape.group > 1 or shape.head_dim > SLICE_COLUMNS) and shape.queries * shape.group <= PACKED_ROWS
     return division.split is not None
 
 
@@ -130,5 +130,6 @@ def _candidates(
         if (x.family, x.arch, x.dtype, x.tile_rows == DECODE_TILE_ROWS) == (family, arch, dtype, decoding)
         and x.scope >= scope
         and x.masked == masked
+        and x.deep == (head_dim > SLICE_COLUMNS)
     ]
     return smallest_fitting(able, head_dim, value_dim)

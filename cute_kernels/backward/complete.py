@@ -1,0 +1,111 @@
+"""Completes the gradients of Q, K and V: it adds up a group's parts, and zeroes the rows outside all sequences.
+
+Sixteen lanes take one head of one row. The parts are added in float32, in a fixed order.
+"""
+
+from typing import NamedTuple
+
+import cuda.bindings.driver as cuda
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from ..common.access import Reading, View, follow_previous_kernel, load_if, store
+from ..common.divisor import Divisor
+from ..common.elements import size_of
+from ..common.fragments import element_type, pack, select, unpack
+from ..instances import FLOATS, CompleteGradients
+from .arguments import Side
+
+THREADS, ROW_LANES = 256, 16
+PARTS_AT_ONCE = 4
+
+
+class Gradient(NamedTuple):
+    """If all is 0, nothing is to be done."""
+
+    target: View
+    source: View  # with `parts` heads for each of the target's
+    parts: Int64  # or 0 if the kernels wrote the target itself
+    side: Side
+    heads: Divisor
+    length: Divisor  # of the tensor
+    rows: Int64  # of all its sequences
+
+
+def _add(sums: cute.Tensor, vectors: list[list[Int32]], dtype: str) -> None:
+    for vector in vectors:
+        for index, value in enumerate(x for word in vector for x in unpack(word, element_type(dtype))):
+            sums[index] += value
+
+
+def _rounded(sums: cute.Tensor, dtype: str) -> list[Int32]:
+    if dtype == "float32":
+        return [sums[index].bitcast(Int32) for index in range(4)]
+    return [pack(sums[index], sums[index + 1], element_type(dtype)) for index in range(0, 8, 2)]
+
+
+def _load(source: Int64, stride: Int64, first: Int32, count: Int32) -> list[list[Int32]]:
+    parts = [first + index for index in range(PARTS_AT_ONCE)]
+    return [load_if(part < count, source + Int64(part) * stride, Int32(0), 4, Reading.FRESH) for part in parts]
+
+
+@cute.jit
+def _sum_vector(target: Int64, source: Int64, stride: Int64, count: Int32, dtype: cutlass.Constexpr[str]) -> None:
+    sums = cute.make_rmem_tensor(8, Float32)
+    sums.fill(0.0)
+    for first in cutlass.range(0, count, PARTS_AT_ONCE, unroll=1):
+        _add(sums, _load(source, stride, first, count), dtype)
+    store("global", target, _rounded(sums, dtype))
+
+
+@cute.jit
+def _complete_row(grad: Gradient, kind: Int64, number: Int32, head: Int32, is_inside: Boolean) -> None:
+    size, (sequence, row) = size_of(kind), grad.length.split(number)
+    target = grad.target.rows().at(sequence, row, head, size)
+    source = grad.source.rows().at(sequence, row, head * Int32(grad.parts), size)
+    stride, count = grad.source.head_stride * size, select(is_inside, Int32(grad.parts), Int32(0))
+    first = 16 * (cute.arch.lane_idx() & (ROW_LANES - 1))
+    for byte in cutlass.range(first, Int32(grad.target.columns * size), 16 * ROW_LANES, unroll=1):
+        for index in cutlass.range_constexpr(len(FLOATS)):
+            if kind == index:
+                _sum_vector(target + Int64(byte), source + Int64(byte), stride, count, FLOATS[index])
+
+
+@cute.jit
+def _complete(grad: Gradient, kind: Int64, sequences: Int32) -> None:
+    """Without parts, only the rows before the first sequence and after the last are visited."""
+    first, end = grad.side.extent(sequences)
+    skipped = select(grad.parts == 0, end - first, Int32(0))
+    items = (Int32(grad.rows) - skipped) * Int32(grad.heads.value)
+    own = cute.arch.block_idx()[0] * (THREADS // ROW_LANES) + cute.arch.thread_idx()[0] // ROW_LANES
+    for item in cutlass.range(own, items, cute.arch.grid_dim()[0] * (THREADS // ROW_LANES), unroll=1):
+        index, head = grad.heads.split(item)
+        number = select(index < first, index, index + skipped)
+        _complete_row(grad, kind, number, head, (grad.side.offsets == 0) | ((number >= first) & (number < end)))
+
+
+@cute.kernel
+def attention_complete_gradients(
+    config: cutlass.Constexpr[CompleteGradients], q: Gradient, k: Gradient, v: Gradient, kind: Int64, sequences: Int64
+) -> None:
+    follow_previous_kernel(config.arch)
+    _complete(q, kind, Int32(sequences))
+    _complete(k, kind, Int32(sequences))
+    _complete(v, kind, Int32(sequences))
+
+
+@cute.jit
+def launch(
+    config: cutlass.Constexpr[CompleteGradients],
+    q: Gradient,
+    k: Gradient,
+    v: Gradient,
+    kind: Int64,
+    sequences: Int64,
+    blocks: Int64,
+    stream: cuda.CUstream,
+) -> None:
+    attention_complete_gradients(config, q, k, v, kind, sequences).launch(
+        grid=(Int32(blocks), 1, 1), block=(THREADS, 1, 1), stream=stream, use_pdl=config.arch != "8.0"
+    )
