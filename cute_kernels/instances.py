@@ -387,7 +387,6 @@ SM90_FORWARD = tuple(
     instance
     for dtype in HALVES
     for instance in (
-        Sm90Forward(dtype, 32, 32, 3, 128, q_stages=2, k_stages=4, v_stages=4, speed=1.32),
         Sm90Forward(dtype, 32, 32, 4, 64, q_stages=2, k_stages=6, v_stages=6, speed=1.3),
         Sm90Forward(dtype, 48, 48, 4, 64, q_stages=2, k_stages=4, v_stages=4, speed=1.2),
         Sm90Forward(dtype, 64, 64, 2, 128, k_stages=4, v_stages=4, q_in_registers=True),

@@ -132,9 +132,9 @@ def _copy_values(mask: Mask, work: Work, warp: Int32) -> None:
 
 
 def _copy_vector(mask: Mask, work: Work, index: Int32) -> None:
-    *place, vector = _split(index, work.heads, work.copied_rows, work.row_vectors)
+    sequence, head, row, vector = _split(index, work.heads, work.copied_rows, work.row_vectors)
     keys = [cutlass.min(VECTOR * vector + each, Int32(mask.keys) - 1) for each in range(VECTOR)]
-    halves = [load_bits(mask.values.at(*place, key), "float16") for key in keys]
+    halves = [load_bits(mask.values.at(sequence, head, row, key), "float16") for key in keys]
     words = [low | high << 16 for low, high in zip(halves[::2], halves[1::2], strict=True)]
     store("global", work.copy + 16 * Int64(index), words)
 

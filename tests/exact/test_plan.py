@@ -82,7 +82,7 @@ def test_random_plans_cover_their_problem_and_use_every_instance(lib, internal, 
             continue
         instance, schedule = plan.instance, plan.schedule
         assert getattr(torch, instance.dtype) == dtype
-        assert instance.deep if dim > 256 else instance.head_dim >= dim
+        assert dim > 128 if instance.deep else instance.head_dim >= dim
         assert instance.value_columns >= min(value_dim, 128 if dtype == torch.float32 else 256)
         assert instance.scope >= (BIASED if options["softcap"] else WINDOWED if options["window"] else PLAIN)
         assert instance.scope != BIASED or options["mask"] is None

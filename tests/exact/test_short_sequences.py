@@ -81,11 +81,11 @@ def test_varlen_gradients(full_gpu):
 
 @pytest.mark.parametrize(
     ("length", "tile", "backward"),
-    [(16, "16x16", "whole"), (30, "32x32", "whole"), (49, "64x64", "whole"), (512, "sm90", "sm90")],
+    [(16, "16x16", "whole"), (30, "32x32", "whole"), (49, "64x64", "whole"), (512, "sm90", "fused")],
 )
 def test_tiles_follow_the_length(lib, emulated, length, tile, backward):
     inputs = [x.requires_grad_() for x in make_qkv("cpu", max(1024 // length, 4), length, length, 1, 1, 32)]
     out = lib.attention(*inputs)
     assert tile in emulated[-1]
     out.sum().backward()
-    assert backward in emulated[-1]
+    assert backward in emulated[1]

@@ -32,10 +32,10 @@ def launched(program):
 )
 def test_random_plans_cover_their_problem_and_use_every_instance(plan, make_gpu, capability, arch):
     rng, used, instances = random.Random(0), set(), {x.name: x for x in RAGGED}
-    for _ in range(2500):
+    for _ in range(5000):
         batch, kv_heads, group = rng.choice([1, 2, 33]), rng.choice([1, 8]), rng.choice([1, 7])
         queries, keys = (int(2 ** rng.uniform(0, 15)) for _ in range(2))
-        dim = rng.randint(1, rng.choice([128, 256]))
+        dim = rng.randint(1, rng.choice([64, 128, 256, 256, 1280]))
         value_dim = rng.choice([dim, rng.randint(1, 256)])
         dtype = rng.choice([torch.bfloat16, torch.float16] * 3 + [torch.float32])
         shapes = [(queries, kv_heads * group, dim), (keys, kv_heads, dim), (keys, kv_heads, value_dim)]
@@ -48,8 +48,8 @@ def test_random_plans_cover_their_problem_and_use_every_instance(plan, make_gpu,
         names = launched(program)
         for instance in filter(None, map(instances.get, names)):
             assert getattr(torch, instance.dtype) == dtype
-            assert instance.head_dim >= dim
-            assert instance.value_dim * names.count(instance.name) >= value_dim
+            assert instance.deep if dim > 256 else instance.head_dim >= dim
+            assert instance.value_columns * names.count(instance.name) >= value_dim
             assert instance.scope >= scope
             used.add(instance.name)
         assert program.scratch_bytes < 2**26

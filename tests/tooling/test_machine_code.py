@@ -145,7 +145,8 @@ def test_backward_kernels_use_their_family_s_products(instance):
     else:
         product = "HMMA.1688.F32.TF32" if instance.dtype == "float32" else "HMMA.16816.F32"
         assert all(instruction in code for instruction in (product, "LDGSTS", "LDSM"))
-    assert spilled_bytes(instance) <= FEW_SPILLS
+    # The deep float32 kernels are faster with their longer steps, although those spill some operands.
+    assert spilled_bytes(instance) <= FEW_SPILLS * (3 if instance.deep and instance.dtype == "float32" else 1)
 
 
 @each(FUSED_BACKWARD)
@@ -156,8 +157,8 @@ def test_the_fused_backward_kernel_overlaps_its_products_without_spills(instance
     # With an option, head size 64 keeps a few addresses on the stack.
     if not ((instance.drops or instance.caps) and instance.head_dim == 64):
         assert not re.search(r"\b(STL|LDL)\b", between_products(code, "GMMA")), "registers spill"
-    # The producer has 24 registers, and with a mask it keeps a few addresses on the stack.
-    assert spilled_bytes(instance) <= (FEW_SPILLS if instance.masked else 0)
+    # The producer has 24 registers, and with a mask or three panels it keeps a few addresses on the stack.
+    assert spilled_bytes(instance) <= (FEW_SPILLS if instance.masked or instance.head_dim == 48 else 0)
 
 
 @each([x for x in INSTANCES if x.module.startswith("ragged") and x.arch != "8.0"])

@@ -43,7 +43,7 @@ def attention(
     Args:
         Q: (B, Sq, Hq, D) in float16, bfloat16 or float32, with any strides. Q, K and V may all be 2-D instead.
         K: (B, Sk, Hkv, D), where Hkv divides Hq.
-        V: (B, Sk, Hkv, Dv). D and Dv are each 1 to 256.
+        V: (B, Sk, Hkv, Dv). D and Dv are each 1 to 1280.
         scale: any finite number; 1/sqrt(D) by default.
         causal: query i sees keys up to i + Sk - Sq.
         mask: broadcasts to (B, Hq, Sq, Sk); bool (True attends), or floating and added to the scores; or a prepared

@@ -52,7 +52,7 @@ def flash_attn_func(
     Args:
         q: (B, Sq, Hq, D) in float16, bfloat16 or float32, with any strides.
         k: (B, Sk, Hkv, D), where Hkv divides Hq.
-        v: (B, Sk, Hkv, Dv). D and Dv are each 1 to 256.
+        v: (B, Sk, Hkv, Dv). D and Dv are each 1 to 1280.
         dropout_p: the share of the weights that is set to 0, by torch's generator.
         softmax_scale: any finite number; 1/sqrt(D) by default.
         causal: query i sees keys up to i + Sk - Sq.

@@ -35,7 +35,7 @@ def flex_attention(
     Args:
         query: (B, Hq, L, E) in float16, bfloat16 or float32.
         key: (B, H, S, E), or with a B of 1 for all sequences.
-        value: (B, H, S, Ev), likewise. E and Ev are each 1 to 256.
+        value: (B, H, S, Ev), likewise. E and Ev are each 1 to 1280.
         score_mod: must be None. `attention` has a softcap, and takes a bias as its mask.
         block_mask: torch's `BlockMask`, or the `Mask` that `prepare_mask` made of one, which is quicker to use again.
         scale: any finite number; 1/sqrt(E) by default.

@@ -43,7 +43,7 @@ def sageattn(
     Args:
         q: (B, Hq, Sq, D) in float16 or bfloat16, with any strides.
         k: (B, Hkv, Sk, D), where Hkv divides Hq.
-        v: (B, Hkv, Sk, Dv). Head sizes above 128, up to 256, are never quantized.
+        v: (B, Hkv, Sk, Dv). Head sizes above 128, up to 1280, are never quantized.
         tensor_layout: "HND" as above, or "NHD" for (B, S, H, D).
         is_causal: query i sees keys up to i.
         sm_scale: any finite number; 1/sqrt(D) by default.

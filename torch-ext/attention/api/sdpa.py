@@ -35,7 +35,7 @@ def scaled_dot_product_attention(
     Args:
         query: (..., Hq, L, E) in float16, bfloat16 or float32. All dimensions before L are optional, and broadcast.
         key: (..., H, S, E).
-        value: (..., H, S, Ev). E and Ev are each 1 to 256.
+        value: (..., H, S, Ev). E and Ev are each 1 to 1280.
         attn_mask: broadcasts to (..., Hq, L, S); bool (True attends), or floating and added to the scores; or torch's
             `CausalBias`. With at most four dimensions, it may be a prepared `Mask` or torch's `BlockMask`.
         dropout_p: the share of the weights that is set to 0, by torch's generator.

@@ -24,9 +24,9 @@ from ..call import UNBOUNDED, Call
 from ..masks.plan import measures_rows, skips_tiles
 
 # By head size. If a query sees fewer, clearing and rounding the float32 sums costs more than the products saved.
-MIN_FUSED_KEYS = {64: 192, 128: 896, 192: 384, 256: 896}
+MIN_FUSED_KEYS = {32: 192, 48: 192, 64: 192, 128: 896, 192: 384, 256: 896}
 # The same, where the sums that are held at one time fit L2.
-MIN_CACHED_KEYS = {64: 96, 128: 480, 192: 128, 256: 500}
+MIN_CACHED_KEYS = {32: 96, 48: 128, 64: 128, 128: 480, 192: 128, 256: 500}
 OPTIONS_GAIN = 3
 # Keys times the head size, which make up for the passes around the fused kernel.
 MIN_SAVED_COLUMNS = 2**15
@@ -200,7 +200,7 @@ def gains_by_fusing(call: Call, instance: FusedBackward, plan: BackwardPlan, gpu
     padded = slots(call, call.queries, instance.step_queries) * instance.step_queries
     fills_the_gpu = grad_heads * slots(call, call.capacity, instance.tile_rows) >= gpu.multiprocessors
     sums_bytes = 4 * sums_columns(instance) * call.heads * padded * plan.held / (batch * grad_heads)
-    fewest_keys = (MIN_CACHED_KEYS if sums_bytes <= gpu.l2_bytes else MIN_FUSED_KEYS)[sums_columns(instance)]
+    fewest_keys = (MIN_CACHED_KEYS if sums_bytes <= gpu.l2_bytes else MIN_FUSED_KEYS)[instance.head_dim]
     seen_keys = _seen_keys(call) * call.visited_share(instance.tile_rows)
     # Only the slower, general kernels of the deterministic ones take these options.
     seen_keys *= OPTIONS_GAIN if instance.drops or instance.caps else 1

@@ -66,7 +66,7 @@ class MaskReading:
         if values is not None:
             leading = (self._table or values).shape[:2]
             self._shifts = program.new((*leading, round_up(call.queries, CELL) + 2 * CELL), torch.float32)
-            self._summary = self._table and self._new_summary(leading)
+            self._summary = self._new_summary(leading) if self._table else None
         self.arguments: Arguments = {
             "table": self._table and scores(self._table),
             "block_shift": call.mask_facts.block_shift if call.mask_facts else 0,
