@@ -40,7 +40,7 @@ def test_instance(forced, instance):
 
 @pytest.mark.edge
 @pytest.mark.parametrize("instance", [x for x in MASKED_RAGGED if x.arch == "9.0a"], ids=lambda instance: instance.name)
-def test_masked_instance(forced, always_listed, instance):
+def test_masked_instance(forced, instance):
     inputs = make_qkv(forced.device, 2, 21, 700, 4, 2, *head_sizes(instance), dtype=getattr(torch, instance.dtype))
     kept = patchy(random.Random(0), forced.device, (2, 4, 21, 700))
     check_forward(forced, *inputs, kept, causal=True, scale=-0.1)

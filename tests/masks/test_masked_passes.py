@@ -10,13 +10,12 @@ from gradient_oracle import assert_gradients, check_gradients, gradients
 from mask_oracle import as_mask, check_both_passes, check_forward, patchy
 from oracle import in_random_layout, make_qkv, plain_attention, randn
 
-pytestmark = pytest.mark.usefixtures("always_listed")
 MASK_DTYPES = [torch.bool, torch.bfloat16, torch.float16, torch.float32]
 
 
 @pytest.mark.edge
 @pytest.mark.seeds(12)
-def test_random_masks(trainer, seed):
+def test_random_masks(trainer, listing, seed):
     rng = random.Random(seed)
     queries, keys = (rng.choice([256, 320, rng.randint(40, 330)]) for _ in range(2))
     q, k, v = make_qkv(trainer.device, 2, queries, keys, 2, rng.choice([1, 2]), rng.choice([40, 64, 128, 160]))
@@ -40,7 +39,7 @@ def test_a_bias_along_either_dimension(flash, mask_dtype, length, transposed, he
 
 @pytest.mark.edge
 @pytest.mark.parametrize("mask_dtype", MASK_DTYPES[:2], ids=str)
-def test_neither_pass_reads_hidden_tiles(trainer, patch_plans, mask_dtype):
+def test_neither_pass_reads_hidden_tiles(trainer, always_listed, patch_plans, mask_dtype):
     # The packed kernels have one list for all queries.
     patch_plans("exact.plan", "beats_dense", lambda *_: False)
     if trainer.place == "cpu":
@@ -63,7 +62,7 @@ def test_neither_pass_reads_hidden_tiles(trainer, patch_plans, mask_dtype):
 @pytest.mark.parametrize(
     "shape", [(1, 4, 70, 130), (3, 4, 70, 130), (3, 1, 1, 130), (4, 70, 1), (70, 130), (130,), (4, 1, 1), ()], ids=str
 )
-def test_a_learned_mask_of_any_shape(flash, shape):
+def test_a_learned_mask_of_any_shape(flash, listing, shape):
     q, k, v = make_qkv(flash.device, 3, 70, 130, 4, 2, 72, 136)
     # With a sink, a value that a whole row shares has a gradient too.
     options = {"sinks": randn(q.device, 4) + 4, "causal": len(shape) % 2 == 0}
@@ -88,7 +87,7 @@ def test_a_learned_mask_s_gradient_repeats_and_is_the_kernels(flash_kernels, pat
 
 @pytest.mark.edge
 @pytest.mark.parametrize("learned", [False, True])
-def test_dropout_with_skipped_tiles(lib, trainer, learned):
+def test_dropout_with_skipped_tiles(lib, trainer, always_listed, learned):
     q, k, v = make_qkv(trainer.device, 2, 200, 250, 2, 1)
     kept = patchy(random.Random(1), q.device, (2, 1, 200, 250))
     options = {"dropout_p": 0.25, "seed": torch.tensor([7], device=q.device), "return_lse": True}
@@ -127,10 +126,12 @@ def test_few_queries(flash, seed):
 
 
 @pytest.mark.edge
-def test_a_decode_reads_only_the_filled_part_of_a_static_cache(flash_kernels):
+@pytest.mark.parametrize("mask_dtype", MASK_DTYPES[:2], ids=str)
+def test_a_decode_reads_only_the_filled_part_of_a_static_cache(flash_kernels, mask_dtype):
     flash_kernels.strategy = flash_kernels.strategy.replace("sm90", "auto")
     q, k, v = make_qkv(flash_kernels.device, 3, 1, 2048, 8, 2, 128)
-    mask = torch.arange(2048, device=q.device) < flash_kernels.ints([0, 70, 600])[:, None, None, None]
+    kept = torch.arange(2048, device=q.device) < flash_kernels.ints([0, 70, 600])[:, None, None, None]
+    mask = as_mask(kept, mask_dtype)
     expected = check_forward(flash_kernels, q, k, v, mask)
     for index, filled in enumerate((0, 128, 640)):
         k[index, filled:], v[index, filled:] = math.nan, math.nan

@@ -51,7 +51,7 @@ class Recipe(NamedTuple):
         verdicts = (program.scratch if quantized is None else program.new)((count,), torch.int32)
         gpu, mask, reading = program.gpu, call if call.has_mask else None, None
         if gpu is not None and call.has_mask:
-            reading = MaskReading(program, call, with_bits=True)
+            reading = MaskReading(program, call, with_table=True, with_bits=True)
             mask = mask_arguments(program, call, reading, self.arithmetic.key_block)  # type: ignore[assignment]
         self._write_steps(program, call, lse, verdicts, mask)
 

@@ -43,10 +43,10 @@ MAX_FUSED_SCALE = 2.0**100
 MIN_HOPPER_STANDBY_SCORES = 2**28
 # A prime mixes the tiles that each block takes.
 STANDBY_BLOCKS = {"sm80": 263, "sm90": 523}
-# In the time that a tile of keys takes for so many queries: a part's start, store and sum, and the sums' launches.
-PART_QUERIES, SUM_QUERIES = 320, 1024
+# In the time that a tile of keys takes for so many queries: a part's start, store and sum, and the sums' launch.
+PART_QUERIES, SUM_QUERIES = 200, 512
 # At the end, the SMs idle for about this share of the longest tile.
-IDLE_SHARE = 0.4
+IDLE_SHARE = 0.8
 # With more tiles for each SM, parts gain too little for their memory.
 MAX_WAVES_WITH_PARTS = 6
 

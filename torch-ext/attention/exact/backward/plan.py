@@ -16,7 +16,7 @@ from ...runtime.staging import contiguous, readable
 from ...runtime.tiling import ceil_div
 from ..arguments import check_count, divisor, dropout, lse_view, slope_stride, view, window
 from ..call import Call
-from ..masks.plan import MaskReading
+from ..masks.plan import MaskReading, skips_tiles
 from ..plan import kernel_family, new_like
 from . import reference
 from .call import BackwardCall, Gradients
@@ -54,7 +54,10 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
     call = given._replace(q=q, k=k, v=v, scale=given.resolved_scale(), **offsets)
     plan = choose_backward(call, family, gpu, backward.mask_gradient, backward.partial)
     lse, grad_lse = contiguous(program, backward.lse), contiguous(program, backward.grad_lse)
-    mask = MaskReading(program, call, bool(plan.fused), True, not backward.partial) if call.has_mask else None
+    mask = None
+    if call.has_mask:
+        with_table = skips_tiles(call, backward=True)
+        mask = MaskReading(program, call, with_table, bool(plan.fused), by_keys=True, shifts_rows=not backward.partial)
     targets = [Target.of(program, grad, parts) for grad, parts in zip(grads, (1, plan.parts, plan.parts))]
     args = {
         **{name: view(x) for name, x in zip(("q", "k", "v", "out", "grad_out"), (q, k, v, out, grad_out))},

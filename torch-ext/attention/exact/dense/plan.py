@@ -43,7 +43,7 @@ class DensePlan(NamedTuple):
         _, keys, kv_heads, value_dim = call.v.shape
         (diagonal, lowest), schedule, step = call.bounds(), self.schedule, self.instance.value_columns
         if call.has_mask and mask is None:
-            mask = MaskReading(program, call.with_inputs(q, k, v))
+            mask = MaskReading(program, call.with_inputs(q, k, v), skips_tiles(call))
         scratch = counter = lists = None
         if schedule.dynamic or (verdicts is not None and isinstance(self.instance, Sm90Forward)):
             scratch = counter = program.scratch((1,), torch.int32)
@@ -112,7 +112,7 @@ class DensePlan(NamedTuple):
             copies.append(f"K and V, split into pairs of float16 in {presplit_bytes} bytes")
         return {
             "kernel": kernel_note(call, instance),
-            **({"mask": describe_mask(call)} if call.has_mask else {}),
+            **({"mask": describe_mask(call, skips_tiles(call))} if call.has_mask else {}),
             "tiles": tiles,
             "grid": grid,
             "splits": str(self.splits),

@@ -46,9 +46,15 @@ class MaskReading:
     """Adds the launches that make a call's mask ready for its kernels. `arguments` is the kernels' `Mask`."""
 
     def __init__(
-        self, program: Program, call: Call, with_bits: bool = False, by_keys: bool = False, shifts_rows: bool = True
+        self,
+        program: Program,
+        call: Call,
+        with_table: bool,
+        with_bits: bool = False,
+        by_keys: bool = False,
+        shifts_rows: bool = True,
     ) -> None:
-        """A floating mask gets bits only on request. `by_keys` asks for the transposed bits too."""
+        """A floating mask gets a table, and so lists, and bits only on request. `by_keys` adds the transposed bits."""
         assert program.gpu is not None
         self._gpu = program.gpu
         self._program, self._call, self._arch = program, call, ARCHS[program.gpu.capability.major]
@@ -59,7 +65,7 @@ class MaskReading:
         bits = None
         if call.mask_table is not None:
             self._table, bits = _unexpanded(call.mask_table), contiguous(program, call.mask_bits)
-        elif with_bits or skips_tiles(call, by_keys):
+        elif with_table or values is None:
             self._table, bits = self._new_table(source, cell_bytes if with_bits or values is None else 0)
         self._shifts: Operand | None = None
         self._summary: Arguments | None = None
@@ -237,14 +243,14 @@ def measuring_pays(call: Call) -> bool:
     return q_rows * call.capacity >= MIN_SCORES_TO_MEASURE * (q_rows + k_rows) and max(q_rows, k_rows) <= MAX_COUNT
 
 
-def describe_mask(call: Call) -> str:
+def describe_mask(call: Call, with_table: bool) -> str:
     if call.mask_facts:
         reading = f"prepared, with up to {call.mask_facts.share(CELL):.0%} of its blocks visible"
     else:
         reading = "read in place" if dtype_name(call.mask.dtype) in MASK_DTYPES else "converted to float32"
     if copies_values(call):
         reading = "copied into aligned rows"
-    if not skips_tiles(call):
+    if not with_table:
         return f"{reading}; the call is so short that no tiles are skipped"
     lows = ", and so are those of very low values if Q's and K's norms allow" * measures_rows(call)
     return f"{reading}; hidden tiles are skipped{lows}"

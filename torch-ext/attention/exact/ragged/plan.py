@@ -43,7 +43,8 @@ class RaggedPlan:
         check_count("keys", call.capacity)
         q, k, v = readable(program, call.q), readable(program, call.k), readable(program, call.v)
         out, call = writable(program, out), with_dense_indices(program, call)
-        mask, grid = MaskReading(program, call) if call.has_mask else None, self._grids.split
+        # The splits share out a list, so there must be one.
+        mask, grid = MaskReading(program, call, with_table=True) if call.has_mask else None, self._grids.split
         args = {
             "mask": mask and mask.arguments,
             "lists": mask and grid and mask.list_tiles(call.queries, grid.instance.tile_keys, packing=call.group),
@@ -57,6 +58,7 @@ class RaggedPlan:
             **score_factors(call),
         }
         columns, step = v.shape[-1], self._most_columns
+        outputs = self._outputs(program, lse_view(lse, call), min(columns, step))
         for first in range(0, columns, step):
             own_v, own_out = v, out
             if columns > step:
@@ -64,7 +66,7 @@ class RaggedPlan:
                     v.narrow(-1, first, min(step, columns - first)),
                     out.narrow(-1, first, min(step, columns - first)),
                 )
-            self._write_pass(program, args, own_v, own_out, lse_view(lse, call), verdicts)
+            self._write_pass(program, args, own_v, {**outputs, "out": view(own_out)}, verdicts)
         if mask is not None:
             mask.add_shifts(lse)
 
@@ -75,7 +77,7 @@ class RaggedPlan:
         packing = f"the queries of {call.group} heads together" if call.group > 1 else "queries"
         return {
             "kernel": kernel_note(call, grid.instance),
-            **({"mask": describe_mask(call)} if call.has_mask else {}),
+            **({"mask": describe_mask(call, with_table=True)} if call.has_mask else {}),
             "tiles": f"of {grid.instance.tile_rows} rows, {packing}, in steps of {grid.instance.tile_keys} keys",
             "grid": f"{grid.tile_count} blocks",
             "splits": f"{grid.splits}, which a second launch merges" if grid.splits > 1 else "1",
@@ -83,14 +85,16 @@ class RaggedPlan:
             "copies": "".join(copy_notes(map(is_addressable, (*call[:3], out)))) or "none",
         }
 
+    def _outputs(self, program: Program, lse: Arguments, columns: int) -> Arguments:
+        """Return the kernels' `Outputs` without `out`. All passes use the same room for their parts."""
+        heads, rows = self.shape.heads, self._grids.parts * self.shape.heads
+        parts, stats = (program.scratch((rows * size,), torch.float32) if rows else None for size in (columns, 2))
+        return {"lse": lse, "parts": parts, "part_stats": stats, "heads": heads}
+
     def _write_pass(
-        self, program: Program, args: Arguments, v: Operand, out: Operand, lse: Arguments, verdicts: Operand | None
+        self, program: Program, args: Arguments, v: Operand, outputs: Arguments, verdicts: Operand | None
     ) -> None:
-        grids, heads = self._grids, self.shape.heads
-        outputs: Arguments = {"out": view(out), "lse": lse, "parts": None, "part_stats": None, "heads": heads}
-        if grids.parts:
-            outputs["parts"] = program.scratch((grids.parts * heads * out.shape[-1],), torch.float32)
-            outputs["part_stats"] = program.scratch((grids.parts * heads * 2,), torch.float32)
+        grids = self._grids
         whole, split, merges = self._schedule(program, args["batch"]) if grids.scheduled else (None, None, None)
         for listed, launch in zip((whole, split), self._attention_launches):
             if launch is not None:
