@@ -29,9 +29,9 @@ def forced(lib, internal, emulated, patch_plans, make_gpu, instance):
     patch_plans("exact.plan", "beats_dense", lambda *_: False)
     patch_plans("exact.dense.choice", "may_be_short", lambda *_: False)
     if instance in WHOLE_BACKWARD:
-        patch_plans("exact.backward.choice", "_whole", lambda *kind: own)
+        patch_plans("exact.backward.choice", "faster_small_tiles", lambda *kind: own)
     elif instance in BACKWARD:
-        patch_plans("exact.backward.choice", "_small_tilings", lambda *kind: [own])
+        patch_plans("exact.backward.choice", "faster_small_tiles", lambda *_: None)
         patch_plans("exact.backward.choice", "_deterministic", lambda *kind: own)
         patch_plans("exact.backward.choice", "gains_by_fusing", lambda *_: False)
     else:

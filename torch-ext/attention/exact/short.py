@@ -13,6 +13,7 @@ from ..runtime.tiling import ceil_div, round_up
 
 # Above this head size there are no small tiles.
 MAX_HEAD_DIM = 128
+LARGE_TILE = 128  # rows
 # A tile's start and end cost as much as so many columns of scores.
 OVERHEAD_COLUMNS = 56
 # A block takes so long for a step, however idle its SM is: forward, and backward by a tile's rows.

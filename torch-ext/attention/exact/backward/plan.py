@@ -20,8 +20,9 @@ from ..masks.plan import MaskReading, skips_tiles
 from ..plan import kernel_family, new_like
 from . import reference
 from .call import BackwardCall, Gradients
-from .choice import BackwardPlan, batch_size, choose_backward, most_blocks, slots, sums_columns
+from .choice import BackwardPlan, choose_backward, most_blocks, sums_columns
 from .mask_gradient import write_mask_gradient
+from .sizes import batch_size, slots
 from .targets import Target, complete
 from .whole import write_whole
 

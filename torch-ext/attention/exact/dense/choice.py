@@ -41,7 +41,6 @@ ACCURATE_STEPS, MAX_ACCURACY_SPLITS = 2048, 8
 SCALING_SHARE = 0.7
 # What options cost Hopper's kernels, relative to what they cost the general mma.sync kernels.
 SLOWDOWNS, DROPOUT_SLOWDOWN = {SPARSE: 0.85, BIASED: 1.1, GENERAL: 1.6}, 1.3
-LARGE_TILE = 128
 FLOAT32_SLICE_COLUMNS = 128
 
 
@@ -85,7 +84,9 @@ def may_be_short(call: Call, gpu: Gpu) -> bool:
     has_tiles = call.q.dtype.itemsize == 2 and max(call.q.shape[3], call.v.shape[3]) <= short.MAX_HEAD_DIM
     sweep = _sweep(call)
     return (
-        has_tiles and sweep.tiles(LARGE_TILE) > gpu.multiprocessors and min(sweep.rows, sweep.columns) <= 2 * LARGE_TILE
+        has_tiles
+        and sweep.tiles(short.LARGE_TILE) > gpu.multiprocessors
+        and min(sweep.rows, sweep.columns) <= 2 * short.LARGE_TILE
     )
 
 

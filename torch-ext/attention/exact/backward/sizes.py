@@ -1,0 +1,35 @@
+"""What the host knows of a backward call's sizes, with offsets or without."""
+
+from __future__ import annotations
+
+import math
+
+from ...runtime.tiling import ceil_div
+from ..call import UNBOUNDED, Call
+
+
+def batch_size(call: Call) -> int:
+    """With offsets, all sequences lie in a batch of one."""
+    return 1 if call.varlen else call.sequences
+
+
+def slots(call: Call, rows: int, tile_rows: int) -> int:
+    """Count the tiles that a head's queries or keys may have. `rows` is the length of their tensor."""
+    return rows // tile_rows + call.sequences if call.varlen else call.sequences * ceil_div(rows, tile_rows)
+
+
+def mean_lengths(call: Call) -> tuple[float, float]:
+    """Average over the tokens, as far as the host can know that, since one long sequence outweighs many short ones."""
+    if not call.varlen:
+        return call.queries, call.capacity
+    sides = ((call.queries, call.max_seqlen_q), (call.capacity, call.max_seqlen_k))
+    queries, keys = (max(rows / call.sequences, min(longest, rows) ** 2 / rows) for rows, longest in sides)
+    return queries, keys
+
+
+def keys_per_query(call: Call) -> float:
+    """Count the keys that a query sees in the middle of a sequence of average length."""
+    queries, keys = mean_lengths(call)
+    middle = queries / 2 if call.top_left else keys - queries / 2
+    left, right = (math.inf if x == UNBOUNDED else x for x in (call.window_left, call.window_right))
+    return min(middle + (0 if call.causal else right), keys) - max(middle - left, 0)
