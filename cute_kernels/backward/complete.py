@@ -1,6 +1,6 @@
-"""Completes the gradients of Q, K and V: it adds up a group's parts, and zeroes the rows outside all sequences.
+"""Completes the gradients: it adds up their parts, and zeroes the rows of Q, K and V outside all sequences.
 
-Sixteen lanes take one head of one row. The parts are added in float32, in a fixed order.
+Sixteen lanes take one head of one row, and a thread one value of a mask. The parts are added in float32, in a fixed order.
 """
 
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.access import Reading, View, follow_previous_kernel, load_if, store
 from ..common.divisor import Divisor
-from ..common.elements import size_of
-from ..common.fragments import element_type, pack, select, unpack
+from ..common.elements import size_of, store_float
+from ..common.fragments import add, element_type, fold, pack, select, unpack
 from ..instances import FLOATS, CompleteGradients
 from .arguments import Side
 
@@ -31,6 +31,16 @@ class Gradient(NamedTuple):
     heads: Divisor
     length: Divisor  # of the tensor
     rows: Int64  # of all its sequences
+
+
+class MaskParts(NamedTuple):
+    """Both tensors are contiguous."""
+
+    target: Int64
+    kind: Int64
+    source: Int64  # float32 (parts, count)
+    parts: Int64
+    count: Int64  # or 0 if nothing is to be done
 
 
 def _add(sums: cute.Tensor, vectors: list[list[Int32]], dtype: str) -> None:
@@ -85,14 +95,38 @@ def _complete(grad: Gradient, kind: Int64, sequences: Int32) -> None:
         _complete_row(grad, kind, number, head, (grad.side.offsets == 0) | ((number >= first) & (number < end)))
 
 
+def _sum_some(mask: MaskParts, index: Int32, first: Int32) -> Float32:
+    parts = [Int64(first + each) for each in range(2 * PARTS_AT_ONCE)]
+    addresses = [mask.source + 4 * (part * mask.count + Int64(index)) for part in parts]
+    loaded = [load_if(x < mask.parts, y, Float32(0.0), 1, Reading.FRESH) for x, y in zip(parts, addresses, strict=True)]
+    return fold([value for (value,) in loaded], add)
+
+
+@cute.jit
+def _complete_mask(mask: MaskParts) -> None:
+    own = cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0]
+    for index in cutlass.range(own, Int32(mask.count), cute.arch.grid_dim()[0] * THREADS, unroll=1):
+        total = Float32(0.0)
+        for first in cutlass.range(0, Int32(mask.parts), 2 * PARTS_AT_ONCE, unroll=1):
+            total += _sum_some(mask, index, first)
+        store_float(mask.target + Int64(index) * size_of(mask.kind), mask.kind, total, Boolean(True))
+
+
 @cute.kernel
 def attention_complete_gradients(
-    config: cutlass.Constexpr[CompleteGradients], q: Gradient, k: Gradient, v: Gradient, kind: Int64, sequences: Int64
+    config: cutlass.Constexpr[CompleteGradients],
+    q: Gradient,
+    k: Gradient,
+    v: Gradient,
+    mask: MaskParts,
+    kind: Int64,
+    sequences: Int64,
 ) -> None:
     follow_previous_kernel(config.arch)
     _complete(q, kind, Int32(sequences))
     _complete(k, kind, Int32(sequences))
     _complete(v, kind, Int32(sequences))
+    _complete_mask(mask)
 
 
 @cute.jit
@@ -101,11 +135,12 @@ def launch(
     q: Gradient,
     k: Gradient,
     v: Gradient,
+    mask: MaskParts,
     kind: Int64,
     sequences: Int64,
     blocks: Int64,
     stream: cuda.CUstream,
 ) -> None:
-    attention_complete_gradients(config, q, k, v, kind, sequences).launch(
+    attention_complete_gradients(config, q, k, v, mask, kind, sequences).launch(
         grid=(Int32(blocks), 1, 1), block=(THREADS, 1, 1), stream=stream, use_pdl=config.arch != "8.0"
     )

@@ -86,8 +86,9 @@ def test_any_room_for_the_sums_gives_the_same_gradients(request, lib, force, pla
         (1, 512, {}, False),
     ],
 )
-def test_who_gets_the_fused_kernel(lib, emulated, queries, keys, options, fused):
+def test_who_gets_the_fused_kernel(lib, emulated, patch_plans, queries, keys, options, fused):
     """With 256 keys, there are fewer tiles than SMs."""
+    patch_plans("exact.backward.choice", "MIN_FUSED_WORK", 2**19)
     inputs = make_qkv("cpu", 1, queries, keys, 3, 3, 64)
     gradients(partial(lib.flash_attn_func, return_attn_probs=True, **options), inputs, [torch.ones_like(inputs[0])])
     assert any("fused" in name for name in emulated) == fused

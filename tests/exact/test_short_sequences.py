@@ -83,7 +83,8 @@ def test_varlen_gradients(full_gpu):
     ("length", "tile", "backward"),
     [(16, "16x16", "whole"), (30, "32x32", "whole"), (49, "64x64", "whole"), (512, "sm90", "fused")],
 )
-def test_tiles_follow_the_length(lib, emulated, length, tile, backward):
+def test_tiles_follow_the_length(lib, emulated, patch_plans, length, tile, backward):
+    patch_plans("exact.backward.choice", "MIN_FUSED_WORK", 0)
     inputs = [x.requires_grad_() for x in make_qkv("cpu", max(1024 // length, 4), length, length, 1, 1, 32)]
     out = lib.attention(*inputs)
     assert tile in emulated[-1]

@@ -27,6 +27,8 @@ MIN_FUSED_KEYS = {32: 192, 48: 192, 64: 192, 128: 896, 192: 384, 256: 896}
 MIN_CACHED_KEYS = {32: 96, 48: 128, 64: 128, 128: 480, 192: 128, 256: 500}
 # With dropout or a softcap, fewer keys will do: only the slower, general deterministic kernels take those.
 OPTIONS_GAIN = 3
+# An SM's scores times the head size. With less, the four more launches cost the host more than the GPU saves.
+MIN_FUSED_WORK = 2**23
 # Keys times the head size, which make up for the passes around the fused kernel.
 MIN_SAVED_COLUMNS = 2**15
 # Up to so many tokens, a Hopper block gains by loading its next tile under its stores, and tiles need no balancing.
@@ -140,7 +142,10 @@ def gains_by_fusing(call: Call, instance: FusedBackward, plan: BackwardPlan, gpu
     rounds = ceil_div(call.heads * slots(call, call.queries, instance.tile_rows), gpu.multiprocessors)
     saved_keys = rounds * seen_keys - mean_lengths(call)[0] * (call.group // plan.parts) / 3
     gains = fills_the_gpu or saved_keys * sums_columns(instance) >= MIN_SAVED_COLUMNS
-    return gains and seen_keys >= fewest_keys and padded <= MAX_PADDING * batch * call.queries
+    work = batch * call.queries * call.heads * seen_keys * sums_columns(instance) / gpu.multiprocessors
+    return (
+        gains and work >= MIN_FUSED_WORK and seen_keys >= fewest_keys and padded <= MAX_PADDING * batch * call.queries
+    )
 
 
 def choose_l2_group(call: Call, instance: FusedBackward, batch_heads: int, gpu: Gpu) -> int:

@@ -23,7 +23,7 @@ from .call import BackwardCall, Gradients
 from .choice import BackwardPlan, choose_backward, most_blocks, sums_columns
 from .mask_gradient import write_mask_gradient
 from .sizes import batch_size, slots
-from .targets import Target, complete
+from .targets import Target, complete, mask_parts
 from .whole import write_whole
 
 # As in cute_kernels/backward/arguments.py.
@@ -83,11 +83,20 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
         "scale": call.scale,
         "softcap": call.softcap or 0.0,
     }
+    if isinstance(plan.deterministic, WholeBackward):
+        args |= _lists(None, plan.deterministic, 1) | _sides(call, plan.deterministic.tile_rows, plan.deterministic)
+        sums = write_whole(program, call, plan.deterministic, args, grads.mask, gpu)
+    else:
+        args = _write_tiled(program, call, plan, mask, args, gpu)
+        sums = grads.mask and write_mask_gradient(program, call, args, grads.mask, gpu)
+    complete(program, call, targets, mask_parts(program, grads.mask, sums), args, gpu)
+
+
+def _write_tiled(
+    program: Program, call: Call, plan: BackwardPlan, mask: MaskReading | None, args: Arguments, gpu: Gpu
+) -> Arguments:
+    """Return the arguments of the deterministic kernels."""
     instance, fused = plan.deterministic, plan.fused
-    if isinstance(instance, WholeBackward):
-        args |= _lists(None, instance, 1) | _sides(call, instance.tile_rows, instance)
-        write_whole(program, call, instance, args, grads.mask, gpu)
-        return
     needs_values = program.scratch((1,), torch.int32) if fused and call.has_mask_values else None
     # Kernels with the same tiles share their lists.
     list_tiles = mask and cache(partial(mask.list_tiles, needs_values=needs_values))
@@ -97,11 +106,9 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
         program.launch(
             fused.name, {**_fused(program, call, fused, plan, gpu), "needs_values": needs_values, "args": own}
         )
-    args |= lists | _sides(call, instance.tile_rows, instance)
+    args = args | lists | _sides(call, instance.tile_rows, instance)
     program.launch(instance.name, {"args": args})
-    complete(program, call, targets, args, gpu)
-    if grads.mask is not None:
-        write_mask_gradient(program, call, args, grads.mask, gpu)
+    return args
 
 
 def _lists(list_tiles: Any, instance: BackwardInstance, group: int) -> Arguments:

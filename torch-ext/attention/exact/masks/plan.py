@@ -207,9 +207,11 @@ def skips_tiles(call: Call, backward: bool = False) -> bool:
         return True
     if call.capacity <= (MAX_UNSKIPPED_KEYS // 2 if backward else MAX_UNSKIPPED_KEYS):
         return False
-    work = _rows(call.q) * call.capacity * max(call.q.shape[-1], CELL) * (BACKWARD_COST if backward else 1)
+    work = _rows(call.q) * call.capacity * max(call.q.shape[-1], CELL)
     # A mask that differs by head is most often a bias, which hides nothing.
-    return work >= (MIN_WORK_TO_SKIP_BY_HEAD if stored_shape(call.mask)[1] > 1 else MIN_WORK_TO_SKIP)
+    if stored_shape(call.mask)[1] > 1:
+        return work >= MIN_WORK_TO_SKIP_BY_HEAD
+    return work * (BACKWARD_COST if backward else 1) >= MIN_WORK_TO_SKIP
 
 
 def is_tma_bias(call: Call) -> bool:
