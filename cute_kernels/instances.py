@@ -418,6 +418,7 @@ SM90_FORWARD = tuple(
     )
 )
 
+# Here and below, an architecture has smaller tiles or fewer blocks wherever ptxas would spill for it.
 SM80_FORWARD = tuple(
     instance
     for arch in ARCHS.values()
@@ -432,9 +433,12 @@ SM80_FORWARD = tuple(
         Sm80Forward(arch, dtype, 64, 64, 4, 1, 64, 3, q_in_registers=True, scope=GENERAL),
         Sm80Forward(arch, dtype, 128, 128, 4, 1, 64, 2, q_in_registers=True, scope=GENERAL),
         Sm80Forward(arch, dtype, 256, 256, 4, 1, 32, 2, scope=GENERAL),
-        Sm80Forward(arch, dtype, 128, 256, 4, 1, 48, 2, scope=GENERAL, deep=True),
+        Sm80Forward(arch, dtype, 128, 256, 4, 1, 32 if arch == "8.0" else 48, 2, scope=GENERAL, deep=True),
     )
-) + tuple(Sm80Forward(arch, "float32", 64, 256, 4, 1, 32, 2, scope=GENERAL, deep=True) for arch in ARCHS.values())
+) + tuple(
+    Sm80Forward(arch, "float32", 64, 128 if arch in ("10.0", "12.0") else 256, 4, 1, 32, 2, scope=GENERAL, deep=True)
+    for arch in ARCHS.values()
+)
 
 # For short sequences: a block is one warp, or two.
 SHORT_FORWARD = tuple(
@@ -465,8 +469,7 @@ FLOAT32_FORWARD = (
         for arch in ARCHS.values()
         for sizes in (
             (64, 64, 1, 64, 2, 2.1),
-            # Compiled for 8.0, 32 keys push the output out of the registers.
-            (128, 128, 1, 16 if arch == "8.0" else 32, 2, 1.1),
+            (128, 128, 1, 16 if arch in ("8.0", "10.0") else 32, 2, 1.1),
             (256, 128, 1, 16, 2, 0.6),
         )
     ),
@@ -517,7 +520,7 @@ BACKWARD = (
             ShortBackward(arch, dtype, 32, 16, 16, blocks_per_sm=16),
             ShortBackward(arch, dtype, 64, 16, 16, blocks_per_sm=12),
             ShortBackward(arch, dtype, 128, 16, 16, blocks_per_sm=8),
-            Sm80Backward(arch, dtype, 32, 64, 64, blocks_per_sm=3),
+            Sm80Backward(arch, dtype, 32, 64, 64, blocks_per_sm=2 if arch == "8.0" else 3),
         )
     ),
     *(
@@ -530,8 +533,8 @@ BACKWARD = (
     *(
         Sm80Backward(arch, "float32", dim, step, step)
         for arch in ARCHS.values()
-        # For 10.0, ptxas spills with the longer steps.
         for dim, step in zip((64, 96, 128), (16, 8, 8) if arch == "10.0" else (32, 16, 16))
+        if dim != 96 or arch == "9.0a"
     ),
     *(Sm80Backward(arch, "float32", 256, 32, 32, deep=True) for arch in ARCHS.values()),
 )
