@@ -436,8 +436,8 @@ SM80_FORWARD = tuple(
         Sm80Forward(arch, dtype, 128, 256, 4, 1, 32 if arch == "8.0" else 48, 2, scope=GENERAL, deep=True),
     )
 ) + tuple(
-    Sm80Forward(arch, "float32", 64, 128 if arch in ("10.0", "12.0") else 256, 4, 1, 32, 2, scope=GENERAL, deep=True)
-    for arch in ARCHS.values()
+    Sm80Forward(arch, "float32", 64, columns, 4, 1, columns // 8, 2, scope=GENERAL, deep=True)
+    for arch, columns in zip(ARCHS.values(), (256, 256, 128, 128))
 )
 
 # For short sequences: a block is one warp, or two.
