@@ -8,7 +8,8 @@ VENV := .venv/.installed
 BUILDER := $(BIN)/python -m builder $(if $(PORTABLE),--portable)
 OLDEST := .venv-oldest
 OLDEST_TESTS := tests/route $(wildcard tests/*/test_*torch_integration.py) tests/exact/test_sdpa.py \
-	tests/exact/test_merge.py tests/mla/test_mla_interface.py tests/sage/test_sage_varlen.py::test_opcheck_compile_and_gradients
+	tests/integrations/test_modules.py tests/integrations/test_patch_sdpa.py tests/exact/test_merge.py \
+	tests/flash/test_rotary.py::test_opcheck_and_compile tests/mla/test_mla_interface.py tests/sage/test_sage_varlen.py::test_opcheck_compile_and_gradients
 # Each process gets one core.
 PYTEST := -m pytest --numprocesses auto --dist worksteal
 CPP := $(shell find csrc tests torch-ext -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')

@@ -24,6 +24,7 @@ SUITES = (
     "sm80",
     "serving",
     "model",
+    "diffusion",
     "quantized",
     "mla",
 )
@@ -99,7 +100,13 @@ def measure(suites: list[str]) -> dict[str, Any]:
         # Only this suite needs transformers.
         from . import model
 
-        results["model"] = model.measure()
+        results["model"] = model.measure(lib)
+    if "diffusion" in suites:
+        print("Timing diffusion models", file=sys.stderr, flush=True)
+        # Only this suite needs diffusers.
+        from . import diffusion
+
+        results["diffusion"] = diffusion.measure(lib)
     if "quantized" in suites:
         print("Timing quantized attention", file=sys.stderr, flush=True)
         results["quantized"] = {
@@ -132,6 +139,10 @@ def main() -> None:
     for suite in results.keys() & PLOTS.keys():
         title = f"{PLOTS[suite]}, bfloat16, {results['machine']['gpu']}"
         plot.draw(results[suite]["grid"], title, arguments.output / f"{suite}.png")
+    if models := [x for suite in ("model", "diffusion") for x in results.get(suite, []) if not x.get("new_lengths")]:
+        plot.draw_models(
+            models, f"Whole models, bfloat16, {results['machine']['gpu']}", arguments.output / "models.png"
+        )
     print(text)
     if earlier:
         print(changes.table_of_changes(earlier, results))

@@ -21,7 +21,7 @@ _ROW_LABELS = (
     *(field.name for field in fields(Shape)),
 )
 # Rows without a table of contenders hold our time under one of these.
-_TIMES = ("ours", "us", "window")
+_TIMES = ("ours", "us", "window", "switched", "sageattn")
 
 
 def table_of_changes(earlier: dict[str, Any], later: dict[str, Any]) -> str:

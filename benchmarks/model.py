@@ -1,8 +1,8 @@
 """Whole models in transformers, with our attention and with its SDPA, by the wall clock. The weights are random."""
 
-import statistics
-import time
 from collections.abc import Callable
+from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +11,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from builder.local import REPO_ID
 
-from .timing import ROUNDS
+from .wall_clock import milliseconds
 
-IMPLEMENTATIONS = {"ours": REPO_ID, "sdpa": "sdpa"}
 SIZES: dict[str, dict[str, int]] = {
     "llama": {
         "hidden_size": 2048,
@@ -26,10 +25,6 @@ SIZES: dict[str, dict[str, int]] = {
     "bert": {},
 }
 NEW_TOKENS, COMPILED_NEW_TOKENS, DOCUMENT = 24, 96, 1100
-# Compiling and recording CUDA graphs take this many.
-WARM_UP_ROUNDS = 2
-# The cosine of the two implementations' results. Random layers amplify any rounding.
-LEAST_AGREEMENT = 0.99
 
 Inputs = dict[str, Any]
 
@@ -68,7 +63,7 @@ def _train(model: Any, inputs: Inputs) -> Tensor:
 
 class Job(NamedTuple):
     model: str
-    run: Callable[[Any, Inputs], Tensor]
+    run: Callable[..., Tensor]
     batch: int
     length: int
     layout: str = "whole"  # or "left" or "right" for padding to lengths from a quarter on, or "packed"
@@ -97,10 +92,17 @@ JOBS = {
 JOBS |= {f"{name}, new lengths": job._replace(new_lengths=True) for name, job in JOBS.items() if job.run is _generate}
 
 
-def measure(device: str = "cuda") -> list[dict[str, Any]]:
-    models = {kind: {name: _build(kind, x, device) for name, x in IMPLEMENTATIONS.items()} for kind in SIZES}
+def measure(lib: ModuleType, device: str = "cuda") -> list[dict[str, Any]]:
+    models = {
+        kind: {
+            "ours": _build(kind, REPO_ID, device),
+            "switched": lib.use_attention(_build(kind, "sdpa", device)),
+            "sdpa": _build(kind, "sdpa", device),
+        }
+        for kind in SIZES
+    }
     return [
-        {"name": name, "new_lengths": job.new_lengths, **_milliseconds(job, models[job.model], device)}
+        {"name": name, "new_lengths": job.new_lengths, **_times(job, models[job.model], device)}
         for name, job in JOBS.items()
     ]
 
@@ -113,25 +115,14 @@ def _build(kind: str, implementation: str, device: str) -> Any:
         return auto.from_config(config, dtype=torch.bfloat16, attn_implementation=implementation).eval()
 
 
-def _milliseconds(job: Job, models: dict[str, Any], device: str) -> dict[str, float]:
+def _times(job: Job, models: dict[str, Any], device: str) -> dict[str, float]:
     vocabulary = models["ours"].config.vocab_size
     inputs = job.inputs(vocabulary, device)
-    times: dict[str, list[float]] = {name: [] for name in models}
-    for turn in range(WARM_UP_ROUNDS + ROUNDS):
-        results = []
-        if job.new_lengths:
-            inputs = job._replace(length=job.length + turn * NEW_TOKENS).inputs(vocabulary, device)
-        for name in list(models)[:: (-1) ** turn]:
-            start = _finished(device)
-            results.append(job.run(models[name], inputs))
-            times[name].append(1e3 * (_finished(device) - start))
-        agreement = torch.cosine_similarity(results[0].float().flatten(), results[1].float().flatten(), 0)
-        if not agreement > LEAST_AGREEMENT:
-            raise RuntimeError(f"the implementations disagree: their results have a cosine of {agreement:.3f}")
-    return {name: statistics.median(own[WARM_UP_ROUNDS:]) for name, own in times.items()}
+    if not job.new_lengths:
+        return milliseconds(models, lambda _: partial(job.run, inputs=inputs), device)
 
+    def longer(turn: int) -> Callable[[Any], Tensor]:
+        return partial(job.run, inputs=job._replace(length=job.length + turn * NEW_TOKENS).inputs(vocabulary, device))
 
-def _finished(device: str) -> float:
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
+    # Whichever of our two ran second would find the lengths planned.
+    return milliseconds({name: models[name] for name in ("ours", "sdpa")}, longer, device)

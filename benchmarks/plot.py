@@ -1,4 +1,4 @@
-"""A grid's throughputs as a bar chart."""
+"""Bar charts of a grid's throughputs, and of whole models' times."""
 
 from pathlib import Path
 
@@ -50,4 +50,26 @@ def draw(rows: list[Row], title: str, path: Path) -> None:
     legend = {label: bars for panel in panels.flat for bars, label in zip(*panel.get_legend_handles_labels())}
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=5, frameon=False)
     figure.suptitle(title)
+    figure.savefig(path, dpi=110)
+
+
+def draw_models(rows: list[Row], title: str, path: Path) -> None:
+    """Each bar is a time, as a share of that with torch's attention."""
+    ways = {"sdpa": ("before", "#adb5bd"), "ours": ("exact", "#d9480f"), "sageattn": ("quantized", "#ffa94d")}
+    figure = Figure(figsize=(10, 1.2 + 0.55 * len(rows)), layout="constrained")
+    panel = figure.subplots()
+    for index, (way, (label, colour)) in enumerate(ways.items()):
+        if timed := [(place, row) for place, row in enumerate(rows) if way in row]:
+            places = [place + 0.28 * (index - (len(ways.keys() & row.keys()) - 1) / 2) for place, row in timed]
+            bars = panel.barh(places, [row[way] / row["sdpa"] for _, row in timed], 0.26, label=label, color=colour)
+            gains = ["" if way == "sdpa" else f", {row['sdpa'] / row[way]:.2f}x" for _, row in timed]
+            texts = [f"{row[way]:.1f} ms{gain}" for (_, row), gain in zip(timed, gains)]
+            panel.bar_label(bars, texts, padding=3, fontsize=8)
+    panel.set_yticks(range(len(rows)), [row["name"] for row in rows])
+    panel.set_xticks([])
+    panel.margins(x=0.15, y=0.02)
+    panel.invert_yaxis()
+    panel.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.suptitle(f"{title}; shorter is faster")
     figure.savefig(path, dpi=110)

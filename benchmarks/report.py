@@ -12,6 +12,7 @@ Row = dict[str, Any]
 _FASTER, _BEST = "the faster of FP8 and exact", "best peer"
 # A float32 product is this many of float16 on the tensor cores.
 _FLOAT32_PRODUCTS = 3
+_WAYS = {"switched": "use_attention", "sageattn": "use_sageattn"}
 _OVERHEADS = {
     "load_and_first_call_s": ("`get_kernel` and the first call", "{:.2f} s"),
     "scratch_bytes": ("Memory beyond the output and lse, at 65536 tokens", "{:.0f} bytes"),
@@ -55,7 +56,9 @@ def tables(results: dict[str, Any]) -> str:
     if model := results.get("model"):
         # What "sdpa" pays for a new length would swamp the mean of all other jobs.
         groups = ([row for row in model if row["new_lengths"] == new] for new in (False, True))
-        parts += ["## Whole models", *(_model(rows) for rows in groups if rows)]
+        parts += ["## Whole models", *(_model(rows, "by name") for rows in groups if rows)]
+    if diffusion := results.get("diffusion"):
+        parts += ["## Diffusion models", _model(diffusion, "use_attention")]
     if quantized := results.get("quantized"):
         parts.append("## Quantized attention\n\n![Quantized attention on the grid](quantized.png)")
         for rows in (quantized["grid"], quantized["models"]):
@@ -273,10 +276,18 @@ def _varlen(even: list[Row], uneven: list[Row], peak: Peak | None) -> list[str]:
     ]
 
 
-def _model(rows: list[Row]) -> str:
-    ratios = [row["sdpa"] / row["ours"] for row in rows]
-    lines = [[row["name"], f"{row['ours']:.1f}", f"{row['sdpa']:.1f}", f"{x:.2f}"] for row, x in zip(rows, ratios)]
-    return table(["Job", "ours, ms", "sdpa, ms", "Ratio"], lines) + "\n\n" + _summary("ours / sdpa", ratios)
+def _model(rows: list[Row], ours: str) -> str:
+    """`ours` is the heading of our first column."""
+    headings = {name: x for name, x in {"ours": ours, **_WAYS}.items() if name in rows[0]}
+    ratios = {name: [row["sdpa"] / row[name] for row in rows] for name in headings}
+    lines = [
+        [row["name"], f"{row['sdpa']:.1f}", *(f"{row[x]:.1f} ({row['sdpa'] / row[x]:.2f})" for x in headings)]
+        for row in rows
+    ]
+    header = ["Job", "sdpa, ms", *(f"{x}, ms (ratio)" for x in headings.values())]
+    return (
+        table(header, lines) + "\n\n" + "\n".join(_summary(f"{x} / sdpa", ratios[name]) for name, x in headings.items())
+    )
 
 
 def _mla(workloads: list[Row], serving: list[Row], peak: Peak | None) -> list[str]:

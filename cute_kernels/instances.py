@@ -12,6 +12,7 @@ FLOATS = (*HALVES, "float32")
 SLICE_COLUMNS = 256
 MAX_CLUSTER = 8  # blocks
 APPENDED_HEADS = 8  # by one block
+ROTATED_HEADS = 4  # by one thread
 MASK_DTYPES = (*FLOATS, "bool")
 # A cell of a mask is so many queries by so many keys, and has a bit for each pair.
 CELL, CELL_BYTES = 64, 512
@@ -373,6 +374,10 @@ class Append(Helper):
     module = "ragged.append"
 
 
+class Rotate(Helper):
+    module = "rotary"
+
+
 class Schedule(Helper):
     module = "ragged.schedule"
 
@@ -570,7 +575,7 @@ RAGGED: tuple[ForwardInstance, ...] = (*SM90_RAGGED, *SM80_RAGGED, *MASKED_RAGGE
 HELPERS = (
     *(
         kind(arch)
-        for kind in (PackMask, RowNorms, ListTiles, CompleteGradients, Combine, Append, Schedule, Merge)
+        for kind in (PackMask, RowNorms, ListTiles, CompleteGradients, Combine, Append, Rotate, Schedule, Merge)
         for arch in ARCHS.values()
     ),
     *(MaskGradient(arch, dtype) for arch in ARCHS.values() for dtype in FLOATS),

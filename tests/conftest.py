@@ -218,6 +218,21 @@ def exact_calls(intercept):
     return seen
 
 
+@pytest.fixture
+def sage_calls(internal, patch_plans):
+    """For each call of `sageattn` that ran, whether it quantized."""
+    choose, seen = internal("sage.choice").choose_recipe, []
+
+    def spy(*arguments):
+        recipe = choose(*arguments)
+        seen.append(recipe is not None)
+        return recipe
+
+    patch_plans("sage.plan", "choose_recipe", spy)
+    patch_plans("runtime.execute", "MAX_PROGRAMS", 0)
+    return seen
+
+
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 def dtype(request):
     return request.param

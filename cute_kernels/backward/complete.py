@@ -1,6 +1,7 @@
 """Completes the gradients: it adds up their parts, and zeroes the rows of Q, K and V outside all sequences.
 
-Sixteen lanes take one head of one row, and a thread one value of a mask. The parts are added in float32, in a fixed order.
+Sixteen lanes take one head of one row, and a thread one value of a mask. The parts are added in float32, in a fixed
+order.
 """
 
 from typing import NamedTuple

@@ -47,6 +47,19 @@ class View(NamedTuple):
         return self._replace(address=self.address + Int64(first * element_bytes), columns=self.columns - Int64(first))
 
 
+class Strided(NamedTuple):
+    """A (B, S, H, D) tensor with any strides, which count bytes."""
+
+    address: Int64
+    sequence_stride: Int64
+    row_stride: Int64
+    head_stride: Int64
+    column_stride: Int64
+
+    def at(self, *indices: Int32) -> Int64:
+        return self.address + sum(Int64(index) * stride for index, stride in zip(indices, self[1:], strict=True))
+
+
 class Reading(Enum):
     SETTLED = "nc"  # written before this kernel started
     ONCE = "nc.L2::cache_hint"  # the same, and the first to leave L2

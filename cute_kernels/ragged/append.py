@@ -11,7 +11,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from ..common.access import follow_previous_kernel
+from ..common.access import Strided, follow_previous_kernel
 from ..common.divisor import divide, divide_up
 from ..common.elements import load_float, size_of, store_float
 from ..common.fragments import select
@@ -19,19 +19,6 @@ from ..instances import APPENDED_HEADS, Append
 from .batch import Batch
 
 MAX_THREADS = 256
-
-
-class Strided(NamedTuple):
-    """Strides count bytes."""
-
-    address: Int64
-    sequence_stride: Int64
-    row_stride: Int64
-    head_stride: Int64
-    column_stride: Int64
-
-    def at(self, *indices: Int32) -> Int64:
-        return self.address + sum(Int64(index) * stride for index, stride in zip(indices, self[1:], strict=True))
 
 
 class Move(NamedTuple):

@@ -103,14 +103,19 @@ def test_exports(lib, exact_calls, fresh_compiler, strict):
     assert exact_calls
 
 
-def test_names_the_parts_that_it_cannot_switch(lib, exact_calls):
-    parts = torch.nn.ModuleList(
-        [build_eager("llama")[1], build("sam_vision_model", tiny_config("sam_vision_model"), "sdpa")]
-    )
-    with pytest.warns(UserWarning, match="SamVisionSdpaAttention in ModuleList do not use AttentionInterface"):
+def test_serves_a_part_that_calls_torch_s_sdpa_and_names_those_that_it_cannot_switch(lib, exact_calls):
+    sam = build("sam_vision_model", tiny_config("sam_vision_model"), "sdpa")
+    parts = torch.nn.ModuleList([build_eager("llama")[1], sam, build_eager("bloom")[1]])
+    with pytest.warns(UserWarning, match="^BloomAttention in ModuleList compute attention themselves"):
         lib.use_attention(parts)
-    assert runs_of(parts[0], exact_calls) == 2
-    assert parts[1].config._attn_implementation == "sdpa"
+    assert [runs_of(part, exact_calls) for part in parts] == [2, 2, 0]
+    assert sam.config._attn_implementation == "sdpa"
+
+
+def test_a_head_that_asks_for_weights_keeps_its_attention(lib, exact_calls):
+    with pytest.warns(UserWarning, match="^MultiheadAttention in SiglipVisionModel"):
+        model = lib.use_attention(build_eager("siglip_vision_model")[1])
+    assert runs_of(model, exact_calls) == 2
 
 
 def test_a_model_that_cannot_be_served_is_refused_and_left_as_it_was(lib):
@@ -119,7 +124,7 @@ def test_a_model_that_cannot_be_served_is_refused_and_left_as_it_was(lib):
         with pytest.raises(ValueError, match="which does not use transformers' AttentionInterface"):
             lib.use_attention(model)
         assert set(names_in(model)) == {"eager"}
-    with pytest.raises(TypeError, match="model is a Linear; it must be or hold a model of transformers"):
+    with pytest.raises(ValueError, match="model is a Linear, which does not use"):
         lib.use_attention(torch.nn.Linear(1, 1))
     for function in (lib.use_attention, lib.use_sageattn, lib.restore_attention):
         with pytest.raises(TypeError, match="model is a str"):

@@ -19,19 +19,9 @@ SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0,
 
 
 @pytest.fixture
-def quantized(internal, patch_plans):
-    """For each call of our op, whether it quantized."""
-    choose, seen = internal("sage.choice").choose_recipe, []
-
-    def spy(*arguments):
-        recipe = choose(*arguments)
-        seen.append(recipe is not None)
-        return recipe
-
-    patch_plans("sage.plan", "choose_recipe", spy)
-    patch_plans("runtime.execute", "MAX_PROGRAMS", 0)
+def quantized(sage_calls):
     with torch.no_grad():
-        yield seen
+        yield sage_calls
 
 
 def flux(device, side):
@@ -150,7 +140,7 @@ def test_a_softcap_and_training_are_exact(lib, quantized, device, name):
 def test_what_cannot_be_honoured_is_refused(lib):
     with pytest.raises(ValueError, match="SamVisionModel, which does not use"):
         lib.use_sageattn(build_eager("sam_vision_model")[1])
-    with pytest.raises(TypeError, match="model is a Linear"):
+    with pytest.raises(ValueError, match="model is a Linear"):
         lib.use_sageattn(torch.nn.Linear(1, 1))
     with pytest.raises(ValueError, match="UNet1DModel, which does not use"):
         lib.use_sageattn(diffusers.UNet1DModel())

@@ -9,7 +9,8 @@ from builder.manifest import ROOT
 
 PACKAGE = ROOT / "torch-ext" / "attention"
 # Each folder may import those of a lower rank.
-RANKS = {"_ops": 0, "runtime": 1, "exact": 2, "sage": 3, "mla": 3, "dispatch": 4, "api": 5, "integrations": 6}
+RANKS = {"_ops": 0, "runtime": 1, "exact": 2, "sage": 3, "mla": 3, "rotation": 3}
+RANKS |= {"dispatch": 4, "api": 5, "integrations": 6}
 MODULES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 
 

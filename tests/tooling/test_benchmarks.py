@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
-from benchmarks import changes, host, options, peers, report, serving, sweep
+from benchmarks import changes, host, options, peers, report, serving, sweep, wall_clock
 from benchmarks.__main__ import main
 from benchmarks.shapes import GRID
 
@@ -172,7 +172,7 @@ def test_runs_that_cannot_be_compared_are_refused(other, error):
 
 def test_jobs_at_new_lengths_have_a_mean_of_their_own():
     rows = [{"name": "N", "new_lengths": new, "ours": 10, "sdpa": sdpa} for new, sdpa in ((True, 50), (False, 9))]
-    assert re.findall(r"ours / sdpa: ([\d.]+),", report.tables(MACHINE | {"model": rows})) == ["0.90", "5.00"]
+    assert re.findall(r"by name / sdpa: ([\d.]+),", report.tables(MACHINE | {"model": rows})) == ["0.90", "5.00"]
 
 
 def test_the_serving_suite_checks_each_call_and_reports_it(lib, monkeypatch):
@@ -210,17 +210,33 @@ def test_the_host_suite_pairs_calls_that_agree(lib):
     assert "Speed-up: 2.00, worst row 2.00" in report.tables(MACHINE | {"host": results})
 
 
-def test_the_model_suite_runs_our_op_in_every_job(exact_calls, monkeypatch):
+def test_the_model_suite_runs_our_op_in_every_job(lib, exact_calls, monkeypatch):
     model = pytest.importorskip("benchmarks.model")
     sizes = {"vocab_size": 99, "hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 1}
     monkeypatch.setattr(model, "SIZES", {kind: own | sizes for kind, own in model.SIZES.items()})
     monkeypatch.setattr(model, "COMPILED_NEW_TOKENS", 2)
     monkeypatch.setattr(model, "DOCUMENT", 7)
+    monkeypatch.setattr(wall_clock, "LEAST_MILLISECONDS", 0)
     for name, job in dict(model.JOBS).items():
         monkeypatch.setattr(model, "JOBS", {name: job._replace(batch=min(job.batch, 2), length=20)})
         exact_calls.clear()
-        assert f"| {name} |" in report.tables(MACHINE | {"model": model.measure("cpu")})
+        assert f"| {name} |" in report.tables(MACHINE | {"model": model.measure(lib, "cpu")})
         assert exact_calls
         if job.run is model._generate:
             prompts = {call.q.shape[1] for call in exact_calls} - {1}
-            assert len(prompts) == (model.WARM_UP_ROUNDS + model.ROUNDS if job.new_lengths else 1)
+            assert len(prompts) == (wall_clock.WARM_UP_ROUNDS + wall_clock.ROUNDS if job.new_lengths else 1)
+
+
+def test_the_diffusion_suite_runs_both_of_our_ops(lib, exact_calls, sage_calls, monkeypatch):
+    diffusion = pytest.importorskip("benchmarks.diffusion")
+    monkeypatch.setattr(wall_clock, "LEAST_MILLISECONDS", 0)
+    small = [
+        {"num_layers": 1, "num_attention_heads": 1, "ffn_dim": 8},
+        {"num_layers": 1, "num_attention_heads": 1, "caption_projection_dim": 64},
+        {"block_out_channels": (32,) * 4, "layers_per_block": 1},
+    ]
+    for (name, job), sizes in zip(dict(diffusion.JOBS).items(), small, strict=True):
+        job = job._replace(config=job.config | sizes, latents=(*job.latents[:2], *(8 for _ in job.latents[2:])))
+        monkeypatch.setattr(diffusion, "JOBS", {name: job})
+        assert f"| {name} |" in report.tables(MACHINE | {"diffusion": diffusion.measure(lib, "cpu")})
+        assert len(exact_calls) == len(sage_calls) > 0

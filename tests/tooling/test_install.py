@@ -11,6 +11,12 @@ from local_build import TARGET, built_here, commit_a_copy
 
 from builder.manifest import BUILD, ROOT
 
+# Its first forward pass raises unless it reaches our attention.
+SWITCH_A_MODEL = """
+import attention, torch
+attention.use_attention(torch.nn.TransformerEncoderLayer(16, 2))(torch.ones(3, 16))
+"""
+
 
 def python(*arguments, cwd, **variables):
     environment = {key: value for key, value in os.environ.items() if key != "LOCAL_KERNELS"}
@@ -34,6 +40,11 @@ def assert_the_demo_runs(directory):
     report = dict(line.split(maxsplit=1) for line in printed.splitlines())
     assert report["loaded"] == str(directory / "site" / "attention")
     assert float(report["error"].split()[0]) < torch.finfo(torch.bfloat16).eps / 2
+    report = python(
+        "-W", "error::RuntimeWarning", "-m", "attention.doctor", cwd=directory, PYTHONPATH=directory / "site"
+    )
+    assert report.count(" ok ") >= 12
+    python("-c", SWITCH_A_MODEL, cwd=directory, PYTHONPATH=directory / "site")
 
 
 @built_here

@@ -4,6 +4,7 @@ import ast
 import importlib
 import json
 import sys
+import tomllib
 from pathlib import Path
 
 import kernels
@@ -13,6 +14,12 @@ from oracle import check, make_qkv
 from sage_oracle import FP8_MMA, FP16, SM90
 
 from builder.manifest import ROOT
+
+MODULES = ("layers", "rotary", "bert_padding")
+
+
+def test_the_version_is_the_wheel_s(lib):
+    assert lib.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 
 
 def test_public_names(lib):
@@ -27,7 +34,10 @@ def test_public_names(lib):
     assert set(lib.__all__) == {
         *exact,
         "ops",
-        "layers",
+        *MODULES,
+        "patch_sdpa",
+        "install_aliases",
+        "diagnose",
         "forward_ops",
         "use_attention",
         "use_sageattn",
@@ -37,7 +47,7 @@ def test_public_names(lib):
         *sage,
         *helpers,
     }
-    assert all(callable(getattr(lib, name)) for name in lib.__all__ if name not in ("ops", "layers"))
+    assert all(callable(getattr(lib, name)) for name in lib.__all__ if name not in ("ops", *MODULES))
     assert set(lib.__all__) <= set(dir(lib))
 
 

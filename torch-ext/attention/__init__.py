@@ -3,8 +3,9 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from . import layers
+from . import bert_padding, layers, rotary
 from ._ops import ops
+from .aliases import install_aliases
 from .api import flash as _flash
 from .api.exact import attention, explain, forward_ops, softmax_attention
 from .api.flash import flash_attn_func, flash_attn_with_kvcache
@@ -27,18 +28,23 @@ from .api.sage import (
 )
 from .api.sage_helpers import per_block_int8, per_channel_fp8, per_thread_int8, per_warp_int8, sub_mean
 from .api.sdpa import scaled_dot_product_attention
+from .diagnosis import diagnose
 from .dispatch import batching, flops, sage_attention_ops  # noqa: F401
 from .exact.masks.prepared import Mask
 from .integrations.models import restore_attention, use_attention, use_sageattn
+from .integrations.patch import patch_sdpa
 from .integrations.ring import ring_attention
 from .integrations.transformers import registry as _registry
 
 if TYPE_CHECKING:
     from .api.flash import flash_attn_varlen_func
 
+__version__ = "1.0.0"
 __all__ = [
     "Mask",
     "attention",
+    "bert_padding",
+    "diagnose",
     "explain",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
@@ -49,11 +55,13 @@ __all__ = [
     "flash_attn_with_kvcache",
     "flex_attention",
     "forward_ops",
+    "install_aliases",
     "layers",
     "merge_attention_states",
     "mla_paged_decode",
     "mla_paged_prefill",
     "ops",
+    "patch_sdpa",
     "per_block_int8",
     "per_channel_fp8",
     "per_thread_int8",
@@ -61,6 +69,7 @@ __all__ = [
     "prepare_mask",
     "restore_attention",
     "ring_attention",
+    "rotary",
     "sageattn",
     "sageattn_qk_int8_pv_fp8_cuda",
     "sageattn_qk_int8_pv_fp8_cuda_sm90",

@@ -76,7 +76,7 @@ def scaled_dot_product_attention(
     causal, grouped = require_flag("is_causal", is_causal), require_flag("enable_gqa", enable_gqa)
     scale, share = optional_number("scale", scale), optional_number("dropout_p", dropout_p) or 0.0
 
-    dims, as_given = 4, _need_no_broadcast(q.shape, k.shape, v.shape, grouped)
+    dims, as_given = 4, need_no_broadcast(q.shape, k.shape, v.shape, grouped)
     if not as_given:
         dims = max(q.dim(), k.dim(), v.dim())
         q, k, v = _broadcast(*_with_like_dims(q, k, v, max(dims, 4)), grouped)
@@ -103,7 +103,7 @@ def scaled_dot_product_attention(
     return out.contiguous() if query.is_contiguous() else out
 
 
-def _need_no_broadcast(q: torch.Size, k: torch.Size, v: torch.Size, grouped: bool) -> bool:
+def need_no_broadcast(q: torch.Size, k: torch.Size, v: torch.Size, grouped: bool) -> bool:
     return len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (grouped or q[1] == k[1])
 
 

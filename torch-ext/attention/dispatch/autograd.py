@@ -13,6 +13,7 @@ from ..runtime.torch_private import SingleLevelFunction
 # A formula takes a Recording, the saved tensors (the op's and then its results), which of the op's tensors need
 # gradients, and the results' gradients. It returns a gradient or None for each of the op's tensors.
 Formula = Callable[..., Sequence[Any]]
+EVERYTHING = slice(None)
 
 
 class Recording(NamedTuple):
@@ -21,7 +22,7 @@ class Recording(NamedTuple):
     formula: Formula
     arguments: tuple[Any, ...]  # with None for each tensor
     places: tuple[int, ...]  # of the tensors among them
-    saves: bool = True
+    saves: slice = EVERYTHING  # of the op's tensors and then its results
 
     def with_tensors(self, saved: Sequence[Tensor]) -> tuple[list[Any], Sequence[Tensor]]:
         """Return the op's arguments and its results."""
@@ -31,11 +32,13 @@ class Recording(NamedTuple):
         return arguments, saved[len(self.places) :]
 
 
-def recording_of(formula: Formula, arguments: Sequence[Any]) -> tuple[Recording, list[Tensor]]:
+def recording_of(
+    formula: Formula, arguments: Sequence[Any], saves: slice = EVERYTHING
+) -> tuple[Recording, list[Tensor]]:
     places = tuple(index for index, x in enumerate(arguments) if isinstance(x, Tensor))
     # A list could not be part of a program's key.
     others = tuple(None if isinstance(x, Tensor) else tuple(x) if isinstance(x, list) else x for x in arguments)
-    return Recording(formula, others, places), [arguments[place] for place in places]
+    return Recording(formula, others, places, saves), [arguments[place] for place in places]
 
 
 def needs_gradients(*tensors: Any) -> bool:
@@ -47,8 +50,7 @@ class AttentionOp(SingleLevelFunction):
     def forward(ctx: Any, recording: Recording, run: Callable[[], Any], *tensors: Tensor) -> Any:
         results, ctx.recording = run(), recording
         ctx.set_materialize_grads(False)
-        if recording.saves:
-            ctx.save_for_backward(*tensors, *(results if isinstance(results, tuple) else [results]))
+        ctx.save_for_backward(*(tensors + (results if isinstance(results, tuple) else (results,)))[recording.saves])
         return results
 
     @staticmethod

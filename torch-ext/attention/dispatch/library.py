@@ -12,7 +12,7 @@ from torch import Tensor
 from .._ops import ops
 from ..runtime import torch_private
 from ..runtime.device import NAMESPACE
-from .autograd import Formula, Recording, needs_gradients, record, recording_of
+from .autograd import EVERYTHING, Formula, Recording, needs_gradients, record, recording_of
 
 # `torch.library.custom_op` would cost three times as much a call, and import the compiler at its first use.
 LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
@@ -24,6 +24,7 @@ def define_op(
     fake: Callable[..., Any],
     *tags: torch.Tag,
     formula_for: Callable[..., Formula | str] | None = None,
+    saves: slice = EVERYTHING,
 ) -> Any:
     """`formula_for` takes the op's arguments, and returns its backward formula or the name of what has none."""
     name = schema.partition("(")[0]
@@ -45,7 +46,7 @@ def define_op(
         formula = formula_for(*arguments) if formula_for else name
         if written:
             return _record_writes(name, run, tensors, {key: arguments[index] for index, key in written.items()})
-        return _record(formula, run, arguments)
+        return _record(formula, run, arguments, saves)
 
     LIBRARY.impl(op, with_autograd, "Autograd", with_keyset=True)
     return op
@@ -56,12 +57,12 @@ def or_empty(result: Tensor | None, beside: Tensor, dtype: torch.dtype = torch.f
     return beside.new_empty(0, dtype=dtype) if result is None else result
 
 
-def _record(formula: Formula | str, run: Callable[[], Any], arguments: Sequence[Any]) -> Any:
+def _record(formula: Formula | str, run: Callable[[], Any], arguments: Sequence[Any], saves: slice = EVERYTHING) -> Any:
     if isinstance(formula, str):
         tensors = [x for x in arguments if isinstance(x, Tensor)]
-        recording = Recording(partial(_refuse, formula, [(x.shape, x.dtype) for x in tensors]), (), (), saves=False)
+        recording = Recording(partial(_refuse, formula, [(x.shape, x.dtype) for x in tensors]), (), (), slice(0))
     else:
-        recording, tensors = recording_of(formula, arguments)
+        recording, tensors = recording_of(formula, arguments, saves)
     return torch_private.record_at_this_level(lambda own_run: record(recording, own_run, *tensors), run)
 
 

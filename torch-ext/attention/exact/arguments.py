@@ -6,7 +6,8 @@ import math
 import struct
 
 from ..runtime.checks import FLOAT32
-from ..runtime.operand import ALIGNMENT, Operand
+from ..runtime.instances import FLOATS
+from ..runtime.operand import ALIGNMENT, Operand, dtype_name
 from ..runtime.program import Arguments
 from ..runtime.tiling import MAX_COUNT
 from .call import UNBOUNDED, Call
@@ -32,6 +33,15 @@ def view(operand: Operand) -> Arguments:
     sequence, row, head = row_strides(operand)
     columns = operand.shape[-1]
     return {"address": operand, "sequence_stride": sequence, "row_stride": row, "head_stride": head, "columns": columns}
+
+
+def strided(operand: Operand | None) -> Arguments:
+    strides = (0,) * 4 if operand is None else (stride * operand.dtype.itemsize for stride in operand.strides)
+    return {"address": operand, **dict(zip(("sequence_stride", "row_stride", "head_stride", "column_stride"), strides))}
+
+
+def float_kind(operand: Operand) -> int:
+    return FLOATS.index(dtype_name(operand.dtype))
 
 
 def lse_view(lse: Operand | None, call: Call) -> Arguments:

@@ -1,66 +1,79 @@
-"""Switching one model's attention. Whoever has a model of transformers or diffusers has loaded its library."""
+"""Switching one model's attention, or that of a pipeline's parts."""
 
 from __future__ import annotations
 
-import sys
-from typing import Any, TypeVar
+import warnings
+from typing import NamedTuple, TypeVar
 
 from torch import nn
 
-from ..api.sage import sageattn
-from .transformers import registry, switch
+from .introspection import attends_by_itself
+from .modules import switch as by_scope
+from .transformers import registry
+from .transformers import switch as by_interface
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
 
 def use_attention(model: Model) -> Model:
-    """Make a model of transformers attend with our exact kernels, and return it. Other models stay as they are.
+    """Make a model attend with our exact kernels, and return it. Other models stay as they are.
 
-    `model` may also be a module that holds such models, as PEFT's do.
+    `model` is a module of transformers or diffusers, any other that calls torch's SDPA or holds one that does, or a
+    pipeline of diffusers. One that cannot be served raises, here or in its first forward pass.
     """
-    switch.switch(_require_module(model), registry.EXACT)
+    _switch(model, quantized=False)
     return model
 
 
 def use_sageattn(model: Model) -> Model:
-    """Make a model of transformers or diffusers attend with `sageattn`, and return it.
-
-    In transformers, whatever cannot be quantized runs exact attention, and so does training. A model of diffusers must
-    run in float16 or bfloat16, or under autocast, and for inference only.
-    """
-    if _is_of_diffusers(model):
-        _switch_diffusers(model, sys.modules["diffusers"])
-    else:
-        switch.switch(_require_module(model), registry.QUANTIZED)
+    """Do as `use_attention` does, with `sageattn`. What cannot be quantized is exact, and so is training."""
+    _switch(model, quantized=True)
     return model
 
 
 def restore_attention(model: Model) -> Model:
     """Undo `use_attention` or `use_sageattn`, and return the model."""
-    if _is_of_diffusers(model):
-        model.reset_attention_backend()  # type: ignore[operator]
-    else:
-        switch.restore(_require_module(model))
+    for part in _parts(model):
+        by_interface.restore(part)
+        by_scope.restore(part)
     return model
 
 
-def _require_module(model: object) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"model is a {type(model).__name__}; it must be a torch.nn.Module, such as pipeline.transformer"
+class _Ways(NamedTuple):
+    """How one module's attention can be reached."""
+
+    by_interface: bool
+    targets: by_scope.Targets
+
+    @property
+    def are_known(self) -> bool:
+        return self.by_interface or bool(self.targets.known)
+
+
+def _switch(model: object, quantized: bool) -> None:
+    parts, kind = _parts(model), type(model).__name__
+    found = {x: _Ways(by_interface.asks(x), by_scope.find_targets(x, by_interface.models_in(x))) for x in parts}
+    # A module that is given alone gets a forward pass to show that it attends. A pipeline's part need not attend.
+    served = {x: ways for x, ways in found.items() if ways.are_known or (x is model and ways.targets.likely)}
+    if not served:
+        raise ValueError(
+            f"model is a {kind}, which does not use transformers' AttentionInterface or torch's "
+            "scaled_dot_product_attention"
         )
-    return model
+    left = {type(x) for part, ways in found.items() for x in part.modules() if x not in ways.targets.known}
+    if names := sorted(x.__name__ for x in left if attends_by_itself(x)):
+        warnings.warn(f"{', '.join(names)} in {kind} compute attention themselves, and stay as they are", stacklevel=3)
+
+    restore_attention(model)
+    for part, ways in served.items():
+        if ways.by_interface:
+            by_interface.switch(part, registry.QUANTIZED if quantized else registry.EXACT)
+        by_scope.switch(part, ways.targets, quantized, checked=not ways.by_interface)
 
 
-def _is_of_diffusers(model: object) -> bool:
-    diffusers = sys.modules.get("diffusers")
-    return diffusers is not None and isinstance(model, diffusers.ModelMixin)
-
-
-def _switch_diffusers(model: Any, diffusers: Any) -> None:
-    """Its list of back ends is closed, so we take the place of the kernel that "sage_hub" would download."""
-    if not any(hasattr(getattr(x, "processor", None), "_attention_backend") for x in model.modules()):
-        raise ValueError(f"model is a {type(model).__name__}, which does not use diffusers' attention back ends")
-    dispatch = diffusers.models.attention_dispatch
-    dispatch._HUB_KERNELS_REGISTRY[dispatch.AttentionBackendName.SAGE_HUB].kernel_fn = sageattn
-    model.set_attention_backend("sage_hub")
+def _parts(model: object) -> list[nn.Module]:
+    if isinstance(model, nn.Module):
+        return [model]
+    if not hasattr(type(model), "components"):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module or a pipeline of diffusers")
+    return [x for x in vars(model).values() if isinstance(x, nn.Module)]

@@ -22,6 +22,7 @@ without_autocast = _C._DisableAutocast
 without_torch_function = _C.DisableTorchFunctionSubclass
 disabled_torch_function = _C._disabled_torch_function_impl
 builtin_sdpa = _C._nn.scaled_dot_product_attention
+native_multi_head_attention = torch._native_multi_head_attention
 
 
 def is_observed() -> bool:
@@ -34,6 +35,16 @@ def is_observed() -> bool:
         or _C._is_tracing()
         or forward_ad._current_level >= 0
     )
+
+
+def function_modes() -> list[Any]:
+    """List the active `TorchFunctionMode`s, from the outermost on."""
+    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+
+
+def is_in_autograd_function() -> bool:
+    """Say whether the `forward` of an autograd function is running, as in a reentrant checkpoint's first pass."""
+    return not (torch.compiler.is_compiling() or _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def quick_allocator(device_index: int | None) -> Callable[..., Tensor] | None:
@@ -68,6 +79,11 @@ def outside_compiler(function: Function) -> Function:
 def is_exporting() -> bool:
     """This is called as a constant, since in torch 2.11 the compiler answers True to torch's own function."""
     return torch.compiler.is_exporting()
+
+
+def without_lasting_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Tell the compiler that a function undoes what it changes. In a checkpoint, it would refuse to enter a mode."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)
 
 
 def check_when_run(condition: Any) -> None:

@@ -11,7 +11,7 @@ from ...runtime.instances import ARCHS, CELL, FLOATS, MaskGradient
 from ...runtime.operand import Operand, dtype_name
 from ...runtime.program import Arguments, Program
 from ...runtime.tiling import ceil_div
-from ..arguments import check_count, divisor
+from ..arguments import check_count, divisor, float_kind
 from ..call import Call
 from ..masks.plan import scores, with_four_dims
 
@@ -54,4 +54,4 @@ def new_sums(program: Program, grad: Operand, shape: tuple[int, ...]) -> Operand
 def sums_arguments(sums: Operand) -> Arguments:
     """Make the kernels' `Sums`."""
     place = {"place": scores(sums.squeeze(0)), "part_stride": sums.byte_strides()[0]}
-    return {**place, "kind": FLOATS.index(dtype_name(sums.dtype)), "rows": sums.shape[3], "columns": sums.shape[4]}
+    return {**place, "kind": float_kind(sums), "rows": sums.shape[3], "columns": sums.shape[4]}

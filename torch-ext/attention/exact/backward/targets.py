@@ -14,7 +14,7 @@ from ...runtime.operand import Operand, dtype_name
 from ...runtime.program import Arguments, Program
 from ...runtime.staging import writable
 from ...runtime.tiling import MAX_COUNT, ceil_div
-from ..arguments import check_count, divisor, view
+from ..arguments import check_count, divisor, float_kind, view
 from ..call import Call
 from ..masks.plan import with_four_dims
 
@@ -41,7 +41,7 @@ class Target(NamedTuple):
 
 
 def mask_parts(program: Program, grad: Operand | None, sums: Operand | None) -> Arguments | None:
-    """Return the kernel's `MaskParts` if it can add them up. If the mask is broadcast in other ways, torch's sum does."""
+    """Return the kernel's `MaskParts` if it can add them up. For other broadcasts, torch's sum does."""
     if grad is None or sums is None or sums.slot == grad.slot:
         return None
     kept, parts = tuple(dropwhile(lambda size: size == 1, grad.shape)), sums.numel() // grad.numel()
@@ -49,7 +49,7 @@ def mask_parts(program: Program, grad: Operand | None, sums: Operand | None) -> 
     if not lie_in_a_row or parts > MAX_MASK_PARTS or grad.numel() > MAX_COUNT or dtype_name(grad.dtype) not in FLOATS:
         program.call_last(_add_up, with_four_dims(grad), sums)
         return None
-    kind = FLOATS.index(dtype_name(grad.dtype))
+    kind = float_kind(grad)
     return {"target": grad, "kind": kind, "source": sums, "parts": parts, "count": grad.numel()}
 
 
@@ -72,5 +72,5 @@ def complete(
     if items:
         check_count("rows in all heads", items)
         blocks = min(ceil_div(items, BLOCK_ROWS), BLOCKS_PER_SM * gpu.multiprocessors)
-        others = {"kind": FLOATS.index(dtype_name(call.q.dtype)), "sequences": call.sequences, "blocks": blocks}
+        others = {"kind": float_kind(call.q), "sequences": call.sequences, "blocks": blocks}
         program.launch(CompleteGradients(ARCHS[gpu.capability.major]).name, {**grads, "mask": mask, **others})

@@ -13,16 +13,18 @@ from .building import Extent, finish, regrid, side_for, tabulate
 from .prepared import ANY_SIZE, Mask
 
 # Whoever has a `BlockMask` has imported this, which would take us a second.
-_MODULE = "torch.nn.attention.flex_attention"
+FLEX_MODULE = "torch.nn.attention.flex_attention"
 
 
 def flex_module() -> Any:
-    return sys.modules[_MODULE]
+    return sys.modules[FLEX_MODULE]
 
 
 def is_block_mask(value: object) -> bool:
     return (
-        not isinstance(value, (Tensor, Mask)) and _MODULE in sys.modules and isinstance(value, flex_module().BlockMask)
+        not isinstance(value, (Tensor, Mask))
+        and FLEX_MODULE in sys.modules
+        and isinstance(value, flex_module().BlockMask)
     )
 
 

@@ -12,7 +12,6 @@ from ...runtime.instances import (
     CELL,
     CELL_BYTES,
     FIRST_MIXED_ENTRY,
-    FLOATS,
     MASK_DTYPES,
     ListTiles,
     PackMask,
@@ -22,7 +21,7 @@ from ...runtime.operand import Operand, dtype_name
 from ...runtime.program import Arguments, Program
 from ...runtime.staging import contiguous, is_addressable
 from ...runtime.tiling import MAX_COUNT, ceil_div, round_up
-from ..arguments import check_count, divisor, view
+from ..arguments import check_count, divisor, float_kind, view
 from ..call import Call
 from .reference import to_float32
 
@@ -188,7 +187,7 @@ class MaskReading:
         }
         blocks = ceil_div(max(x["rows"] for x in sources.values()), NORM_BLOCK_ROWS)
         blocks = min(blocks, NORM_BLOCKS_PER_SM * self._gpu.multiprocessors)
-        kind = FLOATS.index(dtype_name(self._call.q.dtype))
+        kind = float_kind(self._call.q)
         arguments = {**sources, "kind": kind, "summary": self._summary, "blocks": blocks}
         self._program.launch(RowNorms(self._arch).name, arguments)
 

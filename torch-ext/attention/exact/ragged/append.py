@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from ...runtime.instances import APPENDED_HEADS, ARCHS, FLOATS, Append
-from ...runtime.operand import Operand, dtype_name
+from ...runtime.instances import APPENDED_HEADS, ARCHS, Append
+from ...runtime.operand import Operand
 from ...runtime.program import Arguments, Program
 from ...runtime.staging import contiguous, copied, require_distinct_elements
 from ...runtime.tiling import MAX_COUNT, ceil_div
-from ..arguments import check_count
+from ..arguments import check_count, float_kind, strided
 from ..call import Call
 from . import reference
 from .batch import batch, with_dense_indices
 from .spans import read_spans, rotates_each_query
-
-_STRIDES = ("sequence_stride", "row_stride", "head_stride", "column_stride")
 
 
 def append(program: Program, call: Call, in_pytorch: bool) -> Call:
@@ -43,28 +41,19 @@ def _launch(program: Program, call: Call, moves: dict[str, Arguments]) -> None:
         "sin": contiguous(program, call.rotary_sin),
         "positions": 0 if cos is None else cos.shape[0],
         "pairs": 0 if cos is None else cos.shape[1],
-        "kind": 0 if cos is None else _kind(cos),
+        "kind": 0 if cos is None else float_kind(cos),
         "interleaved": call.rotary_interleaved,
         "advancing": rotates_each_query(call),
     }
     # The window has no bearing on where the new rows go.
     whole = batch(call) | {"left": MAX_COUNT, "right": MAX_COUNT}
     if blocks:
-        arguments = {"batch": whole, **moves, "rotary": rotary, "kind": _kind(call.q)}
+        arguments = {"batch": whole, **moves, "rotary": rotary, "kind": float_kind(call.q)}
         program.launch(Append(ARCHS[program.gpu.capability.major]).name, arguments)
 
 
 def _move(source: Operand, target: Operand | None) -> Arguments:
     sequences, rows, heads, columns = source.shape
     blocks = 0 if target is None else sequences * rows * ceil_div(heads, APPENDED_HEADS)
-    places = {"source": _strided(source), "target": _strided(target)}
+    places = {"source": strided(source), "target": strided(target)}
     return {**places, "rows": rows, "heads": heads, "columns": columns, "blocks": blocks}
-
-
-def _strided(operand: Operand | None) -> Arguments:
-    strides = (0,) * 4 if operand is None else (stride * operand.dtype.itemsize for stride in operand.strides)
-    return {"address": operand, **dict(zip(_STRIDES, strides))}
-
-
-def _kind(operand: Operand) -> int:
-    return FLOATS.index(dtype_name(operand.dtype))

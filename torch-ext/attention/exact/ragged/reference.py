@@ -41,13 +41,15 @@ def append(call: Call, new_k: Tensor, new_v: Tensor, rotated_q: Tensor | None) -
 
 
 def _apply_rotary(x: Tensor, call: Call, positions: slice) -> Tensor:
-    """`x` is (S, H, D)."""
-    cos, sin = (table[positions, None].float() for table in (call.rotary_cos, call.rotary_sin))
+    return rotated(x, call.rotary_cos[positions], call.rotary_sin[positions], call.rotary_interleaved)
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """`x` is (S, H, D), and the tables have a row for each of its own."""
+    cos, sin = cos[:, None].float(), sin[:, None].float()
     pairs = cos.shape[2]
     first, second = (
-        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
-        if call.rotary_interleaved
-        else (slice(0, pairs), slice(pairs, 2 * pairs))
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(0, pairs), slice(pairs, 2 * pairs))
     )
     result = x.to(torch.float32, copy=True)
     a, b = result[..., first], result[..., second]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .introspection import is_for_other_parts
+from ..introspection import is_for_other_parts
 
 
 class Options(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ...api.flash import flash_attn_varlen_func
+from ..introspection import trusts_causal_flag
 from .arguments import Options
-from .introspection import trusts_causal_flag
 from .mask import LazyMask
 from .pattern import NO_WINDOW, Pattern, can_read, restrict, with_lengths
 

@@ -8,33 +8,30 @@ from __future__ import annotations
 
 import copy
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from .introspection import asks_interface, attends_by_itself
+from ..introspection import asks_interface
 from .registry import EXACT, QUANTIZED, register_own_names
 
 # An attribute of the modules, since `save_pretrained` would write one of a config. It holds (config, name) pairs.
 _EARLIER = "_attention_implementations_before_switch"
 
 
-def switch(model: nn.Module, name: str) -> None:
-    kind = type(model).__name__
-    parts = [x for x in model.modules() if _is_instance(x, "transformers.modeling_utils", "PreTrainedModel")]
-    if not parts:
-        raise TypeError(f"model is a {kind}; it must be or hold a model of transformers")
-    if not _holds_asking_module(model):
-        raise ValueError(f"model is a {kind}, which does not use transformers' AttentionInterface")
-    if others := sorted({type(x).__name__ for x in model.modules() if attends_by_itself(type(x))}):
-        warnings.warn(
-            f"{', '.join(others)} in {kind} do not use AttentionInterface, and stay as they are", stacklevel=3
-        )
+def models_in(model: nn.Module) -> list[nn.Module]:
+    return [x for x in model.modules() if _is_instance(x, "transformers.modeling_utils", "PreTrainedModel")]
 
+
+def asks(model: nn.Module) -> bool:
+    """Say whether some model of transformers in it gets its attention from `AttentionInterface`."""
+    return any(map(_holds_asking_module, models_in(model)))
+
+
+def switch(model: nn.Module, name: str) -> None:
+    parts = models_in(model)
     register_own_names()
-    restore(model)
     _give_own_configs(model)
     # A part that never asks may need the masks of the implementation that it was built for.
     asking = {id(x.config) for x in parts if _holds_asking_module(x)}

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from ...runtime.torch_private import constant_when_compiled
+from ..runtime.torch_private import constant_when_compiled
 
 
 def asks_interface(kind: type) -> bool:
@@ -67,12 +67,16 @@ def _defined_beside(kind: type) -> list[Any]:
     return [x for x in members if (inspect.isclass(x) or inspect.isfunction(x)) and x.__module__ == kind.__module__]
 
 
+def own_members(kind: type) -> list[tuple[str, Any]]:
+    """List a class's members and its bases', but not those that every module or every model has."""
+    shared = ("PreTrainedModel", "GenerationMixin", "ModelMixin")
+    bases = [x for x in kind.__mro__ if x not in (nn.Module, object) and x.__name__ not in shared]
+    return [member for base in bases for member in vars(base).items()]
+
+
 def _methods(kind: type) -> Iterator[CodeType]:
-    """Leave out the methods that every module or every model has."""
-    for base in kind.__mro__:
-        if base is not nn.Module and base.__name__ not in ("PreTrainedModel", "GenerationMixin"):
-            functions = (inspect.unwrap(x) for x in vars(base).values() if inspect.isfunction(x))
-            yield from (x.__code__ for x in functions if inspect.isfunction(x))
+    functions = (inspect.unwrap(x) for _, x in own_members(kind) if inspect.isfunction(x))
+    return (x.__code__ for x in functions if inspect.isfunction(x))
 
 
 def _parameters(code: CodeType) -> tuple[str, ...]:

@@ -1,0 +1,132 @@
+"""Wrapping the methods of one model's modules, and unwrapping them.
+
+Forward hooks would not do: an interrupt skips the one that leaves the mode, and the compiler reuses a graph whatever
+hooks a module has. The wrappers lie as near to attention as they can, so that a checkpoint runs them again.
+"""
+
+from __future__ import annotations
+
+import functools
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ...runtime.torch_private import without_lasting_effects
+from ..introspection import asks_interface
+from .finding import FLEX, MULTI_HEAD, attending_methods
+from .scope import Scope, active_scope, expose_flex_attention, has_served
+
+# Attributes of a module: the name of its switch, and what that has replaced. Others may wrap our wrapper, which then
+# has to stay, so it acts only while the name is there.
+_SWITCH, _REPLACED = "_attention_switch", "_replaced_by_attention_switch"
+# With other values, timm's modules compute attention themselves, and torch's encoder passes by its attention module.
+_SETTINGS = {"fused_attn": True, "activation_relu_or_gelu": 0, "use_nested_tensor": False}
+# The code of these libraries' modules shows whether they attend.
+_READABLE = ("torch", "torchvision", "diffusers", "timm")
+
+
+class Targets(NamedTuple):
+    """The methods to wrap, by module."""
+
+    known: dict[nn.Module, list[str]]  # whose code leads to torch's attention
+    likely: dict[nn.Module, list[str]]  # which may reach it in a way that their code does not show
+    calls_flex: bool
+
+
+def find_targets(model: nn.Module, of_transformers: Iterable[nn.Module]) -> Targets:
+    """Models of transformers ask `MultiheadAttention` for weights that they do not use, so there it stays as it is."""
+    theirs = {x for part in of_transformers for x in part.modules()}
+    known, calls_flex = {}, False
+    for module in model.modules():
+        found = {} if asks_interface(type(module)) else attending_methods(module)
+        if names := [name for name, x in found.items() if module not in theirs or x - {MULTI_HEAD, FLEX}]:
+            known[module], calls_flex = names, calls_flex or any(FLEX in found[name] for name in names)
+    others = [x for x in model.modules() if x not in theirs and x not in known]
+    if known:
+        likely = [x for x in others if _looks_like_attention(x) and not any(part in known for part in x.modules())]
+    else:
+        likely = [x for x in others if type(x).__module__.partition(".")[0] not in _READABLE]
+    return Targets(known, {x: ["forward"] for x in likely}, calls_flex)
+
+
+def switch(model: nn.Module, targets: Targets, quantized: bool, checked: bool) -> None:
+    """If `checked`, the model's first forward pass raises unless it reached our attention."""
+    name = uuid.uuid4().hex
+    if targets.calls_flex:
+        expose_flex_attention()
+    for module, methods in (targets.known | targets.likely).items():
+        for method in methods:
+            _wrap(module, method, _in_scope, name, quantized)
+    for module in model.modules():
+        for setting in _SETTINGS.keys() & vars(module).keys():
+            if any(part in targets.known for part in module.modules()):
+                _set(module, setting, _SETTINGS[setting])
+        if hasattr(type(module), "reset_attention_backend"):
+            _wrap(module, "reset_attention_backend", _reset, name)
+    if checked:
+        _wrap(model, "forward", _checked, name)
+
+
+def restore(model: nn.Module) -> None:
+    for module in model.modules():
+        own = vars(module)
+        for name, ours, earlier in reversed(own.pop(_REPLACED, ())):
+            if own.get(name) is ours:
+                del own[name]
+                own.update({} if earlier is None else {name: earlier})
+
+
+def _looks_like_attention(module: nn.Module) -> bool:
+    """In diffusers, a module may get another processor later."""
+    name = type(module).__name__.lower()
+    return "attention" in name or "attn" in name or hasattr(module, "processor")
+
+
+def _wrap(module: nn.Module, name: str, run: Callable[..., Any], switch: str, *options: bool) -> None:
+    """Partials of the module and of constants can be copied and pickled, and repeated blocks still share one graph."""
+    method = vars(module).get(name) or functools.partial(getattr(type(module), name), module)
+    wrapper = functools.partial(run, module, method, switch, *options)
+    _set(module, name, functools.update_wrapper(wrapper, getattr(module, name)))
+    _set(module, _SWITCH, switch)
+
+
+def _set(module: nn.Module, name: str, value: object) -> None:
+    own = vars(module)
+    own.setdefault(_REPLACED, []).append((name, value, own.get(name)))
+    own[name] = value
+
+
+def _in_scope(module: nn.Module, method: Any, switch: str, quantized: bool, /, *arguments: Any, **keywords: Any) -> Any:
+    if getattr(module, _SWITCH, None) != switch:
+        return method(*arguments, **keywords)
+    scope = Scope(switch, quantized)
+    if torch.compiler.is_dynamo_compiling():
+        return without_lasting_effects(_call_in, scope, method, arguments, keywords)
+    # A second mode would double the tax.
+    if scope.is_like(active_scope()):
+        return method(*arguments, **keywords)
+    return _call_in(scope, method, arguments, keywords)
+
+
+def _call_in(scope: Scope, method: Any, arguments: Any, keywords: Any) -> Any:
+    with scope:
+        return method(*arguments, **keywords)
+
+
+def _reset(model: nn.Module, method: Any, switch: str, /) -> None:
+    """This is how a user of diffusers asks for the default attention."""
+    restore(model)
+    method()
+
+
+def _checked(model: nn.Module, method: Any, switch: str, /, *arguments: Any, **keywords: Any) -> Any:
+    result = method(*arguments, **keywords)
+    if getattr(model, _SWITCH, None) == switch and not has_served(switch):
+        raise RuntimeError(
+            f"model is a {type(model).__name__}, whose forward pass never called torch's scaled_dot_product_attention, "
+            "so none of it ran on org/attention. Switch it with its default back end and processor, or call restore_attention"
+        )
+    return result

@@ -1,0 +1,1 @@
+"""Rotary embeddings on their own, apart from any attention."""
