@@ -9,6 +9,7 @@ from oracle import relative_l2
 
 diffusers, transformers = pytest.importorskip("diffusers"), pytest.importorskip("transformers")
 
+from diffusers.models.attention_processor import AttnProcessor  # noqa: E402
 from tiny_diffusers import TEXT, CountedSdpa, build, find_inputs, model_names, result_of  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -101,12 +102,12 @@ def test_trains_with_checkpoints(lib, exact_calls, name):
 
 
 def test_a_later_processor_is_served_or_refused(lib, exact_calls):
-    processors, model = diffusers.models.attention_processor, build("UNet2DConditionModel")
+    model = build("UNet2DConditionModel")
     inputs = find_inputs(model)
     lib.use_attention(model).fuse_qkv_projections()
     result_of(model, inputs)
     assert len(exact_calls) == 20
-    lib.use_attention(model).set_attn_processor(processors.AttnProcessor())
+    lib.use_attention(model).set_attn_processor(AttnProcessor())
     with pytest.raises(RuntimeError, match="never called torch's scaled_dot_product_attention"):
         result_of(model, inputs)
 

@@ -84,13 +84,20 @@ def test_finds_the_call_and_restores_the_model(lib, exact_calls, device, way):
 
 def test_copies_are_switched_and_have_their_own_weights(lib, exact_calls):
     model, x = lib.use_attention(Stack()), torch.randn(2, 9, 32)
-    for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        duplicate.layers[1].qkv.weight.data.mul_(2)
-        assert runs_of(duplicate, exact_calls) == 2
-        assert relative_l2(duplicate(x), model(x)) > 0.1
-        assert runs_of(lib.restore_attention(duplicate), exact_calls) == 0
+    duplicate = copy.deepcopy(model)
+    duplicate.layers[1].qkv.weight.data.mul_(2)
+    assert runs_of(duplicate, exact_calls) == 2
+    assert relative_l2(duplicate(x), model(x)) > 0.1
+    assert runs_of(lib.restore_attention(duplicate), exact_calls) == 0
     assert runs_of(model, exact_calls) == 2
     assert model.state_dict().keys() == Stack().state_dict().keys()
+
+
+def test_a_pickle_holds_nothing_of_ours(lib, exact_calls):
+    stored = pickle.dumps(lib.use_attention(Stack()))
+    assert lib.__name__.encode() not in stored
+    assert runs_of(model := pickle.loads(stored), exact_calls) == 0
+    assert runs_of(lib.use_attention(model), exact_calls) == 2
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, ValueError])
@@ -182,6 +189,13 @@ def test_a_model_that_never_attends_raises_in_its_first_pass(lib, fresh_compiler
     with pytest.raises(RuntimeError, match="Stack, whose forward pass never called torch's scaled_dot_product"):
         (torch.compile(model, backend="eager") if compiled else model)(torch.randn(2, 9, 32))
     assert lib.restore_attention(model)(torch.randn(2, 9, 32)).shape == (2, 9, 32)
+
+
+def test_a_part_may_be_switched_again(lib, sage_calls):
+    model = lib.use_attention(Stack().bfloat16())
+    lib.use_sageattn(model.layers)
+    with torch.no_grad():
+        assert runs_of(model, sage_calls, torch.randn(2, 9, 32).bfloat16()) == 2
 
 
 def test_float64_is_refused_and_not_left_to_torch(lib):

@@ -27,6 +27,8 @@ from ...runtime.torch_private import (
 )
 from .multihead import multi_head_attention, self_attention
 
+# The compiler of torch 2.11 cannot trace this method from a mode.
+_UNFLATTEN = Tensor.unflatten
 # The switches that have served a call. The compiler adds to this as it traces, so no graph has to.
 _SERVED: set[str] = set()
 
@@ -52,6 +54,8 @@ class Scope(TorchFunctionMode):
             func, args = multi_head_attention, (self.attend, *args)
         elif func is native_multi_head_attention:
             func, args = self_attention, (self.attend, *args)
+        elif func is _UNFLATTEN and torch.compiler.is_dynamo_compiling():
+            func = torch.unflatten
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def is_like(self, other: Scope | None) -> bool:

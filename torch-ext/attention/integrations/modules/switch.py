@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import uuid
 from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -59,24 +60,25 @@ def switch(model: nn.Module, targets: Targets, quantized: bool, checked: bool) -
         expose_flex_attention()
     for module, methods in (targets.known | targets.likely).items():
         for method in methods:
-            _wrap(module, method, _in_scope, name, quantized)
+            _wrap(module, method, name, functools.partial(_in_scope, quantized=quantized))
     for module in model.modules():
         for setting in _SETTINGS.keys() & vars(module).keys():
             if any(part in targets.known for part in module.modules()):
-                _set(module, setting, _SETTINGS[setting])
+                _replace(module, setting, _SETTINGS[setting], _stash(module, setting, name))
         if hasattr(type(module), "reset_attention_backend"):
-            _wrap(module, "reset_attention_backend", _reset, name)
+            _wrap(module, "reset_attention_backend", name, _reset)
     if checked:
-        _wrap(model, "forward", _checked, name)
+        _wrap(model, "forward", name, _checked)
 
 
 def restore(model: nn.Module) -> None:
     for module in model.modules():
         own = vars(module)
-        for name, ours, earlier in reversed(own.pop(_REPLACED, ())):
+        own.pop(_SWITCH, None)
+        for name, ours, stash in reversed(own.pop(_REPLACED, ())):
             if own.get(name) is ours:
                 del own[name]
-                own.update({} if earlier is None else {name: earlier})
+                own.update({name: own.pop(stash)} if stash else {})
 
 
 def _looks_like_attention(module: nn.Module) -> bool:
@@ -85,23 +87,42 @@ def _looks_like_attention(module: nn.Module) -> bool:
     return "attention" in name or "attn" in name or hasattr(module, "processor")
 
 
-def _wrap(module: nn.Module, name: str, run: Callable[..., Any], switch: str, *options: bool) -> None:
-    """Partials of the module and of constants can be copied and pickled, and repeated blocks still share one graph."""
-    method = vars(module).get(name) or functools.partial(getattr(type(module), name), module)
-    wrapper = functools.partial(run, module, method, switch, *options)
-    _set(module, name, functools.update_wrapper(wrapper, getattr(module, name)))
-    _set(module, _SWITCH, switch)
+def _wrap(module: nn.Module, name: str, switch: str, run: Callable[..., Any]) -> None:
+    """`run` takes the module, the switch, the method, and its arguments and keywords.
+
+    The wrapper is a bound method, so a copy of the module gets its own, and repeated blocks still share one graph.
+    """
+    function, stash = getattr(type(module), name), _stash(module, name, switch)
+
+    @functools.wraps(function)
+    def wrapper(self: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+        method = getattr(self, stash) if stash else functools.partial(function, self)
+        if getattr(self, _SWITCH, None) != switch:
+            return method(*arguments, **keywords)
+        return run(self, switch, method, arguments, keywords)
+
+    # Unpickling asks the class for a method of this name.
+    wrapper.__name__ = name
+    vars(module)[_SWITCH] = switch
+    _replace(module, name, MethodType(wrapper, module), stash)
 
 
-def _set(module: nn.Module, name: str, value: object) -> None:
+def _stash(module: nn.Module, name: str, switch: str) -> str:
+    """Keep the module's own value of an attribute, if it has one, and return the name that this now has."""
     own = vars(module)
-    own.setdefault(_REPLACED, []).append((name, value, own.get(name)))
-    own[name] = value
+    if name not in own:
+        return ""
+    stash = f"_{name}_before_{switch}_{len(own.get(_REPLACED, ()))}"
+    own[stash] = own[name]
+    return stash
 
 
-def _in_scope(module: nn.Module, method: Any, switch: str, quantized: bool, /, *arguments: Any, **keywords: Any) -> Any:
-    if getattr(module, _SWITCH, None) != switch:
-        return method(*arguments, **keywords)
+def _replace(module: nn.Module, name: str, value: object, stash: str) -> None:
+    vars(module).setdefault(_REPLACED, []).append((name, value, stash))
+    vars(module)[name] = value
+
+
+def _in_scope(module: nn.Module, switch: str, method: Any, arguments: Any, keywords: Any, quantized: bool) -> Any:
     scope = Scope(switch, quantized)
     if torch.compiler.is_dynamo_compiling():
         return without_lasting_effects(_call_in, scope, method, arguments, keywords)
@@ -116,17 +137,19 @@ def _call_in(scope: Scope, method: Any, arguments: Any, keywords: Any) -> Any:
         return method(*arguments, **keywords)
 
 
-def _reset(model: nn.Module, method: Any, switch: str, /) -> None:
+def _reset(model: nn.Module, switch: str, method: Any, arguments: Any, keywords: Any) -> None:
     """This is how a user of diffusers asks for the default attention."""
+    method(*arguments, **keywords)
     restore(model)
-    method()
 
 
-def _checked(model: nn.Module, method: Any, switch: str, /, *arguments: Any, **keywords: Any) -> Any:
+def _checked(model: nn.Module, switch: str, method: Any, arguments: Any, keywords: Any) -> Any:
     result = method(*arguments, **keywords)
-    if getattr(model, _SWITCH, None) == switch and not has_served(switch):
+    # A part may have been switched again since.
+    if not has_served(switch) and all(getattr(x, _SWITCH, switch) == switch for x in model.modules()):
         raise RuntimeError(
             f"model is a {type(model).__name__}, whose forward pass never called torch's scaled_dot_product_attention, "
-            "so none of it ran on org/attention. Switch it with its default back end and processor, or call restore_attention"
+            "so none of it ran on org/attention. Switch it with its default back end and processor, or call "
+            "restore_attention"
         )
     return result

@@ -37,7 +37,7 @@ class Options(NamedTuple):
     v_cache: Tensor | None = None
 
 
-_RENAMED = {"max_seqlen_q": "max_length_q", "max_seqlen_k": "max_length_k"}
+_FIELDS = {name: name for name in Options._fields} | {"max_seqlen_q": "max_length_q", "max_seqlen_k": "max_length_k"}
 # These are for a model's other parts, its loss or its outputs.
 _HARMLESS = frozenset(
     """
@@ -66,8 +66,8 @@ _HARMLESS_PREFIXES = (
 def read_options(module: nn.Module, keywords: dict[str, Any]) -> Options:
     known = {}
     for name, value in keywords.items():
-        if name in Options._fields or name in _RENAMED:
-            known[_RENAMED.get(name, name)] = value
+        if name in _FIELDS:
+            known[_FIELDS[name]] = value
         elif not (value is None or value is False or _is_harmless(module, name)):
             raise NotImplementedError(
                 f"the model passes {name} to attention, which may change the result, and org/attention does not know "

@@ -35,8 +35,8 @@ class Layer(NamedTuple):
     def changes_scores(self) -> bool:
         """Whether it has something for each query, which only the kernels for masks can take."""
         options, sinks = self.options, self.sinks
-        tensors = (options.position_bias, options.indices, options.block_indices)
-        return any(x is not None for x in tensors) or (sinks is not None and sinks.dim() > 1)
+        selects = options.indices is not None or options.block_indices is not None
+        return selects or options.position_bias is not None or (sinks is not None and sinks.dim() > 1)
 
     def is_causal(self) -> bool:
         """This decides where no mask says so."""
@@ -82,7 +82,7 @@ def layer_pattern(layer: Layer, mask: Tensor | None, flash_name: bool) -> Patter
     window = layer.window() if flash_name else NO_WINDOW
     if isinstance(mask, LazyMask):
         source = mask.source
-        if mask.shape == (layer.q.shape[0], 1, layer.q.shape[1], keys) and not source.may_have_changed():
+        if source.shape == (layer.q.shape[0], 1, layer.q.shape[1], keys) and not source.may_have_changed():
             return _source_pattern(layer, mask, window)
         mask = source.read()
     if mask is None:

@@ -34,6 +34,10 @@ class MaskSource:
         self.restarts: tuple[Tensor, Pattern] | None = None
         self.conversions: dict[tuple[torch.dtype, torch.device], MaskSource] = {}
 
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.request.batch_size, 1, self.request.q_length, self.request.kv_length
+
     def read(self) -> Tensor:
         if self.values is None:
             seen = self.request.evaluate().to(self.device) if self.pattern.dense is None else self.pattern.dense
@@ -62,8 +66,7 @@ class MaskSource:
         return pattern
 
     def as_tensor(self) -> LazyMask:
-        shape = (self.request.batch_size, 1, self.request.q_length, self.request.kv_length)
-        mask = torch.full((), torch.nan, dtype=self.dtype, device=self.device).expand(shape).as_subclass(LazyMask)
+        mask = torch.full((), torch.nan, dtype=self.dtype, device=self.device).expand(self.shape).as_subclass(LazyMask)
         mask.source = self
         return mask
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import NamedTuple
 
 import torch
@@ -59,7 +58,9 @@ def restrict(mask: Tensor | None, allowed: Tensor) -> Tensor:
 
 def can_read(tensor: Tensor) -> bool:
     """Whether the host may look at values now, which it may not while a graph is traced or captured."""
-    return not (sys.modules["transformers.masking_utils"].is_tracing(tensor) or tensor.is_meta)
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensor) is not Tensor or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def with_lengths(pattern: Pattern, queries: int, stable: bool = False) -> Pattern:
@@ -78,7 +79,7 @@ def with_lengths(pattern: Pattern, queries: int, stable: bool = False) -> Patter
 def cut_at_restarts(pattern: Pattern, position_ids: Tensor) -> Pattern:
     """Separate packed sequences, if there is no padding. transformers does so only without a cache and a mask."""
     kept, queries = pattern.kept, position_ids.shape[1]
-    if kept is not None and can_read(kept):
+    if can_read(position_ids) and (kept is not None or bool(position_ids.diff().gt(0).all())):
         return pattern
     restarts = position_ids == position_ids.amin(1, keepdim=True)
     if kept is None:
@@ -97,11 +98,11 @@ def _with_sequences_to_come(pattern: Pattern, queries: int) -> Pattern:
 def _read_lengths(pattern: Pattern, queries: int, stable: bool) -> Pattern:
     kept, ids, rows = pattern.kept, pattern.sequence_ids, None
     if kept is not None:
+        if not stable and bool(kept.all()):
+            return with_lengths(pattern._replace(kept=None), queries)
         starts, stops, rows = measure_rows(kept)
         if rows is None:
             return pattern
-        if not stable and all(row == (0, pattern.keys) for row in rows):
-            return with_lengths(pattern._replace(kept=None), queries)
         aligned = not pattern.positional or all(stop == pattern.keys for _, stop in rows)
         if ids is None and aligned and not (torch.is_grad_enabled() and _has_sequences(pattern, queries)):
             return pattern._replace(spans=(starts, stops))
