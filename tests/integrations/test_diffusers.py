@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from oracle import relative_l2
 
 diffusers, transformers = pytest.importorskip("diffusers"), pytest.importorskip("transformers")
 
-from diffusers.models.attention_processor import AttnProcessor  # noqa: E402
+from diffusers.models.attention_processor import Attention, AttnProcessor, JointAttnProcessor2_0  # noqa: E402
 from tiny_diffusers import TEXT, CountedSdpa, build, find_inputs, model_names, result_of  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -110,6 +111,26 @@ def test_a_later_processor_is_served_or_refused(lib, exact_calls):
     lib.use_attention(model).set_attn_processor(AttnProcessor())
     with pytest.raises(RuntimeError, match="never called torch's scaled_dot_product_attention"):
         result_of(model, inputs)
+
+
+@pytest.mark.parametrize("joint", [False, True])
+@pytest.mark.seeds(16)
+@torch.enable_grad()
+def test_the_stock_processors_need_no_mode(lib, exact_calls, joint, seed):
+    draw = random.Random(seed)
+    options = {"qk_norm": draw.choice([None, "layer_norm", "rms_norm"]), "bias": draw.random() < 0.5, "dropout": 0.2}
+    extra = [{"residual_connection": True}, {"rescale_output_factor": 2}, {"norm_num_groups": 2}]
+    extra = [*extra, {"cross_attention_norm": "layer_norm"}][seed] if seed < 4 and not joint else {}
+    if joint:
+        options |= {"added_kv_proj_dim": 12, "context_pre_only": bool(seed & 1), "processor": JointAttnProcessor2_0()}
+    module, modes, found = Attention(12, heads=2, dim_head=8, **options, **extra), [], []
+    module.to_q.register_forward_hook(lambda *_: modes.append(torch.overrides.has_torch_function((torch.ones(1),))))
+    x, context = torch.randn(2, 7, 12, requires_grad=True), torch.randn(2, 3, 12) if joint or seed & 1 else None
+    for switch in (lib.restore_attention, lib.use_attention):
+        out = result_of(switch(module), {"hidden_states": x, "encoder_hidden_states": context})
+        found.append(torch.cat([out, torch.autograd.grad(out.square().sum(), x)[0].flatten()]))
+    assert relative_l2(*found) < 1e-5
+    assert (len(exact_calls), modes) == (1, [False, bool(extra)])
 
 
 def test_resetting_the_back_end_undoes_the_switch(lib, exact_calls):

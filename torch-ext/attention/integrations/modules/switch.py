@@ -19,6 +19,7 @@ from ...runtime.torch_private import without_lasting_effects
 from ..introspection import asks_interface
 from .finding import FLEX, MULTI_HEAD, attending_methods
 from .scope import Scope, active_scope, expose_flex_attention, has_served
+from .stock import attend_directly, is_stock_attention
 
 # Attributes of a module: the name of its switch, and what that has replaced. Others may wrap our wrapper, which then
 # has to stay, so it acts only while the name is there.
@@ -60,7 +61,8 @@ def switch(model: nn.Module, targets: Targets, quantized: bool, checked: bool) -
         expose_flex_attention()
     for module, methods in (targets.known | targets.likely).items():
         for method in methods:
-            _wrap(module, method, name, functools.partial(_in_scope, quantized=quantized))
+            run = _directly if method == "forward" and is_stock_attention(module) else _in_scope
+            _wrap(module, method, name, functools.partial(run, quantized=quantized))
     for module in model.modules():
         for setting in _SETTINGS.keys() & vars(module).keys():
             if any(part in targets.known for part in module.modules()):
@@ -130,6 +132,15 @@ def _in_scope(module: nn.Module, switch: str, method: Any, arguments: Any, keywo
     if scope.is_like(active_scope()):
         return method(*arguments, **keywords)
     return _call_in(scope, method, arguments, keywords)
+
+
+def _directly(module: nn.Module, switch: str, method: Any, arguments: Any, keywords: Any, quantized: bool) -> Any:
+    """In a compiled graph, a mode costs nothing."""
+    if not torch.compiler.is_compiling():
+        result = attend_directly(module, Scope(switch, quantized).attend, *arguments, **keywords)
+        if result is not None:
+            return result
+    return _in_scope(module, switch, method, arguments, keywords, quantized)
 
 
 def _call_in(scope: Scope, method: Any, arguments: Any, keywords: Any) -> Any:

@@ -1,0 +1,88 @@
+"""The plain cases of diffusers' two stock processors, without a mode.
+
+UNets and SD3 are limited by the host, so a mode would cost them more than the kernels gain.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SOURCE = "diffusers.models.attention_processor"
+# All that those processors and their module refer to in diffusers 0.43. A version that uses more may do more.
+_KNOWN_NAMES = frozenset(
+    """
+    F __call__ __class__ __name__ add_k_proj add_q_proj add_v_proj cat context_pre_only deprecate dtype get group_norm
+    heads inspect items keys len logger ndim norm_added_k norm_added_q norm_cross norm_encoder_hidden_states norm_k
+    norm_q parameters prepare_attention_mask processor rescale_output_factor reshape residual_connection
+    scaled_dot_product_attention set shape signature spatial_norm to to_add_out to_k to_out to_q to_v torch transpose
+    view warning
+    """.split()  # noqa: SIM905
+)
+
+
+def is_stock_attention(module: object) -> bool:
+    return "forward" not in vars(module) and _is_known(type(module), "Attention", "forward")
+
+
+def attend_directly(
+    module: Any,
+    attend: Callable[..., Tensor],
+    /,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    **others: Any,
+) -> Any:
+    """Return what the module's `forward` would, or None if this is not a plain case."""
+    if others or attention_mask is not None or hidden_states.dim() != 3:
+        return None
+    x, context, kind = hidden_states, encoder_hidden_states, type(module.processor)
+    if _is_known(kind, "AttnProcessor2_0", "__call__") and _only_attends(module):
+        source = x if context is None else context
+        return _project(
+            module, _attend(attend, *_heads(module, module.to_q(x), module.to_k(source), module.to_v(source)))
+        )
+    if _is_known(kind, "JointAttnProcessor2_0", "__call__") and context is not None:
+        image = _heads(module, module.to_q(x), module.to_k(x), module.to_v(x))
+        text = _heads(
+            module, module.add_q_proj(context), module.add_k_proj(context), module.add_v_proj(context), "added_"
+        )
+        out = _attend(attend, *(torch.cat(pair, 1) for pair in zip(image, text)))
+        x, context = out[:, : x.shape[1]], out[:, x.shape[1] :]
+        context = context if module.context_pre_only else module.to_add_out(context)
+        return _project(module, x), context
+    return None
+
+
+@functools.cache
+def _is_known(kind: type, name: str, method: str) -> bool:
+    if (kind.__module__, kind.__name__) != (_SOURCE, name):
+        return False
+    code = getattr(getattr(kind, method), "__code__", None)
+    return code is not None and _KNOWN_NAMES.issuperset(code.co_names)
+
+
+def _only_attends(module: Any) -> bool:
+    has_norms = module.spatial_norm is not None or module.group_norm is not None or module.norm_cross
+    return not (has_norms or module.residual_connection) and module.rescale_output_factor == 1
+
+
+def _heads(module: Any, q: Tensor, k: Tensor, v: Tensor, prefix: str = "") -> tuple[Tensor, Tensor, Tensor]:
+    """Return (B, S, H, D), with Q and K normed."""
+    sizes = (q.shape[0], -1, module.heads, k.shape[2] // module.heads)
+    q, k, norm_q, norm_k = q.view(sizes), k.view(sizes), *(getattr(module, f"norm_{prefix}{x}") for x in "qk")
+    return q if norm_q is None else norm_q(q), k if norm_k is None else norm_k(k), v.view(sizes)
+
+
+def _attend(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2).flatten(2)
+
+
+def _project(module: Any, x: Tensor) -> Tensor:
+    linear, dropout = module.to_out
+    return dropout(linear(x))
