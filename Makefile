@@ -16,7 +16,7 @@ CPP := $(shell find csrc tests torch-ext -name '*.cpp' -o -name '*.h' -o -name '
 
 # Without torch's caching allocator, each tensor's bounds are an allocation's. Under the sanitizer, freed memory does
 # not come back, some 170 MB a test, so the tests run in PARTS processes, JOBS of them at once.
-PARTS ?= 16
+PARTS ?= 32
 JOBS ?= 1
 in_parts = seq $(1) | xargs -P $(JOBS) -I @ $(2) $(BIN)/python -m pytest -q --part @/$(1)
 sanitize = $(call in_parts,$(PARTS),env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \

@@ -61,6 +61,14 @@ def test_survives_copying_and_wrapping_and_saves_nothing(lib, exact_calls, tmp_p
     assert runs_of(type(model).from_pretrained(tmp_path / "after"), exact_calls) == 0
 
 
+def test_a_module_that_only_holds_the_model_stays_as_it_is(lib):
+    class AttentionClassifier(torch.nn.ModuleDict):
+        pass
+
+    holder = lib.use_attention(AttentionClassifier({"inner": build_eager("llama")[1]}))
+    assert not any("forward" in vars(x) for x in holder.modules())
+
+
 def test_a_later_choice_outlives_restore(lib, exact_calls):
     model = lib.use_attention(build_eager("llama")[1])
     model.set_attn_implementation("sdpa")

@@ -2,6 +2,7 @@
 
 import re
 
+import kernels
 import pytest
 import torch
 from oracle import make_qkv, relative_l2
@@ -52,10 +53,19 @@ def test_the_video_example_runs_a_tiny_pipeline(run_python, tmp_path):
     assert sorted(x.stem for x in tmp_path.glob("*.gif")) == ["default", "exact", "sage"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "CARD.md"])
-def test_the_first_example_runs(lib, run_python, page):
+def test_the_one_line_switches_a_model(exact_calls):
+    model = torch.nn.TransformerEncoderLayer(16, 2)
+    exec(example("README.md"), {"kernels": kernels, "model": model})
+    model(torch.ones(3, 16))
+    assert len(exact_calls) == 1
+
+
+@pytest.mark.parametrize(("page", "index"), [("README.md", 1), ("CARD.md", 0)])
+def test_the_direct_calls_run(lib, run_python, page, index):
     """Loading `lib` has set LOCAL_KERNELS."""
-    assert run_python("-c", f"{example(page)}print(out.shape)").splitlines()[-1] == "torch.Size([2, 1024, 8, 128])"
+    assert (
+        run_python("-c", f"{example(page, index)}print(out.shape)").splitlines()[-1] == "torch.Size([2, 1024, 8, 128])"
+    )
 
 
 def test_the_cache_example_appends(lib, device):

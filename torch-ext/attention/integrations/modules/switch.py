@@ -47,8 +47,8 @@ def find_targets(model: nn.Module, of_transformers: Iterable[nn.Module]) -> Targ
         if names := [name for name, x in found.items() if module not in theirs or x - {MULTI_HEAD, FLEX}]:
             known[module], calls_flex = names, calls_flex or any(FLEX in found[name] for name in names)
     others = [x for x in model.modules() if x not in theirs and x not in known]
-    if known:
-        likely = [x for x in others if _looks_like_attention(x) and not any(part in known for part in x.modules())]
+    if found_parts := known.keys() | theirs:
+        likely = [x for x in others if _looks_like_attention(x) and found_parts.isdisjoint(x.modules())]
     else:
         likely = [x for x in others if type(x).__module__.partition(".")[0] not in _READABLE]
     return Targets(known, {x: ["forward"] for x in likely}, calls_flex)
