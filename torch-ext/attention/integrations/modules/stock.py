@@ -26,7 +26,8 @@ _KNOWN_NAMES = frozenset(
 
 
 def is_stock_attention(module: object) -> bool:
-    return "forward" not in vars(module) and _is_known(type(module), "Attention", "forward")
+    kind: Any = type(module)
+    return "forward" not in vars(module) and _is_known(kind, "Attention", "forward")
 
 
 def attend_directly(
@@ -41,7 +42,7 @@ def attend_directly(
     """Return what the module's `forward` would, or None if this is not a plain case."""
     if others or attention_mask is not None or hidden_states.dim() != 3:
         return None
-    x, context, kind = hidden_states, encoder_hidden_states, type(module.processor)
+    x, context, kind = hidden_states, encoder_hidden_states, module.processor.__class__
     if _is_known(kind, "AttnProcessor2_0", "__call__") and _only_attends(module):
         source = x if context is None else context
         return _project(
@@ -60,7 +61,7 @@ def attend_directly(
 
 
 @functools.cache
-def _is_known(kind: type, name: str, method: str) -> bool:
+def _is_known(kind: Any, name: str, method: str) -> bool:
     if (kind.__module__, kind.__name__) != (_SOURCE, name):
         return False
     code = getattr(getattr(kind, method), "__code__", None)

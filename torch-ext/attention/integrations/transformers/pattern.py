@@ -58,7 +58,8 @@ def restrict(mask: Tensor | None, allowed: Tensor) -> Tensor:
 
 def can_read(tensor: Tensor) -> bool:
     """Whether the host may look at values now, which it may not while a graph is traced or captured."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensor) is not Tensor or tensor.is_meta:
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    if is_traced or type(tensor) is not Tensor or tensor.is_meta:
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
