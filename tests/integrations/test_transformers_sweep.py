@@ -30,7 +30,7 @@ NEVER_ASK = names(
     gpt_neox_japanese groupvit hgnet_v2 hiera ibert imagegpt led longformer mamba megatron-bert mgp-str mobilenet_v1
     mobilenet_v2 mobilevit mpnet mpt mra mvp nystromformer openai-gpt poolformer prophetnet pvt pvt_v2 regnet rembert
     resnet roformer rwkv sam3_lite_text_text_model sew-d speecht5 squeezebert swiftformer swinv2 tapas textnet
-    timesformer trocr univnet vilt visual_bert vitdet vits wavlm wavtokenizer xglm xlm xlnet yoso"""
+    timesformer timm_wrapper trocr univnet vilt visual_bert vitdet vits wavlm wavtokenizer xglm xlm xlnet yoso"""
     + " codegen layoutlmv3" * OLDEST_TRANSFORMERS
 )
 # These look the name up among their own attention classes, and raise as they are built.
