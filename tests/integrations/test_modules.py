@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import gc
 import inspect
 import pickle
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -91,6 +93,15 @@ def test_copies_are_switched_and_have_their_own_weights(lib, exact_calls):
     assert runs_of(lib.restore_attention(duplicate), exact_calls) == 0
     assert runs_of(model, exact_calls) == 2
     assert model.state_dict().keys() == Stack().state_dict().keys()
+
+
+def test_a_switched_model_can_be_freed(lib):
+    model = Layer()
+    model.function = lambda *x, model=model, **y: helper(*x, **y)
+    reference = weakref.ref(lib.use_attention(model))
+    del model
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_pickle_holds_nothing_of_ours(lib, exact_calls):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -22,8 +22,14 @@ _MAX_CALLS = 5
 Names = frozenset[str]
 
 
-def attending_methods(module: nn.Module) -> dict[str, Names]:
-    """Return the methods that may call some of torch's attention functions, each with the names of those."""
+def attending_methods(modules: Iterable[nn.Module]) -> dict[nn.Module, dict[str, Names]]:
+    """Return each module's methods that may call some of torch's attention functions, with the names of those."""
+    # A lasting cache would keep closures alive, and the models in them.
+    reached_from = functools.cache(_reached_from)
+    return {module: _attending_methods(module, reached_from) for module in modules}
+
+
+def _attending_methods(module: nn.Module, reached_from: Callable[[Any], Names]) -> dict[str, Names]:
     found: dict[str, Names] = {}
     members = [(name, x) for name, x in own_members(type(module)) if not name.startswith("__")]
     # An overridden method counts too, since `super()` may call it.
@@ -34,12 +40,11 @@ def attending_methods(module: nn.Module) -> dict[str, Names]:
     for name, method in methods:
         names = _names_in(getattr(inspect.unwrap(method), "__code__", method.__code__))
         called = (x for key in names & helpers for x in _functions_in(held[key], names))
-        if reached := frozenset().union(*map(_reached_from, (method, *called))):
+        if reached := frozenset().union(*map(reached_from, (method, *called))):
             found[name] = reached | found.get(name, frozenset())
     return found
 
 
-@functools.cache
 def _reached_from(function: Any) -> Names:
     reached: set[str] = set()
     level, seen = {function}, {function}

@@ -42,8 +42,7 @@ def find_targets(model: nn.Module, of_transformers: Iterable[nn.Module]) -> Targ
     """Models of transformers ask `MultiheadAttention` for weights that they do not use, so there it stays as it is."""
     theirs = {x for part in of_transformers for x in part.modules()}
     known, calls_flex = {}, False
-    for module in model.modules():
-        found = {} if asks_interface(type(module)) else attending_methods(module)
+    for module, found in attending_methods(x for x in model.modules() if not asks_interface(type(x))).items():
         if names := [name for name, x in found.items() if module not in theirs or x - {MULTI_HEAD, FLEX}]:
             known[module], calls_flex = names, calls_flex or any(FLEX in found[name] for name in names)
     others = [x for x in model.modules() if x not in theirs and x not in known]
@@ -65,7 +64,7 @@ def switch(model: nn.Module, targets: Targets, quantized: bool, checked: bool) -
             _wrap(module, method, name, functools.partial(run, quantized=quantized))
     for module in model.modules():
         for setting in _SETTINGS.keys() & vars(module).keys():
-            if any(part in targets.known for part in module.modules()):
+            if isinstance(vars(module)[setting], int) and any(part in targets.known for part in module.modules()):
                 _replace(module, setting, _SETTINGS[setting], _stash(module, setting, name))
         if hasattr(type(module), "reset_attention_backend"):
             _wrap(module, "reset_attention_backend", name, _reset)
