@@ -268,6 +268,19 @@ def test_training_follows_sdpa(exact_calls, fresh_compiler, device, compiled):
     assert len(exact_calls) == 2 * steps
 
 
+def wait_after_resetting_batches(monkeypatch):
+    """Later versions do this themselves. On a busy GPU, 5.17's reset of its buffers can land on the first batch."""
+    from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingAsyncIOs
+
+    for name in ("__init__", "reset"):
+
+        def and_wait(*arguments, method=getattr(ContinuousBatchingAsyncIOs, name), **keywords):  # noqa: B008
+            method(*arguments, **keywords)
+            torch.cuda.synchronize()
+
+        monkeypatch.setattr(ContinuousBatchingAsyncIOs, name, and_wait)
+
+
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
 def test_continuous_batching(calls, monkeypatch, place, name):
     # transformers decodes through a block table only without windows, and left to itself, only on a GPU.
@@ -275,6 +288,8 @@ def test_continuous_batching(calls, monkeypatch, place, name):
         for check in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
             path = f"transformers.generation.continuous_batching.initialization.{check}"
             monkeypatch.setattr(path, lambda *_, **__: None, raising=False)
+    if place == "cuda":
+        wait_after_resetting_batches(monkeypatch)
     models = Models(name, place, f"{REPO_ID}:flash3")
     prompts = models.prompts()
     page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
