@@ -55,6 +55,13 @@ def test_leaves_to_torch_what_has_no_kernel(lib, exact_calls, quantized):
     assert not exact_calls
 
 
+@pytest.mark.parametrize(("capability", "supported"), [((7, 5), False), ((8, 0), True), ((12, 0), True)])
+def test_leaves_older_gpus_to_torch(internal, monkeypatch, make_gpu, capability, supported):
+    patch = internal("integrations.patch")
+    monkeypatch.setattr(patch, "gpu_of", {torch.device("cuda", 1): make_gpu(capability)}.get)
+    assert patch._is_supported(1) is supported
+
+
 def test_quantized_leaves_gradients_dropout_and_float32_exact(lib, exact_calls, sage_calls):
     q, k, v = inputs(dtype=torch.bfloat16)
     with lib.patch_sdpa(quantized=True):

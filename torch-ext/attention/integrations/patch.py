@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.nn import functional
 from ..api.arguments import require_flag
 from ..dispatch.subclasses import is_causal_bias, plain_mask
 from ..exact.checks import DTYPES, MAX_HEAD_DIM
-from ..runtime.device import OLDEST
+from ..runtime.device import OLDEST, gpu_of
 from ..runtime.torch_private import builtin_sdpa, constant_when_compiled
 from .modules.scope import active_scope, attend_as_asked
 
@@ -76,9 +75,9 @@ def _has_kernels(x: Any) -> bool:
 
 @constant_when_compiled
 def _is_supported(index: int) -> bool:
-    return _capability(index) >= OLDEST
+    gpu = gpu_of(torch.device("cuda", index))
+    return gpu is not None and gpu.capability >= OLDEST
 
 
-_capability = functools.cache(torch.cuda.get_device_capability)
 _FUNCTIONS = {quantized: _patched(quantized) for quantized in (False, True)}
 _PATCHES: list[Patch] = []
