@@ -1,7 +1,11 @@
 """torch's `BlockMask`, and the drop-in for `flex_attention`."""
 
+import gc
+import weakref
 from functools import partial
+from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from mask_oracle import check_both_passes, spelled_out
@@ -85,9 +89,130 @@ def test_compiles(lib, device):
     inputs = heads_first(make_qkv(device, 2, 300, 330, 2, 2))
     mask = create_block_mask(documents(device), 2, 2, 300, 330, device)
     expected = lib.flex_attention(*inputs, block_mask=mask)
-    for given, whole in ((lib.prepare_mask(mask), True), (mask, False)):
-        compiled = torch.compile(lib.flex_attention, fullgraph=whole, backend="aot_eager")
+    for given, fullgraph in ((lib.prepare_mask(mask), True), (mask, False)):
+        compiled = torch.compile(lib.flex_attention, fullgraph=fullgraph, backend="aot_eager")
         assert torch.equal(compiled(*inputs, block_mask=given), expected)
+
+
+@pytest.mark.edge
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("block_size", [128, (32, 96)], ids=str)
+def test_what_a_whole_graph_prepares(trainer, internal, block_size):
+    """The lists call every block partial, although the rule hides or shows some of them entirely."""
+    rule, sizes = documents(trainer.device), (300, 330, trainer.device)
+    mask = create_block_mask(lambda b, h, q, k: k % 2 == 0, 1, 1, *sizes, BLOCK_SIZE=block_size)
+    mask.mask_mod = rule
+    prepare = torch.compile(internal("dispatch.block_mask").prepare_block_mask, fullgraph=True, backend="eager")
+    inputs, plain = make_qkv(trainer.device, 2, 300, 330, 2, 1), create_mask(rule, 2, 2, *sizes)
+    check_both_passes(trainer, *inputs, prepare("mask", mask, (2, 2)), plain)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(("backend", "dynamic"), [("inductor", None), ("aot_eager", True)])
+def test_one_graph_serves_any_blocks(lib, device, backend, dynamic):
+    length, (q, k, v) = torch.tensor(0, device=device), make_qkv(device, 2, 128, 256)
+    compiled = torch.compile(lib.attention, fullgraph=True, backend=backend, dynamic=dynamic)
+    for index, keys in enumerate((100, 128, 200, 0)):
+        length.fill_(keys)
+        mask = create_block_mask(lambda b, h, q, k: k < length, None, None, 128, 256, device, BLOCK_SIZE=64)
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            out = compiled(q.requires_grad_(), k, v, mask=mask)
+        assert_matches(out.detach(), None, q.detach(), k, v, mask=torch.arange(256, device=device) < keys)
+        gradients = (torch.autograd.grad(x.sum(), q) for x in (out, lib.attention(q, k, v, mask=mask)))
+        torch.testing.assert_close(*gradients)
+    mask.kv_num_blocks.fill_(5)
+    with pytest.raises(ValueError, match="kv_num_blocks holds 5"):
+        compiled(q, k, v, mask=mask)
+
+
+@pytest.mark.parametrize("block_size", [64, 100])
+def test_the_op_that_lists_blocks(internal, device, block_size):
+    mask = create_block_mask(documents(device), 2, 1, 300, 330, device, BLOCK_SIZE=block_size)
+    lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    arguments = (*lists, [2, 3], [300, 330], [block_size] * 2, True, "mask")
+    torch.library.opcheck(internal("dispatch.block_mask").list_blocks_op, arguments)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_lists_that_a_graph_makes(lib, device):
+    """As in video models that choose their blocks in each layer."""
+
+    def attend(function, q, k, v, blocks):
+        counts, indices = blocks.sum(-1).int(), blocks.int().argsort(dim=-1, descending=True).int()
+        mask = BlockMask.from_kv_blocks(torch.zeros_like(counts), indices, counts, indices, BLOCK_SIZE=64)
+        return function(q, k, v, mask)
+
+    inputs, blocks = make_qkv(device, 2, 128, 192), randn(device, 2, 4, 2, 3) > 0
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    out = compiled(lambda *x: lib.attention(*x[:3], mask=x[3]), *inputs, blocks)
+    assert_matches(out, None, *inputs, mask=spelled_out(blocks, (64, 64), 128, 192))
+
+    def quantized(q, k, v, mask):
+        return lib.sageattn(q, k, v, "NHD", attn_mask=mask)
+
+    assert torch.equal(compiled(quantized, *inputs, blocks), attend(quantized, *inputs, blocks))
+
+
+@pytest.fixture
+def preparations(internal, monkeypatch):
+    reuse, seen = internal("exact.masks.reuse"), []
+    prepare = reuse.from_block_mask
+    monkeypatch.setattr(reuse, "from_block_mask", lambda *arguments: seen.append(None) or prepare(*arguments))
+    return seen
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_layers_share_a_preparation_until_something_changes(lib, device, preparations, mode):
+    def rule(b, h, q, k):
+        first, last = state.ends[b].unbind()
+        return state.compare(k % state.period, first) & (k < last)
+
+    with mode():
+        ends = torch.tensor([[1, 140], [2, 90]], device=device)
+        state, inputs = SimpleNamespace(ends=ends, period=7, compare=torch.gt), make_qkv(device)
+        mask = create_block_mask(rule, 2, None, 70, 150, device)
+        changes = (
+            lambda: None,
+            lambda: ends.data[1].sub_(1),
+            lambda: setattr(state, "period", 5),
+            lambda: setattr(state, "compare", torch.ge),
+            lambda: setattr(state, "ends", ends - 1),
+            lambda: setattr(mask, "mask_mod", lambda b, h, q, k: rule(b, h, q, k) & (q > 3)),
+        )
+        for count, change in enumerate(changes, 1):
+            change()
+            plain = create_mask(mask.mask_mod, 2, 1, 70, 150, device)
+            for _ in range(2):
+                assert_matches(lib.attention(*inputs, mask=mask), None, *inputs, mask=plain)
+            assert len(preparations) == count
+        mask.kv_num_blocks.data.zero_()
+        assert not lib.attention(*inputs, mask=mask).any()
+
+
+def test_a_kept_preparation_serves_training_and_goes_with_its_mask(lib, internal, device):
+    mask, (q, k, v) = create_block_mask(lambda b, h, q, k: k <= q, None, None, 70, 150, device), make_qkv(device)
+    with torch.inference_mode():
+        lib.attention(q, k, v, mask=mask)
+
+    def total(q):
+        return lib.attention(q, k, v, mask=mask).float().sum()
+
+    by_transform = torch.func.grad(total)(q)
+    torch.testing.assert_close(torch.autograd.grad(total(q.requires_grad_()), q)[0], by_transform)
+    table = weakref.ref(internal("exact.masks.reuse")._KEPT[mask].mask.table)
+    mask = None
+    gc.collect()
+    assert table() is None
+
+
+def test_a_rule_that_cannot_be_compared_is_evaluated_again(lib, preparations):
+    lengths, inputs = numpy.array([100, 30]), make_qkv("cpu")
+    mask = create_block_mask(lambda b, h, q, k: k < torch.as_tensor(lengths)[b], 2, None, 70, 150, "cpu")
+    for _ in range(2):
+        lengths -= 10
+        plain = torch.arange(150) < torch.as_tensor(lengths)[:, None, None, None]
+        assert_matches(lib.attention(*inputs, mask=mask), None, *inputs, mask=plain)
+    assert len(preparations) == 2
 
 
 @pytest.mark.parametrize(

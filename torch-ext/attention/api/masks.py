@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from ..dispatch.block_mask import prepare_block_mask
 from ..dispatch.selection import select_blocks_op
 from ..dispatch.subclasses import is_causal_bias, is_lower_right, refuse_symbolic_mask
 from ..exact.masks.building import from_blocks, from_tensor
@@ -86,13 +87,10 @@ def is_prepared(mask: object) -> bool:
 def mask_fields(name: str, mask: Any, sequences: int, heads: int) -> tuple[Any, dict[str, Any]]:
     """Return a `Call`'s mask tensor, and its fields for a prepared mask."""
     if is_block_mask(mask):
-        mask = _prepare_block_mask(name, mask, (sequences, heads))
+        mask = prepare_block_mask(name, mask, (sequences, heads))
     if not isinstance(mask, Mask):
         return mask, {}
     return mask.values, {"mask_table": mask.table, "mask_bits": mask.bits, "mask_facts": mask.facts}
-
-
-_prepare_block_mask = outside_compiler(from_block_mask)
 
 
 def _block_sizes(block_size: Any) -> tuple[int, int]:

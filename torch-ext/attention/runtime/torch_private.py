@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_profiling = _C._autograd._profiler_enabled
 is_torch_function_enabled = _C._is_torch_function_enabled
+is_wrapped_by_transform = _C._functorch.is_functorch_wrapped_tensor
 without_autocast = _C._DisableAutocast
 without_torch_function = _C.DisableTorchFunctionSubclass
 disabled_torch_function = _C._disabled_torch_function_impl
@@ -37,6 +38,11 @@ def is_observed() -> bool:
     )
 
 
+def is_transformed() -> bool:
+    """Say whether new tensors may belong to a tracer, a dispatch mode or a transform, and must not outlive it."""
+    return bool(_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing())
+
+
 def function_modes() -> list[Any]:
     """List the active `TorchFunctionMode`s, from the outermost on."""
     return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
@@ -45,6 +51,13 @@ def function_modes() -> list[Any]:
 def is_in_autograd_function() -> bool:
     """Say whether the `forward` of an autograd function is running, as in a reentrant checkpoint's first pass."""
     return not (torch.compiler.is_compiling() or _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def indexing_as_in_flex() -> Any:
+    """Return the mode in which a `mask_mod` may index tensors with the scalars that `vmap` gives it."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
 
 
 def quick_allocator(device_index: int | None) -> Callable[..., Tensor] | None:
@@ -79,6 +92,13 @@ def outside_compiler(function: Function) -> Function:
 def is_exporting() -> bool:
     """This is called as a constant, since in torch 2.11 the compiler answers True to torch's own function."""
     return torch.compiler.is_exporting()
+
+
+@constant_when_compiled
+def traces_unknown_sizes() -> bool:
+    """Say whether the graph that is being traced may hold sizes that follow from values, as a whole graph may."""
+    sizes = torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    return bool(sizes and sizes.allow_scalar_outputs and sizes.allow_dynamic_output_shape_ops)
 
 
 def without_lasting_effects(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -18,6 +18,8 @@ from .prepared import ANY_SIZE, WHOLE_SHARE, Facts, Mask
 from .reference import to_float32, unexpanded
 
 SCORES_AT_ONCE = 2**23
+COUNTS = 5
+ANY_BATCH = ANY_SIZE, ANY_SIZE
 
 # Takes n blocks' sequences (n, 1, 1), heads (n, 1, 1), queries (n, side, 1) and keys (n, 1, side). Says which attend.
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -90,7 +92,7 @@ def from_blocks(blocks: Tensor, sizes: tuple[int, int], key_counts: Tensor | Non
         every = every if real is None else every & _pooled(real[None, None, None], side, False)
         table, bits = tabulate(some, every, side, extents, rule)
     elif real is None:
-        table, bits = some.to(torch.int32), _constant_bits(side, blocks.device)
+        table, bits = some.to(torch.int32), constant_bits(side, blocks.device)
     else:
         # All blocks of a column then share their bits.
         _, columns, bits, _ = from_tensor(real, side)  # type: ignore[assignment]
@@ -119,35 +121,49 @@ def tabulate(
     some: Tensor, every: Tensor, side: int, extents: tuple[Extent, Extent], rule: Rule | None
 ) -> tuple[Tensor, Tensor]:
     """Return the table and the bits. The rule decides blocks that are seen in part; without it they get no bits."""
-    table, parts, mixed = every.to(torch.int32), [_constant_bits(side, some.device)], some & ~every
+    table, parts, mixed = every.to(torch.int32), [constant_bits(side, some.device)], some & ~every
     if rule is None:
         return table.masked_fill_(mixed, FIRST_MIXED_ENTRY), parts[0]
-    offsets, places = torch.arange(side, device=some.device), mixed.nonzero()
+    places = mixed.nonzero()
     for chunk in places.split(SCORES_AT_ONCE // side**2) if len(places) else ():
-        sequence, head, row, column = chunk.T[:, :, None, None]
-        query = (row * side + offsets[:, None]).clamp_(max=extents[0].length - 1)
-        seen = rule(sequence, head, query, (column * side + offsets).clamp_(max=extents[1].length - 1))
+        seen = spell_out(rule, chunk, side, extents)
         is_full = seen.flatten(1).all(1)
         is_mixed = seen.flatten(1).any(1) & ~is_full
         entries = sum(map(len, parts)) - 1 + is_mixed.cumsum(0, dtype=torch.int32)
         table[tuple(chunk.T)] = torch.where(is_mixed, entries, is_full)
-        parts.append(_packed(seen[is_mixed]))
+        parts.append(packed(seen[is_mixed]))
     return table, torch.cat(parts)
 
 
+def spell_out(rule: Rule, places: Tensor, side: int, extents: tuple[Extent, Extent]) -> Tensor:
+    """Return bool (n, side, side) for n places in the table."""
+    offsets = torch.arange(side, device=places.device)
+    sequence, head, row, column = places.T[:, :, None, None].unbind()
+    query = (row * side + offsets[:, None]).clamp_(max=extents[0].length - 1)
+    return rule(sequence, head, query, (column * side + offsets).clamp_(max=extents[1].length - 1))
+
+
 def finish(table: Tensor, bits: Tensor, side: int, extents: tuple[Extent, Extent]) -> Mask:
-    """Count the blocks that are not hidden."""
+    return Mask(None, table, bits, facts_of(count_blocks(table, side), side, extents))
+
+
+def facts_of(counts: list[int], side: int, extents: tuple[Extent, Extent], most: tuple[int, int] = ANY_BATCH) -> Facts:
+    """`most` is the sequences and the heads that the mask fits."""
+    return Facts(int(side > CELL), *most, *extents[0][:2], *extents[1][:2], *counts)
+
+
+def count_blocks(table: Tensor, side: int) -> list[int]:
+    """Return the `Facts` about the blocks that are not hidden."""
     seen, full = unexpanded(table) != HIDDEN, unexpanded(table) == FULL
     tiles, full = (seen, full) if side > CELL else (_pooled(seen, 2, True), _pooled(full, 2, False))
-    counts = [0] * 5
+    counts = [0] * COUNTS
     if seen.numel():
         by_column, *by_row = (
             x.sum(dim, dtype=torch.int32) for x, dim in zip((seen, seen, tiles, tiles & ~full), (2, 3, 3, 3))
         )
         counts = torch.stack([by_row[0].max(), by_column.max(), *(x.sum() for x in by_row)]).tolist()
         counts[2:] = (ceil_div(WHOLE_SHARE * count, x.numel()) for count, x in zip(counts[2:], (seen, tiles, tiles)))
-    sizes = (ANY_SIZE, ANY_SIZE, *extents[0][:2], *extents[1][:2])
-    return Mask(None, table, bits, Facts(int(side > CELL), *sizes, *map(_rounded_up, counts)))
+    return [_rounded_up(x) for x in counts]
 
 
 def _rounded_up(count: int) -> int:
@@ -167,14 +183,15 @@ def _pooled(flags: Tensor, side: int, some: bool) -> Tensor:
     return flags
 
 
-def _constant_bits(side: int, device: torch.device) -> Tensor:
+def constant_bits(side: int, device: torch.device) -> Tensor:
     bits = torch.zeros(FIRST_MIXED_ENTRY, (side // CELL) ** 2, 2, CELL, CELL // 8, dtype=torch.uint8, device=device)
     bits[FULL] = 255
     return bits
 
 
-def _packed(seen: Tensor) -> Tensor:
-    count, across = len(seen), seen.shape[1] // CELL
-    cells = seen.view(count, across, CELL, across, CELL).transpose(2, 3).flatten(1, 2)
-    flags = torch.stack([cells, cells.mT], 2).unflatten(4, (CELL // 8, 8)).view(torch.uint8)
+def packed(seen: Tensor) -> Tensor:
+    count, across = seen.shape[0], seen.shape[1] // CELL
+    cells = seen.reshape(count, across, CELL, across, CELL).transpose(2, 3).flatten(1, 2)
+    flags = torch.stack([cells, cells.mT], 2).to(torch.uint8)
+    flags = torch.unflatten(flags, 4, (CELL // 8, 8))
     return (flags << torch.arange(8, dtype=torch.uint8, device=seen.device)).sum(5, dtype=torch.uint8)

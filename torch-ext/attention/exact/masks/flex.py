@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
 
 from ...runtime.tiling import ceil_div
-from .building import Extent, finish, regrid, side_for, tabulate
-from .prepared import ANY_SIZE, Mask
+from ...runtime.torch_private import indexing_as_in_flex
+from .building import ANY_BATCH, Extent, Rule, count_blocks, facts_of, regrid, side_for, tabulate
+from .prepared import Mask
 
 # Whoever has a `BlockMask` has imported this, which would take us a second.
 FLEX_MODULE = "torch.nn.attention.flex_attention"
+
+# The counts and the indices of the partial blocks, and those of the full ones.
+Lists = tuple[Tensor, Tensor, Optional[Tensor], Optional[Tensor]]
 
 
 def flex_module() -> Any:
@@ -30,42 +35,69 @@ def is_block_mask(value: object) -> bool:
 
 def from_block_mask(name: str, source: Any, batch: tuple[int, int] | None = None) -> Mask:
     """`batch` is the call's sequences and heads, if they are known."""
-    queries, keys = (Extent(length, length, size) for length, size in zip(source.seq_lengths, source.BLOCK_SIZE))
-    extents, side = (queries, keys), side_for(source.BLOCK_SIZE)
-    shape = ceil_div(queries.most, queries.block), ceil_div(keys.most, keys.block)
-    partial = _listed_blocks(f"{name}.kv", source.kv_num_blocks, source.kv_indices, shape)
-    full = torch.zeros_like(partial)
-    if source.full_kv_num_blocks is not None:
-        full = _listed_blocks(f"{name}.full_kv", source.full_kv_num_blocks, source.full_kv_indices, shape)
-    listed, most = partial | full, [ANY_SIZE, ANY_SIZE]
-    if source.mask_mod is flex_module().noop_mask:
-        full = listed
-    elif bool(partial.any()):
-        # Lists that all sequences or heads share may still come with a `mask_mod` that tells them apart.
-        leading = list(listed.shape[:2])
-        for dim, is_read in enumerate(_reads_sequence_and_head(source.mask_mod, listed.device)):
-            if is_read and leading[dim] == 1:
-                leading[dim] = most[dim] = batch[dim] if batch else 1
-        listed = listed.expand(*leading, -1, -1)
-    full = full.expand_as(listed)
+    extents, side = extents_of(source.seq_lengths, source.BLOCK_SIZE), side_for(source.BLOCK_SIZE)
+    listed, full = read_lists(name, lists_of(source), extents, has_rule(source))
+    most = ANY_BATCH
+    if listed is not full and bool((listed & ~full).any()):
+        leading, most = told_apart(source, listed.shape[:2], batch)
+        listed, full = (x.expand(*leading, -1, -1) for x in (listed, full))
+    some, every = regrid(listed, extents, side, True), regrid(full, extents, side, False)
+    table, bits = tabulate(some, every, side, extents, rule_of(name, source, listed, full))
+    return Mask(None, table, bits, facts_of(count_blocks(table, side), side, extents, most))
+
+
+def has_rule(source: Any) -> bool:
+    return source.mask_mod is not flex_module().noop_mask
+
+
+def lists_of(source: Any) -> Lists:
+    return source.kv_num_blocks, source.kv_indices, source.full_kv_num_blocks, source.full_kv_indices
+
+
+def extents_of(lengths: Sequence[int], block_size: Sequence[int]) -> tuple[Extent, Extent]:
+    return Extent(lengths[0], lengths[0], block_size[0]), Extent(lengths[1], lengths[1], block_size[1])
+
+
+def read_lists(name: str, lists: Lists, extents: tuple[Extent, Extent], with_rule: bool) -> tuple[Tensor, Tensor]:
+    """Say which blocks are listed, and which of those need no rule. Both have one shape."""
+    counts, indices, full_counts, full_indices = lists
+    shape = ceil_div(extents[0].most, extents[0].block), ceil_div(extents[1].most, extents[1].block)
+    listed = _listed_blocks(f"{name}.kv", counts, indices, shape)
+    full = torch.zeros_like(listed)
+    if full_counts is not None and full_indices is not None:
+        full = _listed_blocks(f"{name}.full_kv", full_counts, full_indices, shape)
+    listed = listed | full
+    return listed, full.expand_as(listed) if with_rule else listed
+
+
+def told_apart(source: Any, leading: Sequence[int], batch: tuple[int, int] | None) -> tuple[list[int], tuple[int, int]]:
+    """Lists that all sequences or heads share may still come with a `mask_mod` that tells them apart.
+
+    Returns the table's sequences and heads, and the most of each that it fits.
+    """
+    leading, most = list(leading), list(ANY_BATCH)
+    for dim, is_read in enumerate(_reads_sequence_and_head(source.mask_mod, source.kv_indices.device)):
+        if is_read and leading[dim] == 1:
+            leading[dim] = most[dim] = batch[dim] if batch else 1
+    return leading, (most[0], most[1])
+
+
+def rule_of(name: str, source: Any, listed: Tensor, full: Tensor) -> Rule:
+    (rows, columns), side = source.BLOCK_SIZE, side_for(source.BLOCK_SIZE)
 
     def rule(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        def for_block(block: Tensor, _: Tensor, row: Tensor, column: Tensor) -> Tensor:
-            place = sequence[block, 0, 0], head[block, 0, 0], query[block, row, 0], key[block, 0, column]
-            return source.mask_mod(*place)
-
-        seen = flex_module().create_mask(for_block, len(query), 1, side, side, query.device)[:, 0]
+        for_block = torch.vmap(torch.vmap(source.mask_mod, (None, None, None, 0)), (None, None, 0, None))
+        place = sequence[:, 0, 0], head[:, 0, 0], query[:, :, 0], key[:, 0]
+        with indexing_as_in_flex():
+            seen: Tensor = torch.vmap(for_block)(*place)
         if seen.dtype != torch.bool:
             raise TypeError(f"{name}.mask_mod returns {seen.dtype}; it must return bool")
-        if not (queries.block % side or keys.block % side):
+        if not (rows % side or columns % side):
             return seen.contiguous()
-        block = sequence, head, query // queries.block, key // keys.block
+        block = sequence, head, query // rows, key // columns
         return full[block] | (listed[block] & seen)
 
-    some, every = regrid(listed, extents, side, True), regrid(full, extents, side, False)
-    mask = finish(*tabulate(some, every, side, extents, rule), side, extents)
-    assert mask.facts is not None
-    return mask._replace(facts=mask.facts._replace(most_sequences=most[0], most_heads=most[1]))
+    return rule
 
 
 def _listed_blocks(name: str, counts: Tensor, indices: Tensor, shape: tuple[int, int]) -> Tensor:
