@@ -1,14 +1,10 @@
-"""Shrinks each model of the installed diffusers by the names of its arguments, and guesses inputs by theirs."""
+"""Shrinks each model of the installed diffusers by the names of its arguments."""
 
 import inspect
-import itertools
 import re
-from contextlib import suppress
 
 import diffusers
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 BATCH, FRAMES, SIDE, WORDS, TEXT, HEADS = 2, 2, 8, 6, 32, 2
 MAX_PARAMETERS = 60e6
@@ -19,6 +15,8 @@ _TEXT = re.compile(
     r"text_(\w+_)?dim\d?$|text_emb|joint_attention|caption_channels|pooled_pro|cap_feat|context_in|llm_features|"
     r"ffn?_(\w+_)?(dim|size)|intermediate_size|time_(embed_)?dim|image_(\w+_)?dim|_hidden_dim|dim_t5"
 )
+# A multi-ControlNet is a list of others.
+_NO_MODELS = re.compile("Pipeline|Mixin|^AutoModel$|MultiControlNet")
 _CHANNELS = re.compile(r"^(\w+_)?block_out_channels$")
 _UNET = {"cross_attention_dim": TEXT, "attention_head_dim": 8}
 _FOUR_CHANNELS = {"in_channels": 4, "out_channels": 4}
@@ -33,17 +31,19 @@ CHANGES = {
     "AutoencoderKLWan": {"base_dim": 16},
     **{f"AutoencoderKLHunyuan{x}": {"block_out_channels": (32, 64, 64, 64, 64)} for x in ("ImageRefiner", "Video15")},
     "AutoencoderKLKVAE": {"channels": 32},
-    "HiDreamImageTransformer2DModel": {"patch_size": 2, "caption_channels": [TEXT, TEXT], "llama_layers": [0, 1]},
+    "HiDreamImageTransformer2DModel": {"patch_size": 2, "caption_channels": [TEXT, TEXT], "llama_layers": [0, 1]}
+    | {"axes_dims_rope": (64, 32, 32)},
     "LuminaNextDiT2DModel": {"hidden_size": 64, "num_kv_heads": 1, "ffn_dim_multiplier": 1.0},
     **{f"{name}Transformer3DModel": {"max_text_seq_length": WORDS} for name in ("CogVideoX", "ConsisID")},
     "ControlNetUnionModel": _UNET | {"addition_time_embed_dim": 8, "num_trans_channel": 32, "num_proj_channel": 32},
     "DreamLiteTransformer2DModel": {"in_channels": 32},
-    **dict.fromkeys(["HunyuanDiT2DModel", "HunyuanDiT2DControlNetModel"], _HUNYUAN_DIT),
+    "HunyuanDiT2DModel": _HUNYUAN_DIT,
     "Krea2Transformer2DModel": {"text_num_attention_heads": HEADS, "text_num_key_value_heads": HEADS},
     "WanVACETransformer3DModel": {"vace_layers": [0], "vace_in_channels": 16},
     "DiTTransformer2DModel": {"sample_size": SIDE},
     "EasyAnimateTransformer3DModel": _FOUR_CHANNELS | {"patch_size": 2},
-    "Kandinsky3UNet": {"cross_attention_dim": TEXT, "encoder_hid_dim": TEXT, "attention_head_dim": 8, "groups": 8},
+    "Kandinsky3UNet": {"cross_attention_dim": TEXT, "encoder_hid_dim": TEXT, "attention_head_dim": 8, "groups": 8}
+    | {"layers_per_block": 2, "time_embedding_dim": TEXT},
     "Kandinsky5Transformer3DModel": {"model_dim": 128},
     "Kandinsky6SRTransformer3DModel": {"model_dim": 128},
     "Kandinsky6Transformer3DModel": {"model_dim": 256},
@@ -58,13 +58,52 @@ CHANGES = {
     **dict.fromkeys(["UNet2DConditionModel", "UNet3DConditionModel", "ControlNetModel", "I2VGenXLUNet"], _UNET),
     **dict.fromkeys(["AudioLDM2UNet2DConditionModel", "SparseControlNetModel", "DreamLiteUNetModel"], _UNET),
     **{name: {"cross_attention_dim": TEXT} for name in ("UNetMotionModel", "UNetControlNetXSModel")},
+    "AutoencoderKLKVAEAudio": {"encoder_dim": 4, "latent_dim": 64, "codebook_dim": 16, "decoder_dim": 64},
+    "AutoencoderKLKVAEVideo": {"ch": 32, "ch_mult": (1, 1, 1, 1)},
+    **{f"AutoencoderKL{name}": {"decoder_num_attention_heads": HEADS} for name in ("MiniMaxH3", "PH3Image")},
+    "AutoencoderKLMiniMaxH3Audio": {"encoder_dim": 4, "latent_dim": 64, "decoder_dim": 128},
+    "AutoencoderOobleck": {"encoder_hidden_size": 8, "decoder_channels": 8, "decoder_input_channels": 4},
+    "AutoencoderSAME": {"patch_size": 4, "encoder_channels": 64, "encoder_c_mults": (2,), "latent_dim": 8}
+    | {"encoder_transformer_depths": (2,), "encoder_strides": (4,)},
+    "AutoencoderVidTok": {"ch": 32},
+    "AudioLDM2ProjectionModel": dict.fromkeys(["text_encoder_dim", "text_encoder_1_dim", "langauge_model_dim"], TEXT),
+    "BriaFibo2Transformer2DModel": {"injection_layer_ids": (0,)},
+    "Cosmos3AVAEAudioTokenizer": {"dec_dim": 8, "enc_dim": 8, "enc_intermediate_dim": 8},
+    "Cosmos3OmniTransformer": {"vocab_size": 9, "rope_axes_dim": (24, 20, 20), "dtype": "float32"},
+    "CosmosControlNetModel": {"model_channels": 256},
+    "HunyuanDiT2DControlNetModel": _HUNYUAN_DIT | {"transformer_num_layers": 4},
+    "HunyuanVideoFramepackTransformer3DModel": {"has_clean_x_embedder": True, "has_image_proj": True},
+    "Kandinsky6SRVAE": {f"{x}_block_out_channels": (16, 32, 32, 32, 32) for x in ("encoder", "decoder")},
+    "KandinskyS2VTransformer3DModel": {"model_dim": 128, "in_audio_dim": TEXT, "audio_inject_layers": (0,)},
+    **{f"{name}LatentUpsamplerModel": {"mid_channels": 32} for name in ("LTX", "LTX2")},
+    "LTX2VideoDiffusionDecoderModel": {"decoder_stage_channels": (512, 256, 128, 128, 64), "latent_channels": 8}
+    | {"decoder_stage_depths": (1,) * 5, "decoder_stage_kernels": ((3, 3, 3),) * 4, "decoder_stage5_kernel": (3, 3, 3)}
+    | {"patch_size": 1, "spatial_compression_ratio": 8},
+    "LTX2VideoTransformer3DModel": {"audio_cross_attention_dim": 128},
+    "MMAudioVAE": {"hidden_channels": 32},
+    "MiniMaxMusic3Transformer1DModel": {"condition_dim": TEXT},
+    "OmniGenTransformer2DModel": {"vocab_size": 9, "pad_token_id": 0, "pos_embed_max_size": SIDE}
+    | {"rope_scaling": dict.fromkeys(["short_factor", "long_factor"], (1.0,) * 48)},
+    "PriorTransformer": {"embedding_dim": TEXT, "num_embeddings": WORDS},
+    "SanaWMTransformer3DModel": {"softmax_every_n": 1},
+    "StableAudio3DiTModel": {"cond_token_dim": TEXT, "global_cond_dim": TEXT},
+    "StableAudioProjectionModel": {"text_encoder_dim": TEXT, "conditioning_dim": TEXT, "min_value": 0, "max_value": 9},
+    "UniDiffuserModel": {"sample_size": SIDE, "patch_size": 2, "num_text_tokens": WORDS, "clip_img_dim": TEXT}
+    | _FOUR_CHANNELS,
+    "UVit2DModel": dict.fromkeys(["cond_embed_dim", "encoder_hidden_size", "in_channels", "block_out_channels"], TEXT)
+    | {"vocab_size": 9, "codebook_size": 8, "block_num_heads": HEADS},
+    "WanAnimateTransformer3DModel": {"motion_encoder_size": 16, "inject_face_latents_blocks": 1}
+    | {"motion_encoder_channel_sizes": dict.fromkeys(["4", "8", "16"], 16), "face_encoder_num_heads": HEADS},
+    "WanAnimate2Transformer3DModel": {"text_len": WORDS, "use_img_emb": False},
+    "RFD4ProteinaAutoencoder": {"atom37_mask": [[True] * 37] * 147, "allowed_residue_types": [[True] * 147] * 7},
+    "ZImageControlNetModel": {"control_layers_places": [0], "control_refiner_layers_places": [0], "control_in_dim": 4},
 }
 
 
 def model_names():
     modules = diffusers._class_to_module
-    names = [x for x in modules if modules[x].startswith(("models", "pipelines")) and "Pipeline" not in x]
-    return sorted(x for x in names if re.search("Model|Autoencoder|UNet|Transformer|VAE", x) and "Mixin" not in x)
+    names = [x for x in modules if modules[x].startswith(("models", "pipelines")) and not _NO_MODELS.search(x)]
+    return sorted(x for x in names if re.search("Model|Autoencoder|UNet|Transformer|VAE", x))
 
 
 def tiny_arguments(kind):
@@ -104,99 +143,3 @@ def build(name, **changes):
         if weights.is_floating_point() and not (weights.any() and weights.abs().max() < 100):
             weights.data.normal_(0, 0.1)
     return model
-
-
-def _guesses(model):
-    """Return some values to try for each argument that a `forward` may have."""
-    config = model.config
-    channels = next((config[x] for x in ("in_channels", "in_visual_dim", "io_channels") if config.get(x)), 3)
-    side = 32 if re.search("Autoencoder|VAE|VQ", type(model).__name__) else SIDE
-    frames, tokens = 5 if side > SIDE else FRAMES, SIDE * SIDE
-    shapes = [(channels, side, side), (channels, frames, side, side), (frames, channels, side, side)]
-    shapes += [(tokens, channels), (channels, tokens), (frames, side, side, channels)]
-    states = [torch.randn(BATCH, *shape) for shape in shapes]
-    widths = dict.fromkeys([TEXT, *(x for x in [config.get("cross_attention_dim")] if type(x) is int)])
-    words = [torch.randn(BATCH, WORDS, width) for width in widths]
-    padded = [torch.arange(WORDS) < torch.tensor([[WORDS], [WORDS - 2]])]
-    times, pooled = [torch.tensor([3.0, 7.0]), torch.tensor([3, 7])], [torch.randn(BATCH, TEXT)]
-    axes = len(config.get("axes_dims_rope") or "xyz")
-    guesses = {
-        **dict.fromkeys(["hidden_states", "sample"], states),
-        **dict.fromkeys(["encoder_hidden_states", "encoder_hidden_states_2", "text_bth"], words),
-        **dict.fromkeys(["encoder_attention_mask", "encoder_attention_mask_2", "encoder_hidden_states_mask"], padded),
-        **dict.fromkeys(["timestep", "r_timestep"], times),
-        **dict.fromkeys(["original_size", "target_size", "crop_coords"], (torch.full((BATCH, 2), 64.0),)),
-        **dict.fromkeys(["encoder_hidden_states_t5", "clip_text"], words[:1]),
-        **dict.fromkeys(["text_embedding_mask", "text_embedding_mask_t5"], padded),
-        **dict.fromkeys(["t", "timestep_ratio", "timestep_r"], (times[0], None)),
-        "x": [list(states[1][:, :, :1])],
-        "cap_feats": [list(words[0])],
-        "control_hidden_states": states[1:2],
-        "clip_text_pooled": [torch.randn(BATCH, 1, 1280)],
-        "pooled_projections": pooled,
-        "guidance": [None, times[0]],
-        "class_labels": [None, torch.tensor([1, 2])],
-        "controlnet_cond": [torch.randn(BATCH, 3, 8 * SIDE, 8 * SIDE), *states],
-        "img_ids": [torch.arange(tokens)[:, None].expand(-1, axes).float()],
-        "txt_ids": [torch.zeros(WORDS, axes)],
-        "img_shapes": [[(1, SIDE, SIDE)] * BATCH],
-        "text_lens": [torch.tensor([WORDS, WORDS - 2])],
-        "added_time_ids": [torch.ones(BATCH, 3)],
-        "image_embeds": [None, words[0]],
-        "padding_mask": [torch.zeros(1, 1, SIDE, SIDE)],
-        "num_frames": [1],
-        "height": [SIDE],
-        "width": [SIDE],
-        "visual_rope_pos": [[torch.arange(size) for size in (FRAMES, SIDE // 2, SIDE // 2)]],
-        "text_rope_pos": [torch.arange(WORDS)],
-        "chunk_partition": [[1, 1]],
-        "prior_token_id": [torch.ones(BATCH, tokens // 4).long()],
-        "prior_token_drop": [torch.tensor([True, False])],
-        "control_type": [torch.ones(BATCH, 6)],
-        "control_type_idx": [[0]],
-        "global_hidden_states": [torch.randn(BATCH, 1, config.get("global_states_input_dim") or 1)],
-    }
-    for_each_frame = {name: [times[0][:, None].expand(-1, FRAMES)] for name in ("timestep", "r_timestep")}
-    own = {
-        "AnyFlowFARTransformer3DModel": for_each_frame,
-        "AnyFlowTransformer3DModel": for_each_frame,
-        "AutoencoderKLMochi": {"sample": [torch.randn(1, 3, 7, 16, 16)]},
-        "AutoencoderKLQwenImage21": {"sample": [torch.randn(1, 4, 1, 32, 32)]},
-        "ControlNetUnionModel": {"controlnet_cond": [guesses["controlnet_cond"][:1]]},
-        "EasyAnimateTransformer3DModel": {"encoder_hidden_states_t5": [None]},
-        "Kandinsky6SRTransformer3DModel": {"hidden_states": [torch.randn(1, FRAMES, 16, 16, 129)]},
-        "LatteTransformer3DModel": {"encoder_attention_mask": [None]},
-        "TransformerTemporalModel": {"encoder_hidden_states": [None]},
-        "UNetMotionModel": {"encoder_hidden_states": [words[0].repeat(FRAMES, 1, 1)]},
-    }
-    return guesses | own.get(type(model).__name__, {})
-
-
-def result_of(model, inputs):
-    """All floating outputs in one vector. Some models draw noise."""
-    torch.manual_seed(0)
-    found = [x for x in tree_leaves(model(**inputs)) if isinstance(x, torch.Tensor) and x.is_floating_point()]
-    return torch.cat([x.flatten() for x in found])
-
-
-def find_inputs(model):
-    """Return the first guess on which the model runs, or None."""
-    guesses = _guesses(model)
-    names = [x for x in inspect.signature(model.forward).parameters if x in guesses]
-    for values in itertools.islice(itertools.product(*(guesses[name] for name in names)), 200):
-        inputs = dict(zip(names, values, strict=True))
-        with suppress(Exception), torch.no_grad():
-            if result_of(model, inputs).isfinite().all():
-                return inputs
-    return None
-
-
-class CountedSdpa(TorchFunctionMode):
-    """Counts the calls that reach torch's attention."""
-
-    calls = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        functional = torch.nn.functional
-        self.calls += func in (functional.scaled_dot_product_attention, functional.multi_head_attention_forward)
-        return func(*args, **(kwargs or {}))

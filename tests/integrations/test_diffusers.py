@@ -11,7 +11,8 @@ from oracle import relative_l2
 diffusers, transformers = pytest.importorskip("diffusers"), pytest.importorskip("transformers")
 
 from diffusers.models.attention_processor import Attention, AttnProcessor, JointAttnProcessor2_0  # noqa: E402
-from tiny_diffusers import TEXT, CountedSdpa, build, find_inputs, model_names, result_of  # noqa: E402
+from diffusers_inputs import CountedSdpa, find_inputs, result_of  # noqa: E402
+from tiny_diffusers import TEXT, build, model_names  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 FLOAT32_ERROR = 1e-4
