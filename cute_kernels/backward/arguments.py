@@ -44,8 +44,11 @@ class Side(NamedTuple):
         first = self._offset(sequence, Int32(0))
         return Run(first, cutlass.max(self._offset(sequence + 1, Int32(self.rows)) - first, 0))
 
+    def falls(self, sequence: Int32) -> Boolean:
+        return self._offset(sequence + 1, Int32(0)) < self._offset(sequence, Int32(0))
+
     def extent(self, sequences: Int32) -> tuple[Int32, Int32]:
-        """Return a range of rows that the sequences cover, even if some offsets fall. They may cover others too."""
+        """Return the range of rows that the sequences cover."""
         first = self._offset(Int32(0), Int32(0))
         return first, cutlass.max(self._offset(sequences, Int32(self.rows)), first)
 

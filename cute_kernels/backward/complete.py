@@ -1,9 +1,13 @@
 """Completes the gradients: it adds up their parts, and zeroes the rows of Q, K and V outside all sequences.
 
 Sixteen lanes take one head of one row, and a thread one value of a mask. The parts are added in float32, in a fixed
-order.
+order. Offsets that fall make sequences overlap, and leave other rows to no block, so then all rows get NaN.
+
+Shared memory
+    a word for each warp, which says whether it found offsets that fall
 """
 
+import math
 from typing import NamedTuple
 
 import cuda.bindings.driver as cuda
@@ -11,14 +15,16 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from ..common.access import Reading, View, follow_previous_kernel, load_if, store
+from ..common.access import Reading, View, follow_previous_kernel, load_if, load_shared, store
 from ..common.divisor import Divisor
 from ..common.elements import size_of, store_float
 from ..common.fragments import add, element_type, fold, pack, select, unpack
+from ..common.tiles import shared_base
 from ..instances import FLOATS, CompleteGradients
 from .arguments import Side
 
 THREADS, ROW_LANES = 256, 16
+WARPS = THREADS // 32
 PARTS_AT_ONCE = 4
 
 
@@ -62,16 +68,18 @@ def _load(source: Int64, stride: Int64, first: Int32, count: Int32) -> list[list
 
 
 @cute.jit
-def _sum_vector(target: Int64, source: Int64, stride: Int64, count: Int32, dtype: cutlass.Constexpr[str]) -> None:
+def _sum_vector(
+    target: Int64, source: Int64, stride: Int64, count: Int32, start: Float32, dtype: cutlass.Constexpr[str]
+) -> None:
     sums = cute.make_rmem_tensor(8, Float32)
-    sums.fill(0.0)
+    sums.fill(start)
     for first in cutlass.range(0, count, PARTS_AT_ONCE, unroll=1):
         _add(sums, _load(source, stride, first, count), dtype)
     store("global", target, _rounded(sums, dtype))
 
 
 @cute.jit
-def _complete_row(grad: Gradient, kind: Int64, number: Int32, head: Int32, is_inside: Boolean) -> None:
+def _complete_row(grad: Gradient, kind: Int64, number: Int32, head: Int32, is_inside: Boolean, start: Float32) -> None:
     size, (sequence, row) = size_of(kind), grad.length.split(number)
     target = grad.target.rows().at(sequence, row, head, size)
     source = grad.source.rows().at(sequence, row, head * Int32(grad.parts), size)
@@ -80,20 +88,36 @@ def _complete_row(grad: Gradient, kind: Int64, number: Int32, head: Int32, is_in
     for byte in cutlass.range(first, Int32(grad.target.columns * size), 16 * ROW_LANES, unroll=1):
         for index in cutlass.range_constexpr(len(FLOATS)):
             if kind == index:
-                _sum_vector(target + Int64(byte), source + Int64(byte), stride, count, FLOATS[index])
+                _sum_vector(target + Int64(byte), source + Int64(byte), stride, count, start, FLOATS[index])
 
 
 @cute.jit
-def _complete(grad: Gradient, kind: Int64, sequences: Int32) -> None:
+def _any_offsets_fall(queries: Side, keys: Side, sequences: Int32) -> Boolean:
+    """Each block reads them all."""
+    found = Boolean(False)
+    if queries.offsets != 0:
+        shared, thread = shared_base(), cute.arch.thread_idx()[0]
+        for sequence in cutlass.range(thread, sequences, THREADS, unroll=1):
+            found = found | queries.falls(sequence) | keys.falls(sequence)
+        store("shared", shared + 4 * (thread >> 5), [Int32(cute.arch.vote_any_sync(found))], thread & 31 == 0)
+        cute.arch.sync_threads()
+        found = cute.arch.vote_any_sync(load_shared(shared + 4 * (thread & (WARPS - 1)), Int32) != 0)
+    return found
+
+
+@cute.jit
+def _complete(grad: Gradient, kind: Int64, sequences: Int32, broken: Boolean) -> None:
     """Without parts, only the rows before the first sequence and after the last are visited."""
     first, end = grad.side.extent(sequences)
+    end, start = select(broken, first, end), select(broken, Float32(math.nan), Float32(0.0))
     skipped = select(grad.parts == 0, end - first, Int32(0))
     items = (Int32(grad.rows) - skipped) * Int32(grad.heads.value)
     own = cute.arch.block_idx()[0] * (THREADS // ROW_LANES) + cute.arch.thread_idx()[0] // ROW_LANES
     for item in cutlass.range(own, items, cute.arch.grid_dim()[0] * (THREADS // ROW_LANES), unroll=1):
         index, head = grad.heads.split(item)
         number = select(index < first, index, index + skipped)
-        _complete_row(grad, kind, number, head, (grad.side.offsets == 0) | ((number >= first) & (number < end)))
+        is_inside = (grad.side.offsets == 0) | ((number >= first) & (number < end))
+        _complete_row(grad, kind, number, head, is_inside, start)
 
 
 def _sum_some(mask: MaskParts, index: Int32, first: Int32) -> Float32:
@@ -124,9 +148,10 @@ def attention_complete_gradients(
     sequences: Int64,
 ) -> None:
     follow_previous_kernel(config.arch)
-    _complete(q, kind, Int32(sequences))
-    _complete(k, kind, Int32(sequences))
-    _complete(v, kind, Int32(sequences))
+    broken = _any_offsets_fall(q.side, k.side, Int32(sequences))
+    _complete(q, kind, Int32(sequences), broken)
+    _complete(k, kind, Int32(sequences), broken)
+    _complete(v, kind, Int32(sequences), broken)
     _complete_mask(mask)
 
 
@@ -143,5 +168,5 @@ def launch(
     stream: cuda.CUstream,
 ) -> None:
     attention_complete_gradients(config, q, k, v, mask, kind, sequences).launch(
-        grid=(Int32(blocks), 1, 1), block=(THREADS, 1, 1), stream=stream, use_pdl=config.arch != "8.0"
+        grid=(Int32(blocks), 1, 1), block=(THREADS, 1, 1), smem=4 * WARPS, stream=stream, use_pdl=config.arch != "8.0"
     )

@@ -184,6 +184,20 @@ def test_varlen(flash, seed):
 
 
 @pytest.mark.edge
+@pytest.mark.parametrize("side", [0, 1], ids=["queries", "keys"])
+@pytest.mark.parametrize("bad", [[0, 150, 60, 200], [200, 0, 100, 200], [0, 70, 200, 0], [*[0] * 600, 200, 199]])
+def test_offsets_that_fall_make_all_gradients_nan(trainer, side, bad):
+    """Memory is not poisoned here, since that would hide a row that no block writes."""
+    if trainer.place == "cpu":
+        pytest.skip("the CPU refuses such offsets")
+    inputs = [x[0] for x in make_qkv(trainer.device, 1, 200, 200, 2, 1)]
+    offsets = [trainer.ints(bad if index == side else sorted(bad)) for index in range(2)]
+    attend = partial(trainer.lib.flash_attn_varlen_func, strategy=trainer.strategy)
+    found = gradients(lambda *x: [attend(*x, *offsets, 200, 200)], inputs, [torch.ones_like(inputs[0])])
+    assert all(x.isnan().all() for x in found)
+
+
+@pytest.mark.edge
 def test_rows_outside_the_offsets_get_zeros_and_nan_stays_in_its_sequence(flash):
     q, k, v = (x[0] for x in make_qkv(flash.device, 1, 200, 200))
     sinks, offsets = randn(flash.device, 4), flash.ints([10, 90, 150])
