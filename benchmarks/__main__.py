@@ -24,6 +24,7 @@ SUITES = (
     "sm80",
     "serving",
     "model",
+    "batching",
     "diffusion",
     "quantized",
     "mla",
@@ -97,10 +98,15 @@ def measure(suites: list[str]) -> dict[str, Any]:
         results["serving"] = serving.measure(lib)
     if "model" in suites:
         print("Timing whole models", file=sys.stderr, flush=True)
-        # Only this suite needs transformers.
+        # Only these two suites need transformers.
         from . import model
 
         results["model"] = model.measure(lib)
+    if "batching" in suites:
+        print("Timing continuous batching", file=sys.stderr, flush=True)
+        from . import batching
+
+        results["batching"] = batching.measure()
     if "diffusion" in suites:
         print("Timing diffusion models", file=sys.stderr, flush=True)
         # Only this suite needs diffusers.

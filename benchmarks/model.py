@@ -95,9 +95,9 @@ JOBS |= {f"{name}, new lengths": job._replace(new_lengths=True) for name, job in
 def measure(lib: ModuleType, device: str = "cuda") -> list[dict[str, Any]]:
     models = {
         kind: {
-            "ours": _build(kind, REPO_ID, device),
-            "switched": lib.use_attention(_build(kind, "sdpa", device)),
-            "sdpa": _build(kind, "sdpa", device),
+            "ours": build(kind, REPO_ID, device),
+            "switched": lib.use_attention(build(kind, "sdpa", device)),
+            "sdpa": build(kind, "sdpa", device),
         }
         for kind in SIZES
     }
@@ -107,7 +107,7 @@ def measure(lib: ModuleType, device: str = "cuda") -> list[dict[str, Any]]:
     ]
 
 
-def _build(kind: str, implementation: str, device: str) -> Any:
+def build(kind: str, implementation: str, device: str) -> Any:
     torch.manual_seed(0)
     auto: Any = AutoModel if kind == "bert" else AutoModelForCausalLM
     with torch.device(device):

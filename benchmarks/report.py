@@ -57,6 +57,8 @@ def tables(results: dict[str, Any]) -> str:
         # What "sdpa" pays for a new length would swamp the mean of all other jobs.
         groups = ([row for row in model if row["new_lengths"] == new] for new in (False, True))
         parts += ["## Whole models", *(_model(rows, "by name") for rows in groups if rows)]
+    if batching := results.get("batching"):
+        parts += ["## Continuous batching", _model(batching, "by name")]
     if diffusion := results.get("diffusion"):
         parts += ["## Diffusion models", _model(diffusion, "use_attention")]
     if quantized := results.get("quantized"):

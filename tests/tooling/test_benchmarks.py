@@ -227,6 +227,15 @@ def test_the_model_suite_runs_our_op_in_every_job(lib, exact_calls, monkeypatch)
             assert len(prompts) == (wall_clock.WARM_UP_ROUNDS + wall_clock.ROUNDS if job.new_lengths else 1)
 
 
+def test_the_batching_suite_runs_our_op(exact_calls, monkeypatch):
+    batching, model = pytest.importorskip("benchmarks.batching"), pytest.importorskip("benchmarks.model")
+    sizes = {"hidden_size": 64, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 50}
+    monkeypatch.setitem(model.SIZES, "llama", model.SIZES["llama"] | sizes)
+    monkeypatch.setattr(batching, "JOBS", {"Tiny": batching.Job(3, 20, 2)})
+    assert "| Tiny |" in report.tables(MACHINE | {"batching": batching.measure("cpu")})
+    assert any(call.cu_seqlens_q is not None for call in exact_calls)
+
+
 def test_the_diffusion_suite_runs_both_of_our_ops(lib, exact_calls, sage_calls, monkeypatch):
     diffusion = pytest.importorskip("benchmarks.diffusion")
     monkeypatch.setattr(wall_clock, "LEAST_MILLISECONDS", 0)
