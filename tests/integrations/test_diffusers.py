@@ -79,7 +79,9 @@ def test_bfloat16(lib, exact_calls, sage_calls, device, name):
         assert calls
 
 
-@pytest.mark.parametrize("name", ["UNet2DConditionModel", "QwenImageTransformer2DModel", "WanTransformer3DModel"])
+@pytest.mark.parametrize(
+    "name", ["UNet2DConditionModel", "QwenImageTransformer2DModel", "WanTransformer3DModel", *FAMILIES[-2:]]
+)
 def test_compiles_whole(lib, exact_calls, fresh_compiler, name):
     blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
     model = build(name, **(blocks | {"block_out_channels": [32]} if "UNet" in name else {}))

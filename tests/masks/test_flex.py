@@ -153,6 +153,18 @@ def test_lists_that_a_graph_makes(lib, device):
     assert torch.equal(compiled(quantized, *inputs, blocks), attend(quantized, *inputs, blocks))
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_an_exported_model_makes_its_own_block_mask(lib):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v, lengths):
+            mask = create_block_mask(lambda b, h, q, k: k < lengths[b], 2, None, 70, 150, "cpu")
+            return lib.attention(q, k, v, mask=mask)
+
+    inputs, lengths = make_qkv("cpu"), torch.tensor([140, 0])
+    out = torch.export.export(Model(), (*inputs, torch.tensor([9, 9]))).module()(*inputs, lengths)
+    assert_matches(out, None, *inputs, mask=torch.arange(150) < lengths[:, None, None, None])
+
+
 @pytest.fixture
 def preparations(internal, monkeypatch):
     reuse, seen = internal("exact.masks.reuse"), []

@@ -24,7 +24,7 @@ _prepare_eagerly = outside_compiler(prepare_or_reuse)
 
 def prepare_block_mask(name: str, source: Any, batch: tuple[int, int]) -> Mask:
     """`batch` is the call's sequences and heads."""
-    is_traced = torch.compiler.is_dynamo_compiling() and traces_unknown_sizes()
+    is_traced = torch.compiler.is_compiling() and traces_unknown_sizes()
     return (_prepare_in_graph if is_traced else _prepare_eagerly)(name, source, batch)
 
 

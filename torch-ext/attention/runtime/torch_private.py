@@ -97,7 +97,8 @@ def is_exporting() -> bool:
 @constant_when_compiled
 def traces_unknown_sizes() -> bool:
     """Say whether the graph that is being traced may hold sizes that follow from values, as a whole graph may."""
-    sizes = torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    context = torch._guards.TracingContext.try_get()
+    sizes = context and context.fake_mode and context.fake_mode.shape_env
     return bool(sizes and sizes.allow_scalar_outputs and sizes.allow_dynamic_output_shape_ops)
 
 
