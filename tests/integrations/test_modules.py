@@ -6,6 +6,7 @@ import gc
 import inspect
 import pickle
 import random
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -93,6 +94,22 @@ def test_copies_are_switched_and_have_their_own_weights(lib, exact_calls):
     assert runs_of(lib.restore_attention(duplicate), exact_calls) == 0
     assert runs_of(model, exact_calls) == 2
     assert model.state_dict().keys() == Stack().state_dict().keys()
+
+
+@pytest.mark.parametrize("switch", ["use_attention", "use_sageattn"])
+def test_replicas_of_data_parallel_have_their_own_weights(lib, exact_calls, monkeypatch, switch):
+    """In place of copies on other GPUs, each replica gets a multiple of the weights."""
+    replicating = sys.modules["torch.nn.parallel.replicate"]
+    copies = lambda tensors, devices, *_, **__: [[x * (1 + device) for x in tensors] for device in devices]  # noqa: E731
+    monkeypatch.setattr(replicating, "_broadcast_coalesced_reshape", copies)
+    model, x, found = Stack(), torch.randn(2, 9, 32), []
+    for change in (lib.restore_attention, getattr(lib, switch)):
+        out = torch.cat([replica(x) for replica in nn.parallel.replicate(change(model), [0, 1])])
+        found.append(
+            torch.cat([out.flatten(), *map(torch.flatten, torch.autograd.grad(out.sum(), model.parameters()))])
+        )
+    assert relative_l2(*found) < FLOAT32_ERROR
+    assert len(exact_calls) == 4
 
 
 def test_a_switched_model_can_be_freed(lib):

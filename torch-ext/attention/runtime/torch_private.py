@@ -24,6 +24,7 @@ without_torch_function = _C.DisableTorchFunctionSubclass
 disabled_torch_function = _C._disabled_torch_function_impl
 builtin_sdpa = _C._nn.scaled_dot_product_attention
 native_multi_head_attention = torch._native_multi_head_attention
+REPLICATING_METHOD = torch.nn.Module._replicate_for_data_parallel.__name__
 
 
 def is_observed() -> bool:

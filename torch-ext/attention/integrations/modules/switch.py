@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...runtime.torch_private import without_lasting_effects
+from ...runtime.torch_private import REPLICATING_METHOD, without_lasting_effects
 from ..introspection import asks_interface
 from .finding import FLEX, MULTI_HEAD, attending_methods
 from .scope import Scope, active_scope, expose_flex_attention, has_served
@@ -70,6 +70,9 @@ def switch(model: nn.Module, targets: Targets, quantized: bool, checked: bool) -
             _wrap(module, "reset_attention_backend", name, _reset)
     if checked:
         _wrap(model, "forward", name, _checked)
+    for module in model.modules():
+        if _SWITCH in vars(module):
+            _wrap(module, REPLICATING_METHOD, name, _replicate)
 
 
 def restore(model: nn.Module) -> None:
@@ -151,6 +154,16 @@ def _reset(model: nn.Module, switch: str, method: Any, arguments: Any, keywords:
     """This is how a user of diffusers asks for the default attention."""
     method(*arguments, **keywords)
     restore(model)
+
+
+def _replicate(module: nn.Module, switch: str, method: Any, arguments: Any, keywords: Any) -> Any:
+    """`DataParallel` makes shallow copies, whose wrappers would still call this module with its weights."""
+    replica = method(*arguments, **keywords)
+    own = vars(replica)
+    for name, ours, _ in own[_REPLACED]:
+        if isinstance(ours, MethodType) and own.get(name) is ours:
+            own[name] = MethodType(ours.__func__, replica)
+    return replica
 
 
 def _checked(model: nn.Module, switch: str, method: Any, arguments: Any, keywords: Any) -> Any:
