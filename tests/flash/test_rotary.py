@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from oracle import poisoned_memory
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -148,3 +149,39 @@ def test_the_module_turns_queries_and_keys(lib, device, packing, scale_base):
         torch.testing.assert_close(result, turned(x, angles.cos() * factor, angles.sin() * factor, True, 4).float())
     assert torch.equal(found[2], v)
     assert not module.state_dict()
+
+
+def test_the_module_survives_being_built_without_memory(lib, tmp_path):
+    """transformers builds a model on the meta device, and then gives its unsaved buffers uninitialised memory."""
+    transformers = pytest.importorskip("transformers")
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PreTrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.linear, self.rotary = torch.nn.Linear(2, 2), lib.rotary.RotaryEmbedding(8)
+            self.post_init()
+
+    qkv, model = torch.randn(1, 6, 3, 2, 8), Model(transformers.PreTrainedConfig())
+    model.save_pretrained(tmp_path)
+    with poisoned_memory():
+        loaded = Model.from_pretrained(tmp_path)
+    assert torch.equal(loaded.rotary(qkv.clone()), model.rotary(qkv.clone()))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("way", ["in place", "assigned", "registered"])
+def test_the_module_takes_other_frequencies(lib, fresh_compiler, way, compiled):
+    module, qkv = lib.rotary.RotaryEmbedding(8), torch.randn(1, 6, 3, 2, 8)
+    halved = lib.rotary.RotaryEmbedding(8).inv_freq / 2
+    if way == "in place":
+        module.inv_freq.div_(2)
+    elif way == "assigned":
+        module.inv_freq = halved
+    else:
+        module.register_buffer("inv_freq", halved, persistent=False)
+    for own, frequencies in ((module, halved), (lib.rotary.RotaryEmbedding(8), 2 * halved)):
+        found = (torch.compile(own, fullgraph=True, backend="aot_eager") if compiled else own)(qkv.clone())
+        angles = torch.arange(6.0)[:, None] * frequencies
+        torch.testing.assert_close(found[:, :, 0], turned(qkv[:, :, 0], angles.cos(), angles.sin(), False, 0).float())

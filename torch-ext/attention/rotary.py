@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
@@ -125,12 +127,23 @@ class RotaryEmbedding(nn.Module):
         if require_integer("dim", dim) < 0 or dim % 2:
             raise ValueError(f"dim is {dim}; it must be even, and at least 0")
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
-        self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
+        # Loaders leave unsaved buffers uninitialised, so this one is filled at its first use, on the other's device.
+        self.register_buffer("inv_freq", None, persistent=False)
+        self.register_buffer("_on_own_device", torch.empty(0, device=device), persistent=False)
         self._seq_len_cached = 0
         self._cos_cached: Tensor | None = None
         self._sin_cached: Tensor | None = None
         self._cos_k_cached: Tensor | None = None
         self._sin_k_cached: Tensor | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        found: Any = super().__getattr__(name)
+        if name == "inv_freq" and found is None:
+            with torch.inference_mode(False):
+                found = self._compute_inv_freq(self._on_own_device.device)
+            if not found.is_meta:
+                self._buffers[name] = found
+        return found
 
     def forward(
         self,
@@ -169,10 +182,9 @@ class RotaryEmbedding(nn.Module):
             self._seq_len_cached = length = max(seqlen, self._seq_len_cached)
             positions = torch.arange(length, device=device, dtype=torch.float32)[:, None]
             # Casting the module may have rounded the buffer.
-            stored = self.get_buffer("inv_freq")
-            angles = positions * (
-                stored.to(device) if stored.dtype == torch.float32 else self._compute_inv_freq(device)
-            )
+            stored = self.inv_freq
+            is_exact = stored.dtype == torch.float32 and not stored.is_meta
+            angles = positions * (stored.to(device) if is_exact else self._compute_inv_freq(device))
             cos, sin = angles.cos(), angles.sin()
             if self.scale_base is not None:
                 rates = (torch.arange(0, self.dim, 2, device=device) / self.dim + 0.4) / 1.4
