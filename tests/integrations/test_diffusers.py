@@ -10,7 +10,12 @@ from oracle import relative_l2
 
 diffusers, transformers = pytest.importorskip("diffusers"), pytest.importorskip("transformers")
 
-from diffusers.models.attention_processor import Attention, AttnProcessor, JointAttnProcessor2_0  # noqa: E402
+from diffusers.models.attention_processor import (  # noqa: E402
+    Attention,
+    AttnProcessor,
+    AttnProcessor2_0,
+    JointAttnProcessor2_0,
+)
 from diffusers_inputs import CountedSdpa, find_inputs, result_of  # noqa: E402
 from tiny_diffusers import TEXT, build, model_names  # noqa: E402
 
@@ -134,6 +139,21 @@ def test_the_stock_processors_need_no_mode(lib, exact_calls, joint, seed):
         found.append(torch.cat([out, torch.autograd.grad(out.square().sum(), x)[0].flatten()]))
     assert relative_l2(*found) < 1e-5
     assert (len(exact_calls), modes) == (1, [False, bool(extra)])
+
+
+@pytest.mark.parametrize(("kind", "method"), [(Attention, "forward"), (AttnProcessor2_0, "__call__")])
+def test_a_later_patch_of_a_stock_class_counts(lib, exact_calls, monkeypatch, kind, method):
+    module, x, theirs = lib.use_attention(Attention(12, heads=2)), torch.randn(2, 7, 12), getattr(kind, method)
+    before = module(x)
+    monkeypatch.setattr(kind, method, lambda *arguments, **keywords: 2 * theirs(*arguments, **keywords))
+    torch.testing.assert_close(module(x), 2 * before)
+    assert len(exact_calls) == 2
+
+
+def test_a_prompt_of_another_batch_is_not_cut_up(lib):
+    module, inputs = Attention(12, heads=2), (torch.randn(2, 7, 12), torch.randn(1, 4, 12))
+    expected = module(*inputs)
+    torch.testing.assert_close(lib.use_attention(module)(*inputs), expected)
 
 
 def test_resetting_the_back_end_undoes_the_switch(lib, exact_calls):

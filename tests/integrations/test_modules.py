@@ -112,6 +112,21 @@ def test_replicas_of_data_parallel_have_their_own_weights(lib, exact_calls, monk
     assert len(exact_calls) == 4
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_class_that_is_swapped_later_counts(lib, exact_calls, fresh_compiler, compiled):
+    """Token merging patches its models so."""
+
+    class Doubled(Layer):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model, x = lib.use_attention(Layer()), torch.randn(2, 9, 32)
+    run = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
+    before, model.__class__ = run(x), Doubled
+    assert torch.equal(run(x), 2 * before)
+    assert len(exact_calls) == 2
+
+
 def test_a_switched_model_can_be_freed(lib):
     model = Layer()
     model.function = lambda *x, model=model, **y: helper(*x, **y)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ _KNOWN_NAMES = frozenset(
 
 def is_stock_attention(module: object) -> bool:
     kind: Any = type(module)
-    return "forward" not in vars(module) and _is_known(kind, "Attention", "forward")
+    return _stock_name(kind.forward) == "Attention.forward"
 
 
 def attend_directly(
@@ -40,15 +41,18 @@ def attend_directly(
     **others: Any,
 ) -> Any:
     """Return what the module's `forward` would, or None if this is not a plain case."""
-    if others or attention_mask is not None or hidden_states.dim() != 3:
+    x, context = hidden_states, encoder_hidden_states
+    if others or attention_mask is not None or x.dim() != 3:
         return None
-    x, context, kind = hidden_states, encoder_hidden_states, module.processor.__class__
-    if _is_known(kind, "AttnProcessor2_0", "__call__") and _only_attends(module):
+    if context is not None and (context.dim() != 3 or context.shape[0] != x.shape[0]):
+        return None
+    processor = _stock_name(type(module.processor).__call__)
+    if processor == "AttnProcessor2_0.__call__" and _only_attends(module):
         source = x if context is None else context
         return _project(
             module, _attend(attend, *_heads(module, module.to_q(x), module.to_k(source), module.to_v(source)))
         )
-    if _is_known(kind, "JointAttnProcessor2_0", "__call__") and context is not None:
+    if processor == "JointAttnProcessor2_0.__call__" and context is not None:
         image = _heads(module, module.to_q(x), module.to_k(x), module.to_v(x))
         text = _heads(
             module, module.add_q_proj(context), module.add_k_proj(context), module.add_v_proj(context), "added_"
@@ -60,12 +64,15 @@ def attend_directly(
     return None
 
 
+def _stock_name(method: Any) -> str | None:
+    """Name a method of diffusers that nobody has replaced or wrapped."""
+    is_theirs = type(method) is FunctionType and method.__globals__.get("__name__") == _SOURCE
+    return method.__qualname__ if is_theirs and _uses_known_names(method.__code__) else None
+
+
 @functools.cache
-def _is_known(kind: Any, name: str, method: str) -> bool:
-    if (kind.__module__, kind.__name__) != (_SOURCE, name):
-        return False
-    code = getattr(getattr(kind, method), "__code__", None)
-    return code is not None and _KNOWN_NAMES.issuperset(code.co_names)
+def _uses_known_names(code: CodeType) -> bool:
+    return _KNOWN_NAMES.issuperset(code.co_names)
 
 
 def _only_attends(module: Any) -> bool:

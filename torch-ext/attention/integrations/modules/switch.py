@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...runtime.torch_private import REPLICATING_METHOD, without_lasting_effects
+from ...runtime.torch_private import REPLICATING_METHOD, constant_when_compiled, without_lasting_effects
 from ..introspection import asks_interface
 from .finding import FLEX, MULTI_HEAD, attending_methods
 from .scope import Scope, active_scope, expose_flex_attention, has_served
@@ -60,7 +60,8 @@ def switch(model: nn.Module, targets: Targets, quantized: bool, checked: bool) -
         expose_flex_attention()
     for module, methods in (targets.known | targets.likely).items():
         for method in methods:
-            run = _directly if method == "forward" and is_stock_attention(module) else _in_scope
+            is_stock = method == "forward" and method not in vars(module) and is_stock_attention(module)
+            run = _directly if is_stock else _in_scope
             _wrap(module, method, name, functools.partial(run, quantized=quantized))
     for module in model.modules():
         for setting in _SETTINGS.keys() & vars(module).keys():
@@ -100,7 +101,8 @@ def _wrap(module: nn.Module, name: str, switch: str, run: Callable[..., Any]) ->
 
     @functools.wraps(function)
     def wrapper(self: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-        method = getattr(self, stash) if stash else functools.partial(function, self)
+        current = function if _still_has(type(self), name, function) else getattr(type(self), name)
+        method = getattr(self, stash) if stash else functools.partial(current, self)
         if getattr(self, _SWITCH, None) != switch:
             return method(*arguments, **keywords)
         return run(self, switch, method, arguments, keywords)
@@ -109,6 +111,12 @@ def _wrap(module: nn.Module, name: str, switch: str, run: Callable[..., Any]) ->
     wrapper.__name__ = name
     vars(module)[_SWITCH] = switch
     _replace(module, name, MethodType(wrapper, module), stash)
+
+
+@constant_when_compiled
+def _still_has(kind: type, name: str, function: object) -> bool:
+    """A class may be patched or swapped later. The compiler cannot itself look up a method in diffusers' classes."""
+    return getattr(kind, name) is function
 
 
 def _stash(module: nn.Module, name: str, switch: str) -> str:
@@ -138,7 +146,7 @@ def _in_scope(module: nn.Module, switch: str, method: Any, arguments: Any, keywo
 
 def _directly(module: nn.Module, switch: str, method: Any, arguments: Any, keywords: Any, quantized: bool) -> Any:
     """In a compiled graph, a mode costs nothing."""
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and is_stock_attention(module):
         result = attend_directly(module, Scope(switch, quantized).attend, *arguments, **keywords)
         if result is not None:
             return result
