@@ -127,6 +127,12 @@ def test_a_class_that_is_swapped_later_counts(lib, exact_calls, fresh_compiler, 
     assert len(exact_calls) == 2
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_model_passes_the_tracer_s_check_and_trains(lib):
+    model, x = lib.use_attention(Stack()), torch.randn(2, 9, 32)
+    assert relative_l2(gradients(torch.jit.trace(model, x), x), gradients(model, x)) < FLOAT32_ERROR
+
+
 def test_a_switched_model_can_be_freed(lib):
     model = Layer()
     model.function = lambda *x, model=model, **y: helper(*x, **y)

@@ -54,11 +54,9 @@ def _through_ops(call: Call, recorder: Recorder | None) -> Sequence[Any]:
         check(call.by_rows())
     if call.out is not None:
         return call.out, attention_into_op(call.out, *schemas.op_arguments(call, DENSE_FIELDS, call.return_lse))
-    # The backward pass needs the lse.
-    dense, return_lse = (
-        schemas.is_dense(call),
-        call.return_lse or recorder is not None or needs_gradients(*call[:TENSORS]),
-    )
+    # The backward pass needs the lse. `torch.jit.trace` wants the same graph with gradients and without.
+    may_train = recorder is not None or needs_gradients(*call[:TENSORS]) or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    dense, return_lse = schemas.is_dense(call), call.return_lse or may_train
     arguments = schemas.op_arguments(call, DENSE_FIELDS if dense else RAGGED_FIELDS, return_lse)
     if recorder is not None and (dense or call.has_backward):
         options = (*call[TENSORS:_RETURN_LSE], True, *call[_RETURN_LSE + 1 :])
