@@ -137,3 +137,12 @@ def test_a_model_that_cannot_be_served_is_refused_and_left_as_it_was(lib):
     for function in (lib.use_attention, lib.use_sageattn, lib.restore_attention):
         with pytest.raises(TypeError, match="model is a str"):
             function("gpt2")
+
+
+def test_switches_a_pipeline(lib, exact_calls):
+    pipeline = transformers.pipeline("text-generation", "openai-community/gpt2", device="cpu")
+    options = {"max_new_tokens": 2, "do_sample": False}
+    expected = pipeline("The sky is", **options)
+    assert lib.use_attention(pipeline)("The sky is", **options) == expected
+    assert lib.restore_attention(pipeline)("The sky is", **options) == expected
+    assert len(exact_calls) == 2 * 12

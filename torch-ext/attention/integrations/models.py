@@ -19,7 +19,7 @@ def use_attention(model: Model) -> Model:
     """Make a model attend with our exact kernels, and return it. Other models stay as they are.
 
     `model` is a module of transformers or diffusers, any other that calls torch's SDPA or holds one that does, or a
-    pipeline of diffusers. One that cannot be served raises, here or in its first forward pass.
+    pipeline of either. One that cannot be served raises, here or in its first forward pass.
     """
     _switch(model, quantized=False)
     return model
@@ -74,6 +74,7 @@ def _switch(model: object, quantized: bool) -> None:
 def _parts(model: object) -> list[nn.Module]:
     if isinstance(model, nn.Module):
         return [model]
-    if not hasattr(type(model), "components"):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module or a pipeline of diffusers")
+    # The pipelines of diffusers have components, and those of transformers a model.
+    if not (hasattr(type(model), "components") or isinstance(getattr(model, "model", None), nn.Module)):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module or a pipeline")
     return [x for x in vars(model).values() if isinstance(x, nn.Module)]
