@@ -97,19 +97,20 @@ def test_copies_are_switched_and_have_their_own_weights(lib, exact_calls):
 
 
 @pytest.mark.parametrize("switch", ["use_attention", "use_sageattn"])
-def test_replicas_of_data_parallel_have_their_own_weights(lib, exact_calls, monkeypatch, switch):
+@pytest.mark.parametrize(("kind", "calls"), [(Stack, 4), (Layer, 2)])
+def test_replicas_of_data_parallel_have_their_own_weights(lib, exact_calls, monkeypatch, switch, kind, calls):
     """In place of copies on other GPUs, each replica gets a multiple of the weights."""
     replicating = sys.modules["torch.nn.parallel.replicate"]
     copies = lambda tensors, devices, *_, **__: [[x * (1 + device) for x in tensors] for device in devices]  # noqa: E731
     monkeypatch.setattr(replicating, "_broadcast_coalesced_reshape", copies)
-    model, x, found = Stack(), torch.randn(2, 9, 32), []
+    model, x, found = kind(), torch.randn(2, 9, 32), []
     for change in (lib.restore_attention, getattr(lib, switch)):
         out = torch.cat([replica(x) for replica in nn.parallel.replicate(change(model), [0, 1])])
         found.append(
             torch.cat([out.flatten(), *map(torch.flatten, torch.autograd.grad(out.sum(), model.parameters()))])
         )
     assert relative_l2(*found) < FLOAT32_ERROR
-    assert len(exact_calls) == 4
+    assert len(exact_calls) == calls
 
 
 @pytest.mark.parametrize("compiled", [False, True])

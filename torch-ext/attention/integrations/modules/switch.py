@@ -168,9 +168,11 @@ def _replicate(module: nn.Module, switch: str, method: Any, arguments: Any, keyw
     """`DataParallel` makes shallow copies, whose wrappers would still call this module with its weights."""
     replica = method(*arguments, **keywords)
     own = vars(replica)
-    for name, ours, _ in own[_REPLACED]:
-        if isinstance(ours, MethodType) and own.get(name) is ours:
-            own[name] = MethodType(ours.__func__, replica)
+    wrappers = [x for _, x, _ in own[_REPLACED]]
+    # A wrapper may lie in the stash of another.
+    for name, value in own.items():
+        if isinstance(value, MethodType) and value in wrappers:
+            own[name] = MethodType(value.__func__, replica)
     return replica
 
 
