@@ -74,11 +74,12 @@ def _own_inputs(model, usual):
     text, image = torch.arange(WORDS + tokens).split([WORDS, tokens])
     packed = {"hidden_states": randn(BATCH, tokens, 96), "position_ids": joint_places, "text_indices": text}
     packed |= dict.fromkeys(["timestep_indices", "token_tags"], (joint_places[:, 0] < WORDS).long())
-    video_places = [torch.arange(size) for size in (FRAMES, SIDE // 2, SIDE // 2)]
     match type(model).__name__:
         case "AceStepTransformer1DModel":
-            return {"hidden_states": randn(BATCH, 300, 32), "context_latents": randn(BATCH, 300, 160)} | {
-                "encoder_hidden_states": randn(BATCH, WORDS, 256)
+            return {
+                "hidden_states": randn(BATCH, 300, 32),
+                "context_latents": randn(BATCH, 300, 160),
+                "encoder_hidden_states": randn(BATCH, WORDS, 256),
             }
         case "AnyFlowFARTransformer3DModel" | "AnyFlowTransformer3DModel":
             return dict.fromkeys(["timestep", "r_timestep"], times[:, None].expand(-1, FRAMES))
@@ -126,8 +127,11 @@ def _own_inputs(model, usual):
         case "EasyAnimateTransformer3DModel":
             return {"encoder_hidden_states_t5": None}
         case "HiDreamImageTransformer2DModel":
-            return {"timesteps": times, "encoder_hidden_states_llama3": [words] * 2, "pooled_embeds": words[:, 0]} | {
-                "img_ids": None
+            return {
+                "timesteps": times,
+                "encoder_hidden_states_llama3": [words] * 2,
+                "pooled_embeds": words[:, 0],
+                "img_ids": None,
             }
         case "HunyuanVideoFramepackTransformer3DModel":
             inputs = {"indices_latents": torch.arange(FRAMES), "guidance": times, "image_embeds": words}
@@ -139,7 +143,9 @@ def _own_inputs(model, usual):
             return {"sample": latents, "image_latents": latents, "fps": times, "image_embeddings": words[:, 0]}
         case "Ideogram4Transformer2DModel":
             places = torch.arange(tokens).expand(BATCH, -1)
-            return {"position_ids": places[..., None].expand(-1, -1, 3), "segment_ids": places // 40} | {
+            return {
+                "position_ids": places[..., None].expand(-1, -1, 3),
+                "segment_ids": places // 40,
                 "indicator": places % 4,
                 "encoder_hidden_states": randn(BATCH, tokens, TEXT),
             }
@@ -158,7 +164,7 @@ def _own_inputs(model, usual):
                 **dict.fromkeys(["encoder_hidden_states", "audio_hidden_states"], words[:1]),
                 "pooled_projections": words[:1, 0],
                 "timestep": times[:1],
-                "reference_rope_pos": [torch.arange(1), *video_places[1:]],
+                "reference_rope_pos": [torch.arange(1), *usual["visual_rope_pos"][1:]],
                 "memory_rope_pos": [[torch.arange(x) for x in (t, s, s)] for t, s in ((1, 1), (2, 2), (4, 4))],
                 "audio_rope_pos": text,
             }
@@ -211,17 +217,19 @@ def _own_inputs(model, usual):
             return {"encoder_hidden_states": words.repeat(FRAMES, 1, 1)}
         case "UniDiffuserModel":
             embeddings = {"latent_image_embeds": randn(BATCH, 4, SIDE, SIDE), "image_embeds": words[:, :1]}
-            return (
-                embeddings
-                | {"prompt_embeds": words, "timestep_img": 3, "timestep_text": 3}
-                | {"encoder_hidden_states": None}
-            )
+            return embeddings | {
+                "prompt_embeds": words,
+                "timestep_img": 3,
+                "timestep_text": 3,
+                "encoder_hidden_states": None,
+            }
         case "UVit2DModel":
             conditions = {"pooled_text_emb": words[:, 0], "micro_conds": torch.ones(BATCH, 5)}
             return conditions | {"input_ids": torch.randint(8, (BATCH, SIDE, SIDE))}
         case "WanAnimateTransformer3DModel":
-            return {"pose_hidden_states": randn(BATCH, 16, FRAMES - 1, SIDE, SIDE)} | {
-                "face_pixel_values": randn(BATCH, 3, 1, 16, 16)
+            return {
+                "pose_hidden_states": randn(BATCH, 16, FRAMES - 1, SIDE, SIDE),
+                "face_pixel_values": randn(BATCH, 3, 1, 16, 16),
             }
         case "WanAnimate2Transformer3DModel":
             return _after_reference_pass(model, words, times)

@@ -143,11 +143,13 @@ def spell_out(rule: Rule, places: Tensor, side: int, extents: tuple[Extent, Exte
     return rule(sequence, head, query, (column * side + offsets).clamp_(max=extents[1].length - 1))
 
 
-def finish(table: Tensor, bits: Tensor, side: int, extents: tuple[Extent, Extent]) -> Mask:
-    return Mask(None, table, bits, facts_of(count_blocks(table, side), side, extents))
+def finish(
+    table: Tensor, bits: Tensor, side: int, extents: tuple[Extent, Extent], most: tuple[int, int] = ANY_BATCH
+) -> Mask:
+    return Mask(None, table, bits, facts_of(count_blocks(table, side), side, extents, most))
 
 
-def facts_of(counts: list[int], side: int, extents: tuple[Extent, Extent], most: tuple[int, int] = ANY_BATCH) -> Facts:
+def facts_of(counts: list[int], side: int, extents: tuple[Extent, Extent], most: tuple[int, int]) -> Facts:
     """`most` is the sequences and the heads that the mask fits."""
     return Facts(int(side > CELL), *most, *extents[0][:2], *extents[1][:2], *counts)
 
@@ -192,6 +194,5 @@ def constant_bits(side: int, device: torch.device) -> Tensor:
 def packed(seen: Tensor) -> Tensor:
     count, across = seen.shape[0], seen.shape[1] // CELL
     cells = seen.reshape(count, across, CELL, across, CELL).transpose(2, 3).flatten(1, 2)
-    flags = torch.stack([cells, cells.mT], 2).to(torch.uint8)
-    flags = torch.unflatten(flags, 4, (CELL // 8, 8))
-    return (flags << torch.arange(8, dtype=torch.uint8, device=seen.device)).sum(5, dtype=torch.uint8)
+    flags = torch.unflatten(torch.stack([cells, cells.mT], 2), 4, (CELL // 8, 8))
+    return (flags * (1 << torch.arange(8, dtype=torch.uint8, device=seen.device))).sum(5, dtype=torch.uint8)

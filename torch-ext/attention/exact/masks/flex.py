@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...runtime.tiling import ceil_div
 from ...runtime.torch_private import indexing_as_in_flex
-from .building import ANY_BATCH, Extent, Rule, count_blocks, facts_of, regrid, side_for, tabulate
+from .building import ANY_BATCH, Extent, Rule, finish, regrid, side_for, tabulate
 from .prepared import Mask
 
 # Whoever has a `BlockMask` has imported this, which would take us a second.
@@ -38,12 +38,11 @@ def from_block_mask(name: str, source: Any, batch: tuple[int, int] | None = None
     extents, side = extents_of(source.seq_lengths, source.BLOCK_SIZE), side_for(source.BLOCK_SIZE)
     listed, full = read_lists(name, lists_of(source), extents, has_rule(source))
     most = ANY_BATCH
-    if listed is not full and bool((listed & ~full).any()):
+    if has_rule(source) and bool((listed & ~full).any()):
         leading, most = told_apart(source, listed.shape[:2], batch)
         listed, full = (x.expand(*leading, -1, -1) for x in (listed, full))
     some, every = regrid(listed, extents, side, True), regrid(full, extents, side, False)
-    table, bits = tabulate(some, every, side, extents, rule_of(name, source, listed, full))
-    return Mask(None, table, bits, facts_of(count_blocks(table, side), side, extents, most))
+    return finish(*tabulate(some, every, side, extents, rule_of(name, source, listed, full)), side, extents, most)
 
 
 def has_rule(source: Any) -> bool:
