@@ -14,13 +14,12 @@ OLDEST_TESTS := tests/route $(wildcard tests/*/test_*torch_integration.py) tests
 PYTEST := -m pytest --numprocesses auto --dist worksteal
 CPP := $(shell find csrc tests torch-ext -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-# Without torch's caching allocator, each tensor's bounds are an allocation's. Under the sanitizer, freed memory does
-# not come back, some 170 MB a test, so the tests run in PARTS processes, JOBS of them at once.
-PARTS ?= 32
+# With CUDA's own allocator, each tensor's bounds are an allocation's. The sanitizer's backtraces of the host would keep
+# every Python frame alive, and so every tensor. The tests run in JOBS processes.
 JOBS ?= 1
-in_parts = seq $(1) | xargs -P $(JOBS) -I @ $(2) $(BIN)/python -m pytest -q --part @/$(1)
-sanitize = $(call in_parts,$(PARTS),env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-	compute-sanitizer --tool $(1) --kernel-name kns=attention --error-exitcode 1) \
+in_parts = seq $(JOBS) | xargs -P $(JOBS) -I @ $(1) $(BIN)/python -m pytest -q --part @/$(JOBS)
+sanitize = $(call in_parts,env PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync \
+	compute-sanitizer --tool $(1) --kernel-name kns=attention --show-backtrace device --error-exitcode 1) \
 	-m "gpu and edge" $$(grep -l mark.edge tests/*/test_*.py)
 
 .PHONY: demo test build release publish stage wheel bench memcheck stress lint format hooks clean
@@ -57,7 +56,7 @@ memcheck: build
 
 stress: memcheck
 	$(call sanitize,synccheck)
-	$(call in_parts,$(JOBS)) --stress -m "gpu and (seeds or stress)" $$(grep -lE "mark.(seeds|stress)" tests/*/test_*.py)
+	$(in_parts) --stress -m "gpu and (seeds or stress)" $$(grep -lE "mark.(seeds|stress)" tests/*/test_*.py)
 
 lint: $(VENV)
 	$(BIN)/ruff check
