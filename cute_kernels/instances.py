@@ -11,6 +11,8 @@ FLOATS = (*HALVES, "float32")
 # Larger heads take the deep kernels, whose head sizes are those of a slice or of a chunk.
 SLICE_COLUMNS = 256
 MAX_CLUSTER = 8  # blocks
+# Hopper's backward kernels take a float32 as so many bfloat16, in slices of so many columns.
+TRIPLE, TRIPLE_COLUMNS = 3, 64
 APPENDED_HEADS = 8  # by one block
 ROTATED_HEADS = 4  # by one thread
 MASK_DTYPES = (*FLOATS, "bool")
@@ -269,6 +271,12 @@ class Sm90Backward(BackwardInstance):
     module, family, tile_rows = "backward.sm90", "sm90", 128
 
 
+class Float32Backward(Sm90Backward):
+    """A deep one takes as many slices as a cluster has blocks."""
+
+    module = "backward.sm90_float32"
+
+
 class Sm80Backward(BackwardInstance):
     module, family, tile_rows = "backward.sm80", "sm80", 64
 
@@ -364,6 +372,10 @@ class MaskGradient(Helper):
 
 class CompleteGradients(Helper):
     module = "backward.complete"
+
+
+class SplitRows(Helper):
+    module = "backward.split_rows"
 
 
 class Combine(Helper):
@@ -517,6 +529,8 @@ BACKWARD = (
         )
     ),
     *(Sm90Backward("9.0a", dtype, 256, 32, 32, v_step_queries=64, deep=True) for dtype in HALVES),
+    Float32Backward("9.0a", "float32", TRIPLE_COLUMNS, 64, 64),
+    Float32Backward("9.0a", "float32", TRIPLE_COLUMNS, 48, 48, deep=True),
     *(
         instance
         for arch in ARCHS.values()
@@ -579,5 +593,6 @@ HELPERS = (
         for arch in ARCHS.values()
     ),
     *(MaskGradient(arch, dtype) for arch in ARCHS.values() for dtype in FLOATS),
+    SplitRows("9.0a"),
 )
 INSTANCES = (*FORWARD, *RAGGED, *BACKWARD, *WHOLE_BACKWARD, *FUSED_BACKWARD, *HELPERS)

@@ -10,13 +10,14 @@ Shared memory
 
 Barriers: a `Pipeline` for the owned tiles, and one for the stages.
 
-A block takes one tile, or several in turn.
+A block takes one tile, or several in turn. In float32 its tiles hold the triples of `sm90/triples.py`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import cuda.bindings.driver as cuda
 import cutlass
@@ -24,12 +25,12 @@ import cutlass.cute as cute
 from cutlass import GridConstant, Int32, Uint32
 from cutlass.experimental.cuda import TensorMap
 
-from ..common.access import follow_previous_kernel, load_if, store, wait_for_copies
-from ..common.fragments import ELEMENT_BYTES, WARP_ROWS, element_type, make_accumulator
+from ..common.access import View, follow_previous_kernel, load_if, store, wait_for_copies
+from ..common.fragments import WARP_ROWS, element_bytes, element_type, make_accumulator
 from ..common.tiles import CAPACITY, Shared, TileLayout, shared_base, shared_total
-from ..instances import WARPGROUP_ROWS, Sm90Backward
+from ..instances import TRIPLE, WARPGROUP_ROWS, Sm90Backward
 from ..masks.staging import buffer_bytes
-from ..sm90 import cluster, wgmma
+from ..sm90 import cluster, triples, wgmma
 from ..sm90.cluster import Exchange
 from ..sm90.forward import GENERAL_REGISTERS
 from ..sm90.forward_memory import WARPS_PER_GROUP
@@ -43,6 +44,17 @@ WARPGROUPS = Sm90Backward.tile_rows // WARPGROUP_ROWS
 MAX_STAGES = 4
 
 Role = Callable[[Block, Uint32, Uint32], Uint32]
+
+
+class Triples(NamedTuple):
+    q: View
+    k: View
+    v: View
+    grad_out: View
+
+
+def _as_loaded(args: Backward, split: Triples | None) -> Backward:
+    return args if split is None else args._replace(**split._asdict())
 
 
 def _owned_count(gradients: str) -> int:
@@ -67,7 +79,8 @@ def _slices(config: Sm90Backward, args: Backward) -> Int32 | int:
 
 
 def _layouts(config: Sm90Backward, gradients: str) -> list[TileLayout]:
-    owned = TileLayout(element_type(config.dtype), WARPGROUP_ROWS, config.head_dim, WARPGROUPS, config.deep)
+    dtype, parts = ("bfloat16", TRIPLE) if config.dtype == "float32" else (config.dtype, 1)
+    owned = TileLayout(element_type(dtype), WARPGROUP_ROWS, parts * config.head_dim, WARPGROUPS, config.deep)
     streamed = replace(owned, rows=config.step_rows(gradients))
     count = _owned_count(gradients)
     room = CAPACITY["sm90"] - count * owned.bytes - _mask_bytes(config, gradients) - _exchange_bytes(config, gradients)
@@ -130,7 +143,8 @@ class Loop:
                 done, use = done + 1, role(block, done, use)
 
     @cute.jit
-    def produce(self, maps: Maps, block: Block, done: Uint32, use: Uint32) -> Uint32:
+    def produce(self, maps: Maps, split: Triples | None, block: Block, done: Uint32, use: Uint32) -> Uint32:
+        block = replace(block, args=_as_loaded(block.args, split))
         steps, count = block.steps(), _owned_count(block.gradients)
         step = steps.first()
         self.owned_pipeline.wait_empty(done)
@@ -192,15 +206,15 @@ class Loop:
         self, band: Band, exchange: Exchange, step: Step, following: Step, warpgroup: Int32, use: Uint32
     ) -> None:
         scores, grads = (make_accumulator(band.block.step_rows) for _ in range(2))
-        tiles, stage = self.tiles, self.pipeline.stage(use)
+        stage = self.pipeline.stage(use)
         if self.config.deep:
             exchange.invite()
         self.pipeline.wait_full(use)
-        wgmma.gemm(scores, tiles[0], tiles[2], a_stage=warpgroup, b_stage=stage, wait=False)
+        self._start_product(scores, 0, warpgroup, stage)
         if self.gradients == "v":
             grads.fill(0.0)
         else:
-            wgmma.gemm(grads, tiles[1], tiles[3], a_stage=warpgroup, b_stage=stage, wait=False)
+            self._start_product(grads, 1, warpgroup, stage)
         if self.config.stages_mask:
             wait_for_copies()
         wgmma.wait_for_gemms()
@@ -208,11 +222,24 @@ class Loop:
             exchange.add_up([scores, grads][: _owned_count(self.gradients)])
         band.differentiate(step, scores, grads, self._row_stats(use))
         for acc, left, right in band.factors(scores, grads):
-            streamed = replace(tiles[2 + right], transposed=True)
-            wgmma.gemm(acc, left, streamed, b_stage=stage, accumulate=True, wait=False)
+            self._add_product(acc, left, self.tiles[2 + right], stage)
         band.fetch(following)
         wgmma.wait_for_gemms()
         self.pipeline.release(use)
+
+    def _start_product(self, result: cute.Tensor, index: int, warpgroup: Int32, stage: Uint32) -> None:
+        """Compute S if `index` is 0, and dP if it is 1."""
+        owned, streamed = self.tiles[index], self.tiles[2 + index]
+        if self.config.dtype == "float32":
+            triples.start_gemm(result, owned, streamed, warpgroup, stage, swapped=self.gradients != "q")
+        else:
+            wgmma.gemm(result, owned, streamed, a_stage=warpgroup, b_stage=stage, wait=False)
+
+    def _add_product(self, sums: cute.Tensor, left: cute.Tensor, streamed: Shared, stage: Uint32) -> None:
+        if self.config.dtype == "float32":
+            triples.add_gemm_of_fragment(sums, left, streamed, stage)
+        else:
+            wgmma.gemm(sums, left, replace(streamed, transposed=True), b_stage=stage, accumulate=True, wait=False)
 
 
 @cute.kernel
@@ -224,9 +251,10 @@ def attention_backward(
     first_streamed: GridConstant[TensorMap],
     second_streamed: GridConstant[TensorMap],
     args: Backward,
+    split: Triples | None,
 ) -> None:
     if cutlass.const_expr(config.deep):
-        args = args.sliced(cluster.rank() * config.head_dim, ELEMENT_BYTES)
+        args = args.sliced(cluster.rank() * config.head_dim, element_bytes(config.dtype))
     warp, loop = cute.arch.make_warp_uniform(cute.arch.warp_idx()), Loop.of(config, gradients, args)
     if warp == 0:
         with cute.arch.elect_one():
@@ -238,7 +266,8 @@ def attention_backward(
         cute.arch.setmaxregister_decrease(GENERAL_REGISTERS[0])
         if warp == 0:
             with cute.arch.elect_one():
-                loop.run(partial(loop.produce, (first_owned, second_owned, first_streamed, second_streamed)))
+                maps = (first_owned, second_owned, first_streamed, second_streamed)
+                loop.run(partial(loop.produce, maps, split))
         if cutlass.const_expr(gradients != "q"):
             if warp == 1:
                 loop.run(loop.load_row_stats)
@@ -247,9 +276,9 @@ def attention_backward(
         loop.run(partial(loop.consume, warp - WARPS_PER_GROUP, loop.exchange(warp - WARPS_PER_GROUP)))
 
 
-def _start(config: Sm90Backward, gradients: str, args: Backward, stream: cuda.CUstream) -> None:
-    maps = describe_all(args, gradients, _layouts(config, gradients))
-    attention_backward(config, gradients, *maps, args).launch(
+def start(config: Sm90Backward, gradients: str, args: Backward, split: Triples | None, stream: cuda.CUstream) -> None:
+    maps = describe_all(_as_loaded(args, split), gradients, _layouts(config, gradients))
+    attention_backward(config, gradients, *maps, args, split).launch(
         grid=(Block.grid(args, gradients) * _slices(config, args), 1, 1),
         cluster=(_slices(config, args), 1, 1) if config.deep else None,
         block=((WARPGROUPS + 1) * cute.arch.THREADS_PER_WARPGROUP, 1, 1),
@@ -263,4 +292,4 @@ def _start(config: Sm90Backward, gradients: str, args: Backward, stream: cuda.CU
 @cute.jit
 def launch(config: cutlass.Constexpr[Sm90Backward], args: Backward, stream: cuda.CUstream) -> None:
     for index in cutlass.range_constexpr(len(config.kernels)):
-        _start(config, config.kernels[index], args, stream)
+        start(config, config.kernels[index], args, None, stream)

@@ -10,6 +10,8 @@ from ...runtime.instances import (
     ARCHS,
     BACKWARD,
     FUSED_BACKWARD,
+    MAX_CLUSTER,
+    TRIPLE_COLUMNS,
     BackwardInstance,
     FusedBackward,
     ShortBackward,
@@ -33,6 +35,8 @@ MIN_FUSED_WORK = 2**23
 MIN_SAVED_COLUMNS = 2**15
 # Up to so many tokens, a Hopper block gains by loading its next tile under its stores, and tiles need no balancing.
 MAX_PERSISTENT_LENGTH = 512
+# With fewer queries or keys, splitting float32 beforehand costs more than wgmma saves.
+MIN_TRIPLES_LENGTH = 96
 # The sums are padded to whole steps, and may grow by this much.
 MAX_PADDING = 2
 # The fused kernel multiplies the scale by log2(e).
@@ -59,18 +63,25 @@ class BackwardPlan(NamedTuple):
 
 
 def choose_backward(call: Call, family: str, gpu: Gpu, mask_gradient: bool, partial: bool) -> BackwardPlan:
+    if call.q.dtype.itemsize == 4 and not _takes_triples(call, mask_gradient):
+        family = "sm80"
     # The kernel for a mask's gradient reads what the deterministic one for Q leaves.
     plan = _choose_large(call._replace(deterministic=True) if mask_gradient else call, family, gpu)
     small = faster_small_tiles(call, plan.fused or plan.deterministic, plan.parts, partial, gpu)
     return plan if small is None else BackwardPlan(None, small, plan.parts)
 
 
+def _takes_triples(call: Call, mask_gradient: bool) -> bool:
+    """The kernel for a mask's gradient must round the scores as the one for Q does, and it has only TF32."""
+    if mask_gradient or max(call.q.shape[-1], call.v.shape[-1]) > TRIPLE_COLUMNS * MAX_CLUSTER:
+        return False
+    return call.strategy == "sm90" or min(mean_lengths(call)) >= MIN_TRIPLES_LENGTH
+
+
 def _choose_large(call: Call, family: str, gpu: Gpu) -> BackwardPlan:
     arch, dtype, widest = ARCHS[gpu.capability.major], dtype_name(call.q.dtype), max(call.q.shape[-1], call.v.shape[-1])
     parts, drops, caps = choose_parts(call, gpu), call.seed is not None, call.softcap is not None
     has_options = drops or caps or call.alibi_slopes is not None
-    # float32 has only mma.sync kernels.
-    family = "sm80" if dtype == "float32" else family
     deterministic = _deterministic(family, arch, dtype, widest, has_options or call.has_mask_values)
     if family == "sm90" and _may_fuse(call):
         kind = (dtype, call.has_mask or has_options, drops, caps)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.device import Gpu
-from ...runtime.instances import BackwardInstance, FusedBackward, WholeBackward
+from ...runtime.instances import BackwardInstance, Float32Backward, FusedBackward, WholeBackward
 from ...runtime.operand import Operand
 from ...runtime.program import Arguments, Program
 from ...runtime.staging import contiguous, readable
@@ -24,6 +24,7 @@ from .choice import BackwardPlan, choose_backward, most_blocks, sums_columns
 from .mask_gradient import write_mask_gradient
 from .sizes import batch_size, slots
 from .targets import Target, complete, mask_parts
+from .triples import write_triples
 from .whole import write_whole
 
 # As in cute_kernels/backward/arguments.py.
@@ -60,8 +61,10 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
         with_table = skips_tiles(call, backward=True)
         mask = MaskReading(program, call, with_table, bool(plan.fused), by_keys=True, shifts_rows=not backward.partial)
     targets = [Target.of(program, grad, parts) for grad, parts in zip(grads, (1, plan.parts, plan.parts))]
+    inputs = {"q": q, "k": k, "v": v, "grad_out": grad_out}
     args = {
-        **{name: view(x) for name, x in zip(("q", "k", "v", "out", "grad_out"), (q, k, v, out, grad_out))},
+        **{name: view(x) for name, x in inputs.items()},
+        "out": view(out),
         "lse": lse_view(lse, call),
         "grad_lse": grad_lse,
         "sinks": contiguous(program, call.sinks, torch.float32),
@@ -87,13 +90,19 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
         args |= _lists(None, plan.deterministic, 1) | _sides(call, plan.deterministic.tile_rows, plan.deterministic)
         sums = write_whole(program, call, plan.deterministic, args, grads.mask, gpu)
     else:
-        args = _write_tiled(program, call, plan, mask, args, gpu)
+        args = _write_tiled(program, call, plan, mask, inputs, args, gpu)
         sums = grads.mask and write_mask_gradient(program, call, args, grads.mask, gpu)
     complete(program, call, targets, mask_parts(program, grads.mask, sums), args, gpu)
 
 
 def _write_tiled(
-    program: Program, call: Call, plan: BackwardPlan, mask: MaskReading | None, args: Arguments, gpu: Gpu
+    program: Program,
+    call: Call,
+    plan: BackwardPlan,
+    mask: MaskReading | None,
+    inputs: dict[str, Operand],
+    args: Arguments,
+    gpu: Gpu,
 ) -> Arguments:
     """Return the arguments of the deterministic kernels."""
     instance, fused = plan.deterministic, plan.fused
@@ -107,7 +116,8 @@ def _write_tiled(
             fused.name, {**_fused(program, call, fused, plan, gpu), "needs_values": needs_values, "args": own}
         )
     args = args | lists | _sides(call, instance.tile_rows, instance)
-    program.launch(instance.name, {"args": args})
+    triples = {"triples": write_triples(program, inputs, gpu)} if isinstance(instance, Float32Backward) else {}
+    program.launch(instance.name, {**triples, "args": args})
     return args
 
 
