@@ -435,6 +435,13 @@ SM90_FORWARD = tuple(
     )
 )
 
+# For few queries: two blocks share an SM. The speeds are those on short sequences.
+SM90_SHORT_FORWARD = tuple(
+    Sm90Forward(dtype, dim, dim, 1, 64, k_stages=stages, v_stages=stages, q_in_registers=True, speed=speed)
+    for dtype in HALVES
+    for dim, stages, speed in ((64, 5, 0.74), (128, 2, 0.8))
+)
+
 # Here and below, an architecture has smaller tiles or fewer blocks wherever ptxas would spill for it.
 SM80_FORWARD = tuple(
     instance
@@ -556,6 +563,9 @@ BACKWARD = (
         if dim != 96 or arch == "9.0a"
     ),
     *(Sm80Backward(arch, "float32", 256, 32, 32, deep=True) for arch in ARCHS.values()),
+    ShortBackward("9.0a", "float32", 64, 16, 16, blocks_per_sm=8),
+    ShortBackward("9.0a", "float32", 128, 16, 16, blocks_per_sm=4),
+    ShortBackward("9.0a", "float32", 256, 16, 16, blocks_per_sm=6, deep=True),
 )
 
 WHOLE_BACKWARD = tuple(
@@ -584,7 +594,13 @@ FUSED_BACKWARD = tuple(
     )
 )
 
-FORWARD: tuple[ForwardInstance, ...] = (*SM90_FORWARD, *SM80_FORWARD, *SHORT_FORWARD, *FLOAT32_FORWARD)
+FORWARD: tuple[ForwardInstance, ...] = (
+    *SM90_FORWARD,
+    *SM90_SHORT_FORWARD,
+    *SM80_FORWARD,
+    *SHORT_FORWARD,
+    *FLOAT32_FORWARD,
+)
 RAGGED: tuple[ForwardInstance, ...] = (*SM90_RAGGED, *SM80_RAGGED, *MASKED_RAGGED, *FLOAT32_RAGGED)
 HELPERS = (
     *(

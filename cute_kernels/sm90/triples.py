@@ -23,10 +23,10 @@ TERMS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))
 
 def split(pair: list[Float32]) -> list[Int32]:
     """Return a word for each part of two values, from the largest on."""
-    words = [pack(*pair, cutlass.BFloat16)]
+    words = [pack(pair[0], pair[1], cutlass.BFloat16)]
     while len(words) < TRIPLE:
         pair = [x - taken for x, taken in zip(pair, unpack(words[-1], cutlass.BFloat16), strict=True)]
-        words.append(pack(*pair, cutlass.BFloat16))
+        words.append(pack(pair[0], pair[1], cutlass.BFloat16))
     return words
 
 

@@ -26,7 +26,9 @@ def flash(trainer):
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("instance", [x for x in BACKWARD if x.arch == "9.0a"], ids=lambda instance: instance.name)
 def test_instance(request, lib, internal, force, place, instance):
-    force("_deterministic", next(x for x in internal("runtime.instances").BACKWARD if x.name == instance.name))
+    own = next(x for x in internal("runtime.instances").BACKWARD if x.name == instance.name)
+    force("_deterministic", own)
+    force("fastest_float32", own)
     launched = request.getfixturevalue("emulated") if place == "emulated" else [instance.name]
     flash = Flash(lib, place, instance.family)
     inputs = make_qkv(flash.device, 1, 150, 290, 2, 1, *head_sizes(instance), dtype=getattr(torch, instance.dtype))
@@ -81,9 +83,9 @@ def test_any_room_for_the_sums_gives_the_same_gradients(request, lib, force, pla
         (128, 512, {}, True),
         (128, 512, {"causal": True}, True),
         (128, 512, {"deterministic": True}, False),
-        (128, 512, {"window_size": (50, 50)}, False),
+        (128, 512, {"window_size": (30, 30)}, False),
         (128, 256, {}, False),
-        (1, 512, {}, False),
+        (1, 512, {}, True),
     ],
 )
 def test_who_gets_the_fused_kernel(lib, emulated, patch_plans, queries, keys, options, fused):
@@ -92,6 +94,26 @@ def test_who_gets_the_fused_kernel(lib, emulated, patch_plans, queries, keys, op
     inputs = make_qkv("cpu", 1, queries, keys, 3, 3, 64)
     gradients(partial(lib.flash_attn_func, return_attn_probs=True, **options), inputs, [torch.ones_like(inputs[0])])
     assert any("fused" in name for name in emulated) == fused
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "dim", "dtype", "kernel"),
+    [
+        (1, 150, 8000, 128, torch.bfloat16, "fused"),
+        (1, 150, 150, 128, torch.bfloat16, "sm90_backward"),
+        (8, 1000, 1000, 64, torch.float32, "sm90_backward_general_float32"),
+        (8, 1000, 1000, 500, torch.float32, "sm90_backward_general_deep_float32"),
+        (8, 1000, 1000, 520, torch.float32, "sm80_backward_general_deep_float32"),
+        (8, 1000, 1000, 8, torch.float32, "sm80_backward_general_float32"),
+        (500, 60, 60, 128, torch.float32, "64x16"),
+        (500, 15, 15, 128, torch.float32, "16x16"),
+    ],
+)
+def test_the_kernel_follows_the_sizes(internal, make_gpu, batch, queries, keys, dim, dtype, kernel):
+    q, k, v = (torch.empty(batch, rows, 8, dim, dtype=dtype, device="meta") for rows in (queries, keys, keys))
+    call = internal("exact.call").Call(q, k, v)
+    plan = internal("exact.backward.choice").choose_backward(call, "sm90", make_gpu(), False, False)
+    assert kernel in (plan.fused or plan.deterministic).name
 
 
 @pytest.mark.edge

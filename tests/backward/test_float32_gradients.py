@@ -1,4 +1,4 @@
-"""float32 gradients and dropout, which the kernels compute from pairs of TF32 and of float16."""
+"""float32 gradients and dropout, which the kernels compute from parts in TF32, bfloat16 and float16."""
 
 import random
 from functools import partial
@@ -7,7 +7,8 @@ import pytest
 import torch
 from gradient_oracle import gradients
 from mask_oracle import as_mask, patchy
-from oracle import FLOAT32_ERROR, make_qkv, plain_attention, randn, relative_l2
+from oracle import FLOAT32_ERROR, in_random_layout, make_qkv, plain_attention, randn, relative_l2
+from ragged_oracle import expected
 
 
 @pytest.fixture(autouse=True)
@@ -81,8 +82,34 @@ def test_values_of_any_size(flash_kernels, size):
         assert relative_l2(found, exact) < FLOAT32_ERROR
 
 
-def test_huge_scores_lose_no_gradient(flash_kernels):
-    q, k, v = make_qkv(flash_kernels.device, 1, 70, 100, 1, 1, dtype=torch.float32)
+@pytest.mark.edge
+@pytest.mark.seeds(6)
+def test_random_sizes_and_layouts(flash_kernels, seed):
+    rng = random.Random(seed)
+    sizes = (rng.randint(1, 2), rng.randint(2, 140), rng.randint(2, 140), 2, rng.choice([1, 2]))
+    dims = [rng.choice([rng.randint(2, 64), rng.randint(65, 200)]) for _ in "dv"]
+    inputs = [in_random_layout(rng, x) for x in make_qkv(flash_kernels.device, *sizes, *dims, torch.float32)]
+    options = rng.choice([{}, {"window": (40, 9)}, {"softcap": 5.0}, {"scale": -0.1}])
+    assert_accurate(attend(flash_kernels, **options), partial(plain_attention, **options), inputs)
+
+
+@pytest.mark.edge
+@pytest.mark.parametrize("dim", [40, 100])
+def test_nan_stays_in_its_sequence(flash_kernels, dim):
+    sizes = [50, 3, 0, 135]
+    inputs = [x[0] for x in make_qkv(flash_kernels.device, 1, sum(sizes), sum(sizes), 2, 1, dim, dtype=torch.float32)]
+    offsets, grads = flash_kernels.offsets(inputs[0].split(sizes)), [torch.randn_like(inputs[0])]
+    exact = gradients(lambda *x: expected(*(y.split(sizes) for y in x), causal=True), inputs, grads, torch.double)
+    for x in (*inputs, *grads):
+        x[50:53] = torch.nan
+    ours = gradients(lambda *x: flash_kernels.varlen(*x, offsets, offsets, 135, 135, causal=True), inputs, grads)
+    for found, wanted in zip(ours, exact):
+        assert max(relative_l2(found[rows], wanted[rows]) for rows in (slice(50), slice(53, None))) < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("dim", [64, 200])
+def test_huge_scores_lose_no_gradient(flash_kernels, dim):
+    q, k, v = make_qkv(flash_kernels.device, 1, 70, 100, 1, 1, dim, dtype=torch.float32)
     inputs, grads = (q * 1e12, k, v), [torch.randn_like(q)]
     found, exact = (
         gradients(attend(flash_kernels), inputs, grads),

@@ -27,12 +27,13 @@ def forced(lib, internal, emulated, patch_plans, make_gpu, instance):
     gpu = make_gpu((int(instance.arch.partition(".")[0]), 0), multiprocessors=1, l2_bytes=2**20)
     patch_plans("runtime.device", "gpu_of", lambda _: gpu)
     patch_plans("exact.plan", "beats_dense", lambda *_: False)
-    patch_plans("exact.dense.choice", "may_be_short", lambda *_: False)
+    patch_plans("exact.dense.choice", "may_be_copy_bound", lambda *_: False)
     if instance in WHOLE_BACKWARD:
         patch_plans("exact.backward.choice", "faster_small_tiles", lambda *kind: own)
     elif instance in BACKWARD:
         patch_plans("exact.backward.choice", "faster_small_tiles", lambda *_: None)
         patch_plans("exact.backward.choice", "_deterministic", lambda *kind: own)
+        patch_plans("exact.backward.choice", "fastest_float32", lambda *kind: own)
         patch_plans("exact.backward.choice", "gains_by_fusing", lambda *_: False)
     else:
         patch_plans("exact.dense.choice", "_candidates", lambda *kind: [own])

@@ -21,7 +21,7 @@ def inputs(instance, internal, patch_plans):
     """Leaves the plan one instance, and makes inputs of its dtype and head sizes."""
     own = next(x for x in internal("runtime.instances").FORWARD if x.name == instance.name)
     patch_plans("exact.dense.choice", "_candidates", lambda *kind: [own])
-    patch_plans("exact.dense.choice", "may_be_short", lambda *_: False)
+    patch_plans("exact.dense.choice", "may_be_copy_bound", lambda *_: False)
     patch_plans("exact.plan", "beats_dense", lambda *_: False)
     dtype = getattr(torch, instance.dtype)
     return lambda *shape: make_qkv("cuda", *shape, *head_sizes(instance), dtype)

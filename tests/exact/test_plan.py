@@ -6,7 +6,7 @@ import pytest
 import torch
 from oracle import make_qkv, randn
 
-from cute_kernels.instances import BIASED, FORWARD, PLAIN, SPARSE, WINDOWED
+from cute_kernels.instances import BIASED, FORWARD, PLAIN, WINDOWED
 
 
 def test_explain_prints_the_plan(lib):
@@ -91,7 +91,7 @@ def test_random_plans_cover_their_problem_and_use_every_instance(lib, internal, 
         pieces = (schedule.tiles - plan.tail.whole) * plan.tail.pieces
         assert 0 <= pieces <= 132
         assert pieces == 0 or (instance.cuts_tiles and 1 < plan.tail.pieces <= instance.warpgroups)
-        resident = 132 * (instance.blocks_per_sm if instance.scope == SPARSE else 1)
+        resident = 132 * (instance.blocks_per_sm if instance.family == "sm90" else 1)
         assert schedule.blocks in (min(plan.tail.whole + pieces, resident), schedule.tiles * plan.splits)
         assert plan.splits <= max(8, 9 * 132 // schedule.tiles)
         assert 1 <= schedule.l2_group <= batch * kv_heads * group

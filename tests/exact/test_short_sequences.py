@@ -90,3 +90,19 @@ def test_tiles_follow_the_length(lib, emulated, patch_plans, length, tile, backw
     assert tile in emulated[-1]
     out.sum().backward()
     assert backward in emulated[1]
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "dim", "kernel", "dynamic"),
+    [
+        (22, 60, 900, 128, "sm90_forward_bfloat16_d128_v128_64x64", False),
+        (20, 120, 120, 72, "sm90_forward_bfloat16_d128_v128_128x128", False),
+        (20, 120, 120, 96, "sm90_forward_bfloat16_d96_v96_128x128", False),
+        (900, 120, 120, 128, "sm90_forward_bfloat16_d128_v128_128x128", True),
+        (900, 20, 20, 256, "sm80_general_bfloat16_d256_v256_64x32_for_90a", False),
+    ],
+)
+def test_the_forward_kernel_follows_the_copies(internal, make_gpu, batch, queries, keys, dim, kernel, dynamic):
+    q, k, v = (torch.empty(batch, rows, 12, dim, dtype=torch.bfloat16, device="meta") for rows in (queries, keys, keys))
+    plan = internal("exact.dense.plan").choose_dense(internal("exact.call").Call(q, k, v), "sm90", make_gpu())
+    assert (plan.instance.name, plan.schedule.dynamic) == (kernel, dynamic)

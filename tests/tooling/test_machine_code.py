@@ -24,6 +24,7 @@ from cute_kernels.instances import (
     SM80_RAGGED,
     SM90_FORWARD,
     SM90_RAGGED,
+    SM90_SHORT_FORWARD,
     WHOLE_BACKWARD,
 )
 
@@ -121,7 +122,7 @@ def test_float32_takes_three_float16_products(instance):
     assert spilled_bytes(instance) <= (0 if instance.stages else FEW_SPILLS)
 
 
-@each(SM90_FORWARD + SM90_RAGGED)
+@each(SM90_FORWARD + SM90_SHORT_FORWARD + SM90_RAGGED)
 def test_uses_tma_and_asynchronous_wgmma_without_spills(instance):
     code = disassemble(cubin_of(instance))
     products = re.findall(r"HGMMA\.64x(\d+)x16\.F32(\.BF16)?", code)
@@ -141,7 +142,8 @@ def test_backward_kernels_use_their_family_s_products(instance):
     code = disassemble(cubin_of(instance))
     if instance.family == "sm90":
         assert all(instruction in code for instruction in ("HGMMA", "UTMALDG", "USETMAXREG"))
-        assert code.count("WARPGROUP.DEPBAR") == 2 * len(instance.kernels)
+        # In float32, each of the three gradients waits for its own product.
+        assert code.count("WARPGROUP.DEPBAR") == 2 * len(instance.kernels) + 3 * (instance.dtype == "float32")
     else:
         product = "HMMA.1688.F32.TF32" if instance.dtype == "float32" else "HMMA.16816.F32"
         assert all(instruction in code for instruction in (product, "LDGSTS", "LDSM"))

@@ -17,7 +17,8 @@ from ..runtime.tiling import MAX_COUNT
 from . import reference
 from .call import TENSORS, UNKNOWN, Call
 from .checks import check
-from .dense.choice import choose_instance, may_be_short, nanoseconds
+from .dense.choice import choose_instance, may_be_short
+from .dense.estimates import nanoseconds
 from .dense.plan import choose_dense
 from .ragged import reference as ragged_reference
 from .ragged.append import append

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..exact.call import Call
-from ..exact.dense.choice import relative_time, thinned
+from ..exact.dense.estimates import relative_time, thinned
 from ..runtime.device import HOPPER, Gpu
 from ..runtime.instances import PLAIN, SM90_FORWARD, SPARSE
 from ..runtime.tiling import Workload, ceil_div

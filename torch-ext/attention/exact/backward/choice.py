@@ -5,13 +5,11 @@ from __future__ import annotations
 from functools import cache
 from typing import NamedTuple
 
-from ...runtime.device import Gpu
+from ...runtime.device import HOPPER, Gpu
 from ...runtime.instances import (
     ARCHS,
     BACKWARD,
     FUSED_BACKWARD,
-    MAX_CLUSTER,
-    TRIPLE_COLUMNS,
     BackwardInstance,
     FusedBackward,
     ShortBackward,
@@ -20,24 +18,24 @@ from ...runtime.operand import dtype_name
 from ...runtime.tiling import MAX_COUNT, balanced, ceil_div
 from ..call import UNBOUNDED, Call
 from ..masks.plan import measures_rows, skips_tiles
+from .float32 import fastest_float32
 from .sizes import batch_size, keys_per_query, mean_lengths, slots
 from .small_tiles import faster_small_tiles
 
 # By head size. If a query sees fewer, clearing and rounding the float32 sums costs more than the products saved.
 MIN_FUSED_KEYS = {32: 192, 48: 192, 64: 192, 128: 896, 192: 384, 256: 896}
 # The same, where the sums that are held at one time fit L2.
-MIN_CACHED_KEYS = {32: 96, 48: 128, 64: 128, 128: 480, 192: 128, 256: 500}
+MIN_CACHED_KEYS = {32: 48, 48: 64, 64: 96, 128: 432, 192: 16, 256: 500}
 # With dropout or a softcap, fewer keys will do: only the slower, general deterministic kernels take those.
 OPTIONS_GAIN = 3
-# An SM's scores times the head size. With less, the four more launches cost the host more than the GPU saves.
-MIN_FUSED_WORK = 2**23
+# The scores of the busiest SM in the kernel for Q, times the head size. With less, the four more launches cost more
+# than they save. A mask may hide many of them, and so doubles this.
+MIN_FUSED_WORK = 3 * 2**22
 # Keys times the head size, which make up for the passes around the fused kernel.
 MIN_SAVED_COLUMNS = 2**15
 # Up to so many tokens, a Hopper block gains by loading its next tile under its stores, and tiles need no balancing.
 MAX_PERSISTENT_LENGTH = 512
-# With fewer queries or keys, splitting float32 beforehand costs more than wgmma saves.
-MIN_TRIPLES_LENGTH = 96
-# The sums are padded to whole steps, and may grow by this much.
+# The sums are padded to whole steps, and may grow by this much unless they fit L2.
 MAX_PADDING = 2
 # The fused kernel multiplies the scale by log2(e).
 MAX_FUSED_SCALE = 2.0**100
@@ -63,19 +61,17 @@ class BackwardPlan(NamedTuple):
 
 
 def choose_backward(call: Call, family: str, gpu: Gpu, mask_gradient: bool, partial: bool) -> BackwardPlan:
-    if call.q.dtype.itemsize == 4 and not _takes_triples(call, mask_gradient):
-        family = "sm80"
+    if call.q.dtype.itemsize == 4:
+        plan = _choose_large(call, "sm80", gpu)
+        if gpu.capability != HOPPER:
+            return plan
+        # The kernel for a mask's gradient must round the scores as the one for Q does, and it has only TF32.
+        takes_triples = family == "sm90" and not mask_gradient
+        return plan._replace(deterministic=fastest_float32(call, plan.deterministic, takes_triples, plan.parts, gpu))
     # The kernel for a mask's gradient reads what the deterministic one for Q leaves.
     plan = _choose_large(call._replace(deterministic=True) if mask_gradient else call, family, gpu)
     small = faster_small_tiles(call, plan.fused or plan.deterministic, plan.parts, partial, gpu)
     return plan if small is None else BackwardPlan(None, small, plan.parts)
-
-
-def _takes_triples(call: Call, mask_gradient: bool) -> bool:
-    """The kernel for a mask's gradient must round the scores as the one for Q does, and it has only TF32."""
-    if mask_gradient or max(call.q.shape[-1], call.v.shape[-1]) > TRIPLE_COLUMNS * MAX_CLUSTER:
-        return False
-    return call.strategy == "sm90" or min(mean_lengths(call)) >= MIN_TRIPLES_LENGTH
 
 
 def _choose_large(call: Call, family: str, gpu: Gpu) -> BackwardPlan:
@@ -153,10 +149,9 @@ def gains_by_fusing(call: Call, instance: FusedBackward, plan: BackwardPlan, gpu
     rounds = ceil_div(call.heads * slots(call, call.queries, instance.tile_rows), gpu.multiprocessors)
     saved_keys = rounds * seen_keys - mean_lengths(call)[0] * (call.group // plan.parts) / 3
     gains = fills_the_gpu or saved_keys * sums_columns(instance) >= MIN_SAVED_COLUMNS
-    work = batch * call.queries * call.heads * seen_keys * sums_columns(instance) / gpu.multiprocessors
-    return (
-        gains and work >= MIN_FUSED_WORK and seen_keys >= fewest_keys and padded <= MAX_PADDING * batch * call.queries
-    )
+    work = rounds * FusedBackward.tile_rows * seen_keys * sums_columns(instance)
+    has_room = padded <= MAX_PADDING * batch * call.queries or sums_bytes <= gpu.l2_bytes
+    return gains and work >= MIN_FUSED_WORK * (1 + call.has_mask) and seen_keys >= fewest_keys and has_room
 
 
 def choose_l2_group(call: Call, instance: FusedBackward, batch_heads: int, gpu: Gpu) -> int:

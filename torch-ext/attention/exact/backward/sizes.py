@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
-from ...runtime.tiling import ceil_div
+from ...runtime.tiling import ceil_div, round_up
 from ..call import UNBOUNDED, Call
+from ..short import Sweep
 
 
 def batch_size(call: Call) -> int:
@@ -25,6 +26,17 @@ def mean_lengths(call: Call) -> tuple[float, float]:
     sides = ((call.queries, call.max_seqlen_q), (call.capacity, call.max_seqlen_k))
     queries, keys = (max(rows / call.sequences, min(longest, rows) ** 2 / rows) for rows, longest in sides)
     return queries, keys
+
+
+def sweeps(call: Call, step_queries: int, parts: int) -> tuple[Sweep, Sweep]:
+    """Describe the work of the kernel for Q, and that of the one for K and V."""
+    queries, keys = map(math.ceil, mean_lengths(call))
+    batch_heads, members = call.sequences * call.heads, call.group // parts
+    streamed, most_streamed = round_up(queries, step_queries) * members, max(queries, call.max_seqlen_q) * members
+    return (
+        Sweep(batch_heads, queries, keys, max(keys, call.max_seqlen_k), call.causal),
+        Sweep(batch_heads // members, keys, streamed, most_streamed, call.causal * members),
+    )
 
 
 def keys_per_query(call: Call) -> float:

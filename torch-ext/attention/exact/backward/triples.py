@@ -19,7 +19,8 @@ BLOCK_SLICES, BLOCKS_PER_SM = 32, 8
 
 def write_triples(program: Program, inputs: dict[str, Operand], gpu: Gpu) -> Arguments:
     """Return the kernels' `Triples`."""
-    sources, triples = {}, {}
+    sources: dict[str, Arguments] = {}
+    triples = {}
     for name, x in inputs.items():
         *outer, length, heads, columns = x.shape
         slices = ceil_div(columns, TRIPLE_COLUMNS)

@@ -18,7 +18,11 @@ from ..arguments import dropout, row_strides, score_factors
 from ..call import Call
 from ..masks.plan import MaskReading, describe_mask, skips_tiles
 from ..notes import copy_notes, kernel_note, padding_note
-from .choice import choose_instance, cutter_of, workload
+from .choice import choose_instance, may_be_copy_bound
+from .estimates import cutter_of, workload
+
+# Memory serves some SMs faster than others. In a call that moves so many times L2's size, that pays for a counter.
+UNEVEN_L2S = 3
 
 
 class DensePlan(NamedTuple):
@@ -153,17 +157,21 @@ def choose_dense(call: Call, family: str, gpu: Gpu) -> DensePlan:
     schedule, tail = cutter.cut(work, schedule, gpu) if cutter else (schedule, Tail(schedule.tiles))
     if not isinstance(instance, Sm90Forward) or instance.deep:
         schedule = schedule._replace(blocks=schedule.tiles * splits, dynamic=False)
-    elif call.has_mask and skips_tiles(call):
-        # The host cannot know how uneven the tiles are.
-        blocks = min(schedule.tiles, instance.blocks_per_sm * gpu.multiprocessors)
-        schedule = schedule._replace(blocks=blocks, dynamic=schedule.tiles > blocks)
-    elif schedule.row_tiles <= 2:
-        # A fixed order mixes two lengths well enough, and the call is often so short that a counter's memset counts.
-        schedule = schedule._replace(dynamic=False)
+    else:
+        blocks = max(schedule.blocks, min(schedule.tiles, instance.blocks_per_sm * gpu.multiprocessors))
+        schedule = schedule._replace(blocks=blocks, dynamic=schedule.tiles > blocks and _is_uneven(call, schedule, gpu))
     count = max(schedule.tiles, schedule.blocks)
     if count > MAX_COUNT:
         raise ValueError(f"{call.names.q} {call.q} makes {count} tiles; the kernel takes at most {MAX_COUNT}")
     return DensePlan(instance, schedule, tail, splits)
+
+
+def _is_uneven(call: Call, schedule: Schedule, gpu: Gpu) -> bool:
+    """The host cannot know how uneven a mask's tiles are. A fixed order mixes two lengths well enough."""
+    if (call.has_mask and skips_tiles(call)) or (schedule.dynamic and schedule.row_tiles > 2):
+        return True
+    moved_bytes = 2 * (call.q.numel() + call.k.numel()) * call.q.dtype.itemsize
+    return may_be_copy_bound(call) and moved_bytes > UNEVEN_L2S * gpu.l2_bytes
 
 
 def _rows(name: str, operand: Operand) -> Arguments:

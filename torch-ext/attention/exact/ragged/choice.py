@@ -13,7 +13,8 @@ from ...runtime.instances import ARCHS, GENERAL, PLAIN, RAGGED, SLICE_COLUMNS, F
 from ...runtime.operand import dtype_name
 from ...runtime.tiling import MAX_COUNT, Workload, ceil_div, round_up
 from .. import short
-from ..dense.choice import relative_time, smallest_fitting
+from ..dense.choice import smallest_fitting
+from ..dense.estimates import relative_time
 from .shape import Shape
 
 DECODE_TILE_ROWS = 16
