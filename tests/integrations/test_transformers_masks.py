@@ -8,6 +8,7 @@ import pytest
 import torch
 from gradient_oracle import assert_gradients, gradients
 from oracle import assert_close_to, make_qkv, plain_attention, randn, relative_l2
+from torch.utils.checkpoint import checkpoint
 
 from builder.local import REPO_ID
 
@@ -132,9 +133,48 @@ def test_random_steps_over_a_cache(attend, place, seed):
                 CREATORS[kind](x, q[:, :, 0], kept if kept is None else kept[:, :done], cache) for x in (ours, eager)
             )
             k, v = (x.transpose(1, 2) for x in cache.update(k.transpose(1, 2), v.transpose(1, 2), 0))
-        check(partial(attend, mask=mask), (q, k, v), place, backward=done == sum(steps), mask=seen_under(expected))
+        own = partial(attend, mask=mask, scaling=rng.choice([None, 32**-0.5]))
+        check(own, (q, k, v), place, backward=done == sum(steps), mask=seen_under(expected))
         assert is_structure(mask) or (kind == "chunks" and done > count > 1)
         assert torch.equal(mask + 0, expected)
+
+
+@pytest.mark.parametrize("kind", ["causal", "window"])
+@pytest.mark.parametrize("case", ["plain", "packed", "padded", "softcap", "heads first", "written"])
+def test_only_plain_layers_take_the_short_way(attend, internal, monkeypatch, place, kind, case):
+    inputs, places = list(make_qkv(place.device, 2, 30, 30, HEADS, 2, 32)), torch.arange(30, device=place.device)
+    if case == "heads first":
+        inputs[0] = inputs[0].transpose(1, 2).contiguous().transpose(1, 2)
+    positions, kept = (places % 17 if case == "packed" else places).expand(2, -1), places >= 3 * (case == "padded")
+    mask = CREATORS[kind](configs(kind)[0], inputs[0][:, :, 0], kept.expand(2, -1), None)
+    seen = (places <= places[:, None]) & kept & (places > places[:, None] - (20 if kind == "window" else 30))
+    if case == "packed":
+        seen &= places // 17 == places[:, None] // 17
+    if case == "written":
+        mask[..., 1], seen[:, 1] = torch.finfo(mask.dtype).min, False
+    softcap = {"softcap": 2.0} if case == "softcap" else {}
+    layer = partial(attend, mask=mask, scaling=0.3, position_ids=positions, **softcap)
+    first = layer(*inputs)
+
+    module, read = internal("integrations.transformers.forward"), []
+    general = module.read_options
+    monkeypatch.setattr(module, "read_options", lambda *x: read.append(x) or general(*x))
+    with torch.no_grad():
+        assert torch.equal(layer(*inputs), first)
+    assert bool(read) == (case != "plain")
+    check(layer, inputs, place, mask=seen, scale=0.3, **softcap)
+
+
+def test_a_checkpoint_s_second_pass_takes_the_way_of_its_first(attend, place):
+    """With as many tokens as heads, the checkpoint could not tell by the shapes."""
+    inputs, places = make_qkv(place.device, 2, HEADS, HEADS, HEADS, HEADS, 32), torch.arange(HEADS, device=place.device)
+
+    def run(*inputs):
+        mask = masking.create_causal_mask(configs()[0], inputs[0][:, :, 0], None, None)
+        layer = partial(attend, mask=mask, scaling=0.3, position_ids=places[None])
+        return checkpoint(layer, *inputs, use_reentrant=False)
+
+    check(run, inputs, place, causal=True, scale=0.3)
 
 
 @pytest.mark.parametrize("padding", PADDINGS)

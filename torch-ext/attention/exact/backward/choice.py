@@ -30,7 +30,7 @@ MIN_CACHED_KEYS = {32: 48, 48: 64, 64: 96, 128: 432, 192: 16, 256: 500}
 OPTIONS_GAIN = 3
 # The scores of the busiest SM in the kernel for Q, times the head size. With less, the four more launches cost more
 # than they save. A mask may hide many of them, and so doubles this.
-MIN_FUSED_WORK = 3 * 2**22
+MIN_FUSED_WORK = 16_000_000
 # Keys times the head size, which make up for the passes around the fused kernel.
 MIN_SAVED_COLUMNS = 2**15
 # Up to so many tokens, a Hopper block gains by loading its next tile under its stores, and tiles need no balancing.

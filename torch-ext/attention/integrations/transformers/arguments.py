@@ -39,7 +39,7 @@ class Options(NamedTuple):
 
 _FIELDS = {name: name for name in Options._fields} | {"max_seqlen_q": "max_length_q", "max_seqlen_k": "max_length_k"}
 # These are for a model's other parts, its loss or its outputs.
-_HARMLESS = frozenset(
+HARMLESS = frozenset(
     """
     use_cache past_key_values cache_position cache_params layer_idx seq_idx position_embeddings rope_deltas
     labels shift_labels num_items_in_batch ignore_index logits_to_keep num_logits_to_keep logits_indices
@@ -77,4 +77,4 @@ def read_options(module: nn.Module, keywords: dict[str, Any]) -> Options:
 
 
 def _is_harmless(module: nn.Module, name: str) -> bool:
-    return name in _HARMLESS or name.startswith(_HARMLESS_PREFIXES) or is_for_other_parts(type(module), name)
+    return name in HARMLESS or name.startswith(_HARMLESS_PREFIXES) or is_for_other_parts(type(module), name)

@@ -20,6 +20,7 @@ from .arguments import read_options
 from .layer import Layer, layer_pattern, score_mask
 from .paged import attend_paged
 from .pattern import NO_WINDOW, Pattern
+from .plain import attend_plainly
 from .sequence_ops import attend_sequences
 
 Result = tuple[Tensor, None]
@@ -36,6 +37,10 @@ def _attention_function(flash_name: bool, quantized: bool) -> Any:
         scaling: float | None = None,
         **keywords: Any,
     ) -> Result:
+        if not (flash_name or quantized or dropout):
+            out = attend_plainly(query, key, value, attention_mask, scaling, keywords)
+            if out is not None:
+                return out, None
         if keywords.get("output_attentions"):
             warnings.warn('org/attention returns no attention weights; use attn_implementation="eager"', stacklevel=2)
         options = read_options(module, {**keywords, "dropout": dropout, "scaling": scaling})
