@@ -10,7 +10,8 @@ OLDEST := .venv-oldest
 OLDEST_TESTS := tests/route $(wildcard tests/*/test_*torch_integration.py) tests/exact/test_sdpa.py \
 	tests/integrations/test_modules.py tests/integrations/test_patch_sdpa.py tests/exact/test_merge.py \
 	tests/flash/test_rotary.py::test_opcheck_and_compile tests/mla/test_mla_interface.py tests/sage/test_sage_varlen.py::test_opcheck_compile_and_gradients
-# Each process gets one core.
+# Each process gets one core, and keeps its freed memory: mapping large tensors anew can take longer than using them.
+TEST_ENV := OMP_NUM_THREADS=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000
 PYTEST := -m pytest --numprocesses auto --dist worksteal
 CPP := $(shell find csrc tests torch-ext -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
@@ -29,8 +30,8 @@ demo: build
 
 test: lint $(OLDEST)/.installed
 	$(BUILDER)
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/python $(PYTEST) -m "not gpu" $(OLDEST_TESTS)
+	$(TEST_ENV) $(BIN)/python $(PYTEST)
+	$(TEST_ENV) $(OLDEST)/bin/python $(PYTEST) -m "not gpu" $(OLDEST_TESTS)
 
 build: $(VENV)
 	$(BUILDER) --archs "$(ARCHS)" --cuda "$(CUDA)"

@@ -24,7 +24,11 @@ HEADS_BY_PRIORITY = (
 )
 
 _SIZES = (
-    (VOCABULARY, "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input"),
+    (
+        VOCABULARY,
+        """vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input unpadded_vocab_size
+        shape_vocab_size""",
+    ),
     (
         WIDTH,
         """hidden_size d_model n_embd embed_dim dim emb_dim embedding_size hidden_dim intermediate_size d_ff ffn_dim
@@ -33,7 +37,8 @@ _SIZES = (
         encoder_hidden_size decoder_hidden_size cross_attention_hidden_size output_hidden_size dense_intermediate_size
         expert_ffn_hidden_size pooler_hidden_size lru_width attention_hidden_size encoder_intermediate_size d_embed
         decoder_intermediate_size text_hidden_size projector_hidden_size output_dim qformer_text_hidden_size
-        vision_output_dim projector_input_dim projector_output_dim expert_intermediate_size codebook_dim""",
+        vision_output_dim projector_input_dim projector_output_dim expert_intermediate_size codebook_dim
+        shared_experts_intermediate_size upsample_initial_channel""",
     ),
     (
         HEADS,
@@ -102,8 +107,10 @@ CHANGES = {
     "llama4": {"vision_config": {"intermediate_size": 4 * WIDTH}},
     "minimax_m3_vl_text": {"layer_types": ["full_attention", _SPARSE_BLOCKS], "index_n_heads": 2},
     "mimi": {"upsample_groups": WIDTH, "num_filters": 4, "vector_quantization_hidden_dimension": WIDTH},
+    "mimi_encoder": {"num_filters": 4},
     "molmo2": {"adapter_config": {"vision_feature_layer": [1, 0]}},
     "moonshine_streaming": {"num_key_value_heads": HEADS, "encoder_config": {"sliding_windows": [[3, 2], [4, 0]]}},
+    "pocket_tts_audio_tokenizer_encoder": {"num_filters": 4},
     "qwen2_moe": {
         "use_sliding_window": True,
         "sliding_window": WINDOW,

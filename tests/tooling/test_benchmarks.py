@@ -223,7 +223,7 @@ def test_the_model_suite_runs_our_op_in_every_job(lib, exact_calls, monkeypatch)
         assert f"| {name} |" in report.tables(MACHINE | {"model": model.measure(lib, "cpu")})
         assert exact_calls
         if job.run is model._generate:
-            prompts = {call.q.shape[1] for call in exact_calls} - {1}
+            prompts = {call.by_rows().queries for call in exact_calls} - {1}
             assert len(prompts) == (wall_clock.WARM_UP_ROUNDS + wall_clock.ROUNDS if job.new_lengths else 1)
 
 

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 from collections import Counter
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -41,8 +42,9 @@ def tool(name):
     return shutil.which(name) or Path(find_spec("triton").origin).parent / "backends/nvidia/bin" / name
 
 
+@cache
 def disassemble(cubin):
-    return subprocess.run([tool("nvdisasm"), "-c", cubin], capture_output=True, text=True, check=True).stdout
+    return subprocess.run([tool("nvdisasm"), "-c", "-ndf", cubin], capture_output=True, text=True, check=True).stdout
 
 
 def kernels_of(source, arch, directory):
