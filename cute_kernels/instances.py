@@ -272,9 +272,13 @@ class Sm90Backward(BackwardInstance):
 
 
 class Float32Backward(Sm90Backward):
-    """A deep one takes as many slices as a cluster has blocks."""
-
     module = "backward.sm90_float32"
+
+
+class TeamBackward(Float32Backward):
+    """Several blocks share out a tile's steps, and then its slices."""
+
+    module = "backward.sm90_teams"
 
 
 class Sm80Backward(BackwardInstance):
@@ -487,7 +491,9 @@ FLOAT32_FORWARD = (
     Float32Forward("9.0a", True, 128, 128, 1, 32, 2, 1.55, scope=GENERAL),
     Float32Forward("9.0a", True, 128, 128, 2, 64, 1, 2.8, stages=3, scope=GENERAL),
     Float32Forward("9.0a", True, 256, 128, 1, 32, 1, 0.7, scope=GENERAL),
+    Float32Forward("9.0a", True, 96, 96, 1, 32, 2, 1.0, scope=GENERAL, deep=True),
     Float32Forward("9.0a", True, 128, 128, 1, 32, 2, 1.0, scope=GENERAL, deep=True),
+    Float32Forward("9.0a", True, 160, 160, 2, 32, 1, 1.0, scope=GENERAL, deep=True),
     *(
         Float32Forward(arch, False, *sizes, scope=GENERAL)
         for arch in ARCHS.values()
@@ -537,7 +543,7 @@ BACKWARD = (
     ),
     *(Sm90Backward("9.0a", dtype, 256, 32, 32, v_step_queries=64, deep=True) for dtype in HALVES),
     Float32Backward("9.0a", "float32", TRIPLE_COLUMNS, 64, 64),
-    Float32Backward("9.0a", "float32", TRIPLE_COLUMNS, 48, 48, deep=True),
+    TeamBackward("9.0a", "float32", TRIPLE_COLUMNS, 64, 64, deep=True),
     *(
         instance
         for arch in ARCHS.values()

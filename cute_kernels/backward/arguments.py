@@ -74,6 +74,15 @@ class Side(NamedTuple):
         return cutlass.max(cutlass.min(offset, Int32(self.rows)), 0)
 
 
+class Triples(NamedTuple):
+    """The float32 inputs, as `split_rows.py` leaves them for Hopper's kernels."""
+
+    q: View
+    k: View
+    v: View
+    grad_out: View
+
+
 class Backward(NamedTuple):
     q: View
     k: View
@@ -112,6 +121,9 @@ class Backward(NamedTuple):
     def sliced(self, first: Int32, element_bytes: int) -> "Backward":
         """Let the gradients start at a column."""
         return self._replace(**{x: getattr(self, x).from_column(first, element_bytes) for x in _GRADIENTS})
+
+    def as_loaded(self, split: Triples | None) -> "Backward":
+        return self if split is None else self._replace(**split._asdict())
 
     def has_large_lse(self) -> Boolean:
         return load_if(self.large_lse != 0, self.large_lse, Int32(0))[0] != 0

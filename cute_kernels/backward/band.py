@@ -45,10 +45,14 @@ class Band:
     buffer: Int32 | None  # for the mask's values
 
     @staticmethod
-    def open(block: Block, row: Int32, buffer: Int32 | None = None) -> "Band":
+    def open(block: Block, row: Int32, buffer: Int32 | None = None, dots: list[Float32] | None = None) -> "Band":
+        """`dots` are this lane's parts of out·grad_out for its queries, if those are known."""
         config, (origins, row_sums) = block.config, (cute.make_rmem_tensor(ROWS, Float32) for _ in range(2))
-        queries = [] if block.by_keys else _queries(block, row)
-        row_stats = [query.open(element_type(config.dtype), config.head_dim, config.deep) for query in queries]
+        queries = [] if block.by_keys else queries_of(block, row)
+        row_stats = [
+            query.open(element_type(config.dtype), config.head_dim, config.deep, dots[index] if dots else None)
+            for index, query in enumerate(queries)
+        ]
         sums = [make_accumulator(config.head_dim) for _ in block.gradients]
         for each in (*sums, row_sums):
             each.fill(0.0)
@@ -82,7 +86,7 @@ class Band:
     def store(self, policy: Policy = None) -> None:
         block, args, factors = self.block, self.block.args, [Float32(1.0)] * ROWS
         if not block.by_keys:
-            queries = _queries(block, self.row)
+            queries = queries_of(block, self.row)
             row_stats = self._moved_stats()
             factors = [query.close(row_stats[row], self.row_sums[row]).factor for row, query in enumerate(queries)]
         for name, acc in zip(block.gradients, self.sums, strict=True):
@@ -191,6 +195,6 @@ class Band:
                 scores[row, column], grads[row, column] = share, share * (grads[row, column] - stats.delta)
 
 
-def _queries(block: Block, warp_row: Int32) -> list[Query]:
+def queries_of(block: Block, warp_row: Int32) -> list[Query]:
     rows, run = (warp_row + first_row() + 8 * row for row in range(ROWS)), block.queries
     return [Query(block.args, block.sequence, block.head, run.first + row, row < run.length) for row in rows]

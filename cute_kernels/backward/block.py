@@ -57,6 +57,12 @@ class Steps:
         following = Step(step.head + Int32(last), select(last, self.unlisted.row, step.row + self.rows), Int32(0))
         return self._listed_or(following, index + 1)
 
+    def at(self, index: Int32) -> Step:
+        each_head = cutlass.max(divide(self.end_row - self.unlisted.row, self.rows), 1)
+        heads = divide(index, each_head)
+        row = self.unlisted.row + (index - heads * each_head) * self.rows
+        return self._listed_or(Step(self.unlisted.head + heads, row, Int32(0)), index)
+
     def _listed_or(self, step: Step, index: Int32) -> Step:
         if self.listed is None:
             return step

@@ -1,13 +1,14 @@
-"""A block's tiles, by TMA."""
+"""How a block's tiles reach shared memory on Hopper, and the statistics of the queries that it streams."""
 
+import cutlass.cute as cute
 from cutlass import Int32
 from cutlass.experimental.cuda import TensorMap
 
-from ..common.access import Policy
+from ..common.access import Policy, load_if, store
 from ..common.tiles import Shared, TileLayout
 from ..ragged import boxes
 from ..sm90 import tma
-from .arguments import Backward
+from .arguments import ROW_STATS_BYTES, Backward
 from .block import Block, Place, Step, Tensors
 
 Maps = tuple[TensorMap, ...]  # of the owned tensors, and then of the streamed
@@ -38,3 +39,13 @@ def load_tiles(
     for index, (source, tile) in enumerate(zip(maps, tiles, strict=True)):
         at = box_of(block, tensors, index, step, tile)
         tma.load(source, tile.layout, at, tile.address + stage * tile.layout.stage_bytes, barrier, policy)
+
+
+def copy_row_stats(block: Block, step: Step, first: Int32 | int, target: Int32) -> None:
+    """A warp copies the statistics of up to 64 of a step's queries, from `first` on."""
+    rows, own = min(block.step_rows, 64), first + cute.arch.lane_idx()
+    places = {done: block.stats_of(step, own + done) for done in range(0, rows, 32)}
+    loaded = {done: load_if(present, address, Int32(0), 4) for done, (address, present) in places.items()}
+    for done, words in loaded.items():
+        inside = own < rows - done if rows - done < 32 else None
+        store("shared", target + (own + done) * ROW_STATS_BYTES, words, inside)

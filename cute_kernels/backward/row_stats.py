@@ -33,12 +33,14 @@ class Query:
     row: Int32  # in the tensors
     present: Boolean
 
-    def open(self, dtype: Dtype, columns: int, deep: bool = False) -> RowStats:
-        """With `deep`, there are as many runs of `columns` as the output needs."""
+    def open(self, dtype: Dtype, columns: int, deep: bool = False, dot: Float32 | None = None) -> RowStats:
+        """With `deep`, there are as many runs of `columns` as the output needs. A known `dot` is not made again."""
         args, place = self.args, 4 * self._index()
         lse = load_if(self.present, args.lse.address + place, Float32(-math.inf))[0]
         grad_lse = load_if(self.present & (args.grad_lse != 0), args.grad_lse + place, Float32(0.0))[0]
-        delta = across_lanes(self._sum_runs(dtype, columns) if deep else self._dot(dtype, columns, 0), add) - grad_lse
+        if dot is None:
+            dot = self._sum_runs(dtype, columns) if deep else self.dot(dtype, columns, 0)
+        delta = across_lanes(dot, add) - grad_lse
         unseen = lse == -math.inf
         return RowStats(
             select(unseen, Float32(math.inf), lse), select(unseen, Float32(0.0), delta), *[Float32(1.0)] * 2
@@ -71,10 +73,10 @@ class Query:
     def _sum_runs(self, dtype: cutlass.Constexpr[Dtype], columns: cutlass.Constexpr[int]) -> Float32:
         total = Float32(0.0)
         for first in cutlass.range(0, Int32(self.args.out.columns), columns // 2, unroll=1):
-            total += self._dot(dtype, columns // 2, first)
+            total += self.dot(dtype, columns // 2, first)
         return total
 
-    def _dot(self, dtype: Dtype, columns: int, first: Int32 | int) -> Float32:
+    def dot(self, dtype: Dtype, columns: int, first: Int32 | int) -> Float32:
         """Return this lane's part of out·grad_out."""
         views = (x.from_column(first, dtype.width // 8) for x in (self.args.out, self.args.grad_out))
         return fold([a * b for a, b in zip(*(self._values(x, dtype, columns) for x in views), strict=True)], add)

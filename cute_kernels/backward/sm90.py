@@ -17,7 +17,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
 
 import cuda.bindings.driver as cuda
 import cutlass
@@ -25,8 +24,8 @@ import cutlass.cute as cute
 from cutlass import GridConstant, Int32, Uint32
 from cutlass.experimental.cuda import TensorMap
 
-from ..common.access import View, follow_previous_kernel, load_if, store, wait_for_copies
-from ..common.fragments import WARP_ROWS, element_bytes, element_type, make_accumulator
+from ..common.access import follow_previous_kernel, wait_for_copies
+from ..common.fragments import ELEMENT_BYTES, WARP_ROWS, element_type, make_accumulator
 from ..common.tiles import CAPACITY, Shared, TileLayout, shared_base, shared_total
 from ..instances import TRIPLE, WARPGROUP_ROWS, Sm90Backward
 from ..masks.staging import buffer_bytes
@@ -35,26 +34,15 @@ from ..sm90.cluster import Exchange
 from ..sm90.forward import GENERAL_REGISTERS
 from ..sm90.forward_memory import WARPS_PER_GROUP
 from ..sm90.pipeline import Pipeline
-from .arguments import ROW_STATS_BYTES, Backward
+from .arguments import ROW_STATS_BYTES, Backward, Triples
 from .band import Band
 from .block import Block, Place, Step
-from .copies import Maps, describe_all, load_tiles
+from .copies import Maps, copy_row_stats, describe_all, load_tiles
 
 WARPGROUPS = Sm90Backward.tile_rows // WARPGROUP_ROWS
 MAX_STAGES = 4
 
 Role = Callable[[Block, Uint32, Uint32], Uint32]
-
-
-class Triples(NamedTuple):
-    q: View
-    k: View
-    v: View
-    grad_out: View
-
-
-def _as_loaded(args: Backward, split: Triples | None) -> Backward:
-    return args if split is None else args._replace(**split._asdict())
 
 
 def _owned_count(gradients: str) -> int:
@@ -144,7 +132,7 @@ class Loop:
 
     @cute.jit
     def produce(self, maps: Maps, split: Triples | None, block: Block, done: Uint32, use: Uint32) -> Uint32:
-        block = replace(block, args=_as_loaded(block.args, split))
+        block = replace(block, args=block.args.as_loaded(split))
         steps, count = block.steps(), _owned_count(block.gradients)
         step = steps.first()
         self.owned_pipeline.wait_empty(done)
@@ -168,7 +156,7 @@ class Loop:
         for taken in cutlass.range(steps.count, unroll=1):
             self.pipeline.wait_empty(use)
             for first in cutlass.range(0, block.step_rows, 64, unroll=1):
-                self._copy_row_stats(block, step, first, use)
+                copy_row_stats(block, step, first, self._row_stats(use))
             cute.arch.sync_warp()
             with cute.arch.elect_one():
                 self.pipeline.publish(use)
@@ -192,15 +180,6 @@ class Loop:
 
     def _row_stats(self, use: Uint32) -> Int32:
         return self.row_stats + self.pipeline.stage(use) * (self.config.step_rows(self.gradients) * ROW_STATS_BYTES)
-
-    def _copy_row_stats(self, block: Block, step: Step, first: Int32, use: Uint32) -> None:
-        """Copy the statistics of up to 64 queries, from `first` on, into shared memory."""
-        rows, own = min(block.step_rows, 64), first + cute.arch.lane_idx()
-        places = {done: block.stats_of(step, own + done) for done in range(0, rows, 32)}
-        loaded = {done: load_if(present, address, Int32(0), 4) for done, (address, present) in places.items()}
-        for done, words in loaded.items():
-            inside = own < rows - done if rows - done < 32 else None
-            store("shared", self._row_stats(use) + (own + done) * ROW_STATS_BYTES, words, inside)
 
     def _compute(
         self, band: Band, exchange: Exchange, step: Step, following: Step, warpgroup: Int32, use: Uint32
@@ -254,7 +233,7 @@ def attention_backward(
     split: Triples | None,
 ) -> None:
     if cutlass.const_expr(config.deep):
-        args = args.sliced(cluster.rank() * config.head_dim, element_bytes(config.dtype))
+        args = args.sliced(cluster.rank() * config.head_dim, ELEMENT_BYTES)
     warp, loop = cute.arch.make_warp_uniform(cute.arch.warp_idx()), Loop.of(config, gradients, args)
     if warp == 0:
         with cute.arch.elect_one():
@@ -277,7 +256,7 @@ def attention_backward(
 
 
 def start(config: Sm90Backward, gradients: str, args: Backward, split: Triples | None, stream: cuda.CUstream) -> None:
-    maps = describe_all(_as_loaded(args, split), gradients, _layouts(config, gradients))
+    maps = describe_all(args.as_loaded(split), gradients, _layouts(config, gradients))
     attention_backward(config, gradients, *maps, args, split).launch(
         grid=(Block.grid(args, gradients) * _slices(config, args), 1, 1),
         cluster=(_slices(config, args), 1, 1) if config.deep else None,

@@ -5,8 +5,8 @@ import cutlass
 import cutlass.cute as cute
 
 from ..instances import Float32Backward
-from .arguments import Backward
-from .sm90 import Triples, start
+from .arguments import Backward, Triples
+from .sm90 import start
 
 
 @cute.jit

@@ -1,5 +1,6 @@
 """32-bit counters in global memory, through which running blocks share out work and wait for one another."""
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
@@ -20,9 +21,9 @@ def count_up(counter: Int64, when: Boolean | None = None) -> None:
 
 
 @cute.jit
-def wait_for_count(counter: Int64, count: Int32) -> None:
+def wait_for_count(counter: Int64, count: Int32, pause: cutlass.Constexpr[int] = POLL_NANOSECONDS) -> None:
     while _read(counter) < count:
-        cute.arch.inline_ptx(f"nanosleep.u32 {POLL_NANOSECONDS};")
+        cute.arch.inline_ptx(f"nanosleep.u32 {pause};")
 
 
 def _read(counter: Int64) -> Int32:

@@ -118,10 +118,11 @@ def test_huge_scores_lose_no_gradient(flash_kernels, dim):
     assert relative_l2(found[2], exact[2]) < FLOAT32_ERROR
 
 
-def test_long_varlen_sums_in_a_graph(lib, flash_kernels):
+@pytest.mark.parametrize("dim", [64, 192])
+def test_long_varlen_sums_in_a_graph(lib, flash_kernels, dim):
     if flash_kernels.place != "cuda":
         pytest.skip("it takes a GPU")
-    inputs, offsets = make_qkv("cuda", 1, 8192, 8192, 1, 1, dtype=torch.float32), flash_kernels.ints([0, 8192])
+    inputs, offsets = make_qkv("cuda", 1, 8192, 8192, 1, 1, dim, dtype=torch.float32), flash_kernels.ints([0, 8192])
     graph, grads = torch.cuda.CUDAGraph(), [torch.randn_like(inputs[0])]
     with torch.cuda.graph(graph):
         attend = partial(lib.flash_attn_varlen_func, strategy=flash_kernels.strategy)

@@ -48,6 +48,16 @@ def test_float32_channels_far_apart_in_one_slice(flash, name):
     assert ((out - exact).norm(dim=1) / exact.norm(dim=1)).max() < 1e-5
 
 
+@pytest.mark.parametrize(("dim", "value_dim", "keys"), [(130, 70, 450), (190, 190, 64), (640, 600, 70), (768, 8, 130)])
+def test_float32_teams_and_clusters_of_each_size(flash_kernels, dim, value_dim, keys):
+    """A team takes whole rounds of steps and a short last one, and then further tiles."""
+    if flash_kernels.strategy == "sm80":
+        pytest.skip("only Hopper has them")
+    inputs = make_qkv(flash_kernels.device, 1, 140, keys, 3 if dim < 200 else 1, 1, dim, value_dim, torch.float32)
+    check_forward(flash_kernels, *inputs, None, window=(300, 20))
+    check_gradients(flash_kernels, *inputs, window=(300, 20))
+
+
 def test_a_learned_mask(flash):
     inputs = make_qkv(flash.device, 2, 40, 70, 1, 1, 320)
     check_gradients(flash, *inputs, ["mask"], mask=randn(flash.device, 40, 70))
@@ -108,19 +118,20 @@ def test_all_slices_choose_the_same_key(flash):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [512, 1024, 1280])
-def test_repeats_bit_for_bit_on_a_full_gpu(lib, dim):
-    inputs = [x.requires_grad_() for x in make_qkv("cuda", 2, 1100, 1300, 8, 2, dim)]
+@pytest.mark.parametrize("dtype", DTYPES[::2], ids=str)
+@pytest.mark.parametrize("dim", [192, 512, 1024, 1280])
+def test_repeats_bit_for_bit_on_a_full_gpu(lib, dim, dtype):
+    inputs = [x.requires_grad_() for x in make_qkv("cuda", 2, 1100, 1300, 8, 2, dim, dtype=dtype)]
 
     def both_passes():
-        out = lib.attention(*inputs, causal=True)
+        out = lib.flash_attn_func(*inputs, causal=True, deterministic=True)
         return out, *torch.autograd.grad(out, inputs, inputs[0])
 
     first = both_passes()
     with torch.no_grad():
         assert_close_to(
             first[0],
-            *(plain_attention(*(x.to(y) for x in inputs), causal=True)[0] for y in (torch.double, torch.bfloat16)),
+            *(plain_attention(*(x.to(y) for x in inputs), causal=True)[0] for y in (torch.double, dtype)),
         )
     for _ in range(5):
         assert all(map(torch.equal, both_passes(), first))

@@ -27,6 +27,7 @@ from cute_kernels.instances import (
     SM90_RAGGED,
     SM90_SHORT_FORWARD,
     WHOLE_BACKWARD,
+    TeamBackward,
 )
 
 pytestmark = built_here
@@ -144,8 +145,9 @@ def test_backward_kernels_use_their_family_s_products(instance):
     code = disassemble(cubin_of(instance))
     if instance.family == "sm90":
         assert all(instruction in code for instruction in ("HGMMA", "UTMALDG", "USETMAXREG"))
-        # In float32, each of the three gradients waits for its own product.
-        assert code.count("WARPGROUP.DEPBAR") == 2 * len(instance.kernels) + 3 * (instance.dtype == "float32")
+        # In float32, each of the three gradients waits for its own product. A team's step has no other wait.
+        waits = 1 if isinstance(instance, TeamBackward) else 2
+        assert code.count("WARPGROUP.DEPBAR") == waits * len(instance.kernels) + 3 * (instance.dtype == "float32")
     else:
         product = "HMMA.1688.F32.TF32" if instance.dtype == "float32" else "HMMA.16816.F32"
         assert all(instruction in code for instruction in (product, "LDGSTS", "LDSM"))

@@ -49,7 +49,7 @@ struct Block {
   std::vector<uint8_t> memory;
   std::map<Word, Barrier> barriers;
   std::vector<std::function<void()>> transfers;  // of TMA: they end only when no warp can go on
-  int counts = 0;                                // how often a counter in global memory rose
+  static inline int counts = 0;                  // how often a counter in global memory rose
   std::span<Block> cluster;
   bool has_ended = false;
 

@@ -152,8 +152,8 @@ Action memory_access(const Opcode& op) {
   }
   if (op.is("nanosleep")) {
     return [](Thread& t, const Operands&) {
-      t.waiting = t.counts_seen == t.block->counts;
-      t.counts_seen = t.block->counts;
+      t.waiting = t.counts_seen == Block::counts;
+      t.counts_seen = Block::counts;
     };
   }
   if (!op.has("shared") && !op.has("global")) return {};
@@ -180,7 +180,7 @@ Action memory_access(const Opcode& op) {
   if (op.is("red.release") && op.has("add.u32")) {
     return [](Thread& t, const Operands& x) {
       *reinterpret_cast<uint32_t*>(find(t, false, t.address(x, 0), 4)) += t.get<uint32_t>(x[2]);
-      ++t.block->counts;
+      ++Block::counts;
     };
   }
   if (op.is("red") && op.has("max") && op.has("u32")) {

@@ -1,5 +1,5 @@
-// Runs the launches of an exported kernel's own host code. Clusters run one after another. Their blocks take turns, and
-// within a block, warps run in a random order, each as far as it can go.
+// Runs the launches of an exported kernel's own host code. Clusters run one after another, and a cooperative grid
+// counts as one. Their blocks take turns, and within a block, warps run in a random order, each as far as it can go.
 #include <list>
 #include <numeric>
 #include <random>
@@ -43,7 +43,7 @@ struct Program {
 
 // These two are laid out as CUDA's.
 struct LaunchAttribute {
-  static constexpr int kClusterSize = 4;
+  static constexpr int kCooperative = 2, kClusterSize = 4;
 
   int kind;
   alignas(8) uint32_t values[16];
@@ -56,11 +56,15 @@ struct LaunchConfig {
   const LaunchAttribute* attributes;
   uint32_t attribute_count;
 
-  uint32_t cluster_size() const {
+  uint32_t value_of(int kind) const {
     for (const LaunchAttribute& attribute : std::span(attributes, attribute_count)) {
-      if (attribute.kind == LaunchAttribute::kClusterSize) return attribute.values[0];
+      if (attribute.kind == kind) return attribute.values[0];
     }
-    return 1;
+    return 0;
+  }
+
+  uint32_t cluster_size() const {
+    return value_of(LaunchAttribute::kCooperative) ? grid[0] : std::max(value_of(LaunchAttribute::kClusterSize), 1u);
   }
 };
 
@@ -204,7 +208,7 @@ void run_grid(Program& program, const LaunchConfig& config, void** arguments) {
     std::memcpy(&program.registers[kSpecials + i], size > 8 ? &arguments[i] : arguments[i], std::min<size_t>(size, 8));
   }
   const uint32_t size = config.cluster_size();
-  require(size <= 8 && config.grid[0] % size == 0, "a bad cluster");
+  require(config.value_of(LaunchAttribute::kClusterSize) <= 8 && config.grid[0] % size == 0, "a bad cluster");
   std::vector<Word> registers(size * config.block[0] * program.registers.size());
   for (uint32_t index = 0; index < config.grid[0] / size; ++index) run_cluster(program, config, index, registers);
 }

@@ -41,6 +41,11 @@ class Sweep(NamedTuple):
     def tiles(self, tile_rows: int) -> int:
         return self.batch_heads * ceil_div(self.rows, tile_rows)
 
+    def visited(self, tile_rows: int, step: int) -> float:
+        """Count the columns that an average tile steps through."""
+        skipped = self.diagonals * max(min(self.rows, self.columns / max(self.diagonals, 1)) - tile_rows, 0) / 2
+        return round_up(self.columns, step) - skipped
+
     def time(
         self,
         tile_rows: int,
@@ -50,8 +55,7 @@ class Sweep(NamedTuple):
         step_ns: float = STEP_NS,
         overhead: int = OVERHEAD_COLUMNS,
     ) -> float:
-        skipped = self.diagonals * max(min(self.rows, self.columns / max(self.diagonals, 1)) - tile_rows, 0) / 2
-        scores = tile_rows * (round_up(self.columns, step) - skipped + overhead)
+        scores = tile_rows * (self.visited(tile_rows, step) + overhead)
         rounds = ceil_div(self.tiles(tile_rows), gpu.multiprocessors)
         return max(rounds * scores * score_ns, ceil_div(self.longest, step) * step_ns)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.device import Gpu
-from ...runtime.instances import BackwardInstance, Float32Backward, FusedBackward, WholeBackward
+from ...runtime.instances import BackwardInstance, Float32Backward, FusedBackward, TeamBackward, WholeBackward
 from ...runtime.operand import Operand
 from ...runtime.program import Arguments, Program
 from ...runtime.staging import contiguous, readable
@@ -24,7 +24,7 @@ from .choice import BackwardPlan, choose_backward, most_blocks, sums_columns
 from .mask_gradient import write_mask_gradient
 from .sizes import batch_size, slots
 from .targets import Target, complete, mask_parts
-from .triples import write_triples
+from .triples import write_teams, write_triples
 from .whole import write_whole
 
 # As in cute_kernels/backward/arguments.py.
@@ -116,8 +116,10 @@ def _write_tiled(
             fused.name, {**_fused(program, call, fused, plan, gpu), "needs_values": needs_values, "args": own}
         )
     args = args | lists | _sides(call, instance.tile_rows, instance)
-    triples = {"triples": write_triples(program, inputs, gpu)} if isinstance(instance, Float32Backward) else {}
-    program.launch(instance.name, {**triples, "args": args})
+    own = {"triples": write_triples(program, inputs, gpu)} if isinstance(instance, Float32Backward) else {}
+    if isinstance(instance, TeamBackward):
+        own["teams"] = write_teams(program, call, gpu)
+    program.launch(instance.name, {**own, "args": args})
     return args
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 
 from ...runtime.device import Gpu
@@ -35,24 +36,27 @@ MAX_COPY_BOUND_LENGTH = 512
 
 
 def choose_instance(call: Call, family: str, gpu: Gpu) -> tuple[ForwardInstance, int]:
-    kind = (ARCHS[gpu.capability.major], dtype_name(call.q.dtype), _scope(call), call.q.shape[3], call.v.shape[3])
-    choices = []
-    for instance in _candidates(family, *kind, _is_deep(call, family, gpu)):
-        work = workload(call, instance.tile_rows)
-        if isinstance(instance, Float32Forward) and not instance.deep:
-            cost, splits = best_split(instance, work, gpu)
-        else:
-            cost, splits = relative_time(instance, thinned(work, call.visited_share(instance.tile_rows)), gpu), 1
-        choices.append((cost, instance, splits))
-    _, instance, splits = min(choices, key=lambda choice: choice[0])
-    tilings, widest = [instance], max(kind[3:])
-    if family == "sm90" and instance.scope == PLAIN and may_be_copy_bound(call):
-        tilings = _hopper_tilings(kind[1], *kind[3:])
+    arch, dtype, dims = ARCHS[gpu.capability.major], dtype_name(call.q.dtype), (call.q.shape[3], call.v.shape[3])
+    able = _candidates(family, arch, dtype, _scope(call), *dims, _is_deep(call, family, gpu))
+    if isinstance(able[0], Float32Forward) and not able[0].deep:
+        times = {x: best_split(x, workload(call, x.tile_rows), gpu) for x in able if isinstance(x, Float32Forward)}
+        fastest = min(times, key=lambda x: times[x][0])
+        return fastest, times[fastest][1]
+    if family == "sm90" and able[0].scope == PLAIN and may_be_copy_bound(call):
+        tilings = _hopper_tilings(dtype, *dims)
     elif family == "sm90" and call.mask_facts is None and may_be_short(call, gpu):
-        tilings = [choice[1] for choice in choices]
+        tilings = able
+    else:
+        tilings = [min(able, key=lambda x: _long_time(call, x, gpu))]
     if may_be_short(call, gpu) and call.strategy != "sm90":
-        tilings = [*tilings, *_small_tilings(*kind[:2], widest)]
-    return tilings[0] if len(tilings) == 1 else min(tilings, key=lambda x: nanoseconds(call, x, gpu)), splits
+        tilings = [*tilings, *_small_tilings(arch, dtype, max(dims))]
+    return tilings[0] if len(tilings) == 1 else min(tilings, key=lambda x: nanoseconds(call, x, gpu)), 1
+
+
+def _long_time(call: Call, instance: ForwardInstance, gpu: Gpu) -> float:
+    return relative_time(
+        instance, thinned(workload(call, instance.tile_rows), call.visited_share(instance.tile_rows)), gpu
+    )
 
 
 def may_be_copy_bound(call: Call) -> bool:
@@ -112,12 +116,18 @@ def _scope(call: Call) -> int:
 def _candidates(
     family: str, arch: str, dtype: str, scope: int, head_dim: int, value_dim: int, deep: bool
 ) -> list[ForwardInstance]:
-    if dtype == "float32" and deep and max(head_dim, value_dim) > FLOAT32_SLICE_COLUMNS * MAX_CLUSTER:
-        family = "sm80"
     able = [x for x in FORWARD if (x.family, x.arch, x.dtype) == (family, arch, dtype) and x.scope >= scope]
     able = [x for x in able if x not in SHORT_FORWARD + SM90_SHORT_FORWARD and x.deep == deep]
+    if deep and (family, dtype) == ("sm90", "float32"):
+        return [min(able, key=lambda x: _cluster_columns(x, max(head_dim, value_dim)))]
     # A biased kernel takes no bits.
     return smallest_fitting([x for x in able if x.scope != BIASED or scope == BIASED], head_dim, value_dim)
+
+
+def _cluster_columns(instance: ForwardInstance, widest: int) -> float:
+    """A cluster's blocks are a power of two, so some of its columns may lie idle."""
+    blocks = max(1 << (ceil_div(widest, instance.head_dim) - 1).bit_length(), 2)
+    return blocks * instance.head_dim if blocks <= MAX_CLUSTER else math.inf
 
 
 def smallest_fitting(able: list[ForwardInstance], head_dim: int, value_dim: int) -> list[ForwardInstance]:
