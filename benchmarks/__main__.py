@@ -23,6 +23,7 @@ SUITES = (
     "varlen_training",
     "sm80",
     "serving",
+    "fp8",
     "model",
     "batching",
     "diffusion",
@@ -41,6 +42,7 @@ def measure(suites: list[str]) -> dict[str, Any]:
         blocks,
         everyday,
         forward,
+        fp8,
         mla,
         options,
         overheads,
@@ -96,6 +98,9 @@ def measure(suites: list[str]) -> dict[str, Any]:
     if "serving" in suites:
         print("Timing decode, pages and varlen", file=sys.stderr, flush=True)
         results["serving"] = serving.measure(lib)
+    if "fp8" in suites:
+        print("Timing FP8 tensors and caches", file=sys.stderr, flush=True)
+        results["fp8"] = fp8.measure(lib)
     if "model" in suites:
         print("Timing whole models", file=sys.stderr, flush=True)
         # Only these two suites need transformers.

@@ -53,6 +53,8 @@ def tables(results: dict[str, Any]) -> str:
     if serving := results.get("serving"):
         parts += ["## Decode", *_cached(serving["decode"], peak), *_cached(serving["decode_others"], peak)]
         parts += ["## Varlen and paged prefill", *_varlen(serving["even"], serving["uneven"], peak)]
+    if fp8 := results.get("fp8"):
+        parts += ["## FP8", *_fp8(fp8, peak)]
     if model := results.get("model"):
         # What "sdpa" pays for a new length would swamp the mean of all other jobs.
         groups = ([row for row in model if row["new_lengths"] == new] for new in (False, True))
@@ -275,6 +277,16 @@ def _varlen(even: list[Row], uneven: list[Row], peak: Peak | None) -> list[str]:
     return [
         *_times(even, [("varlen", "attention"), *_paged(even, "varlen")], peak),
         *_times(uneven, [("varlen", "FA2"), *_paged(uneven, "varlen")], peak),
+    ]
+
+
+def _fp8(results: Row, peak: Peak | None) -> list[str]:
+    wide, narrow = ([row for row in results["grid"] if (row["head_dim"] >= 128) == x] for x in (True, False))
+    pairs = [("ours", peer) for peer in _names(results["grid"])[1:]]
+    return [
+        *(_throughput(rows, pairs, ("ours", BASELINE), peak, bits=8) for rows in (wide, narrow) if rows),
+        *_times(results["decode"], [("kvcache", BASELINE), *_paged(results["decode"], "kvcache")], peak),
+        *_times(results["prefill"], [("e4m3", "bfloat16")], peak),
     ]
 
 

@@ -3,7 +3,7 @@
 import math
 import random
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 
@@ -24,9 +24,9 @@ _ORDER = random.Random(0)
 ALLOWED_ERROR = {torch.bfloat16: 2**-8, torch.float32: 2e-6}
 
 
-def throughputs(contenders: dict[str, Contender], shape: Shape) -> dict[str, float]:
+def throughputs(contenders: dict[str, Contender], shape: Shape, inputs: Sequence[Tensor] = ()) -> dict[str, float]:
     """In TFLOP/s."""
-    q, k, v = shape.inputs()
+    q, k, v = inputs or shape.inputs()
     calls: Calls = {name: partial(contender.attend, q, k, v, shape.causal) for name, contender in contenders.items()}
     for name, call in calls.items():
         with contenders[name].setting():

@@ -13,6 +13,9 @@ SLICE_COLUMNS = 256
 MAX_CLUSTER = 8  # blocks
 # Hopper's backward kernels take a float32 as so many bfloat16, in slices of so many columns.
 TRIPLE, TRIPLE_COLUMNS = 3, 64
+# Where a dtype is known only at run time, it is a "kind": an index into FLOATS, or else this.
+E4M3_KIND = len(FLOATS)
+MAX_FP8_HEAD_DIM = 256
 APPENDED_HEADS = 8  # by one block
 ROTATED_HEADS = 4  # by one thread
 MASK_DTYPES = (*FLOATS, "bool")
@@ -32,6 +35,7 @@ PLAIN, WINDOWED, SPARSE, BIASED, GENERAL = range(5)
 
 class _Scoped:
     ragged: ClassVar[bool] = False  # whether each sequence has its own lengths
+    fp8: ClassVar[bool] = False  # whether K and V are in e4m3
     scope: int
     value_dim: int
     deep = False  # whether it takes heads of any size
@@ -216,6 +220,26 @@ class Sm80MaskedRagged(Sm80Ragged):
     """Takes a mask, for sequences that are all alike. A decode without one would pay for its registers."""
 
 
+class Sm80Fp8(Sm80Ragged):
+    """Computes in float16, and takes Q in any dtype."""
+
+    module, fp8 = "fp8.forward", True
+
+
+@dataclass(frozen=True)
+class Sm90Fp8(Sm90Ragged):
+    module, fp8 = "fp8.forward", True
+
+    raw_stages: int = 2  # of the tiles that wait to be converted
+    # If Q is in e4m3 too, the columns of P·V that one accumulator takes. `dtype` is then only the output's.
+    part_columns: int = 0
+
+    @property
+    def native(self) -> bool:
+        """Whether the products are in FP8."""
+        return self.part_columns > 0
+
+
 class Float32Ragged(Float32Forward):
     module, ragged = "ragged.forward", True
 
@@ -227,7 +251,8 @@ def _forward_name(x: ForwardInstance) -> str:
     kind = ("forward", "windowed", "sparse", "biased", "general")[x.scope] + (
         "_masked" * x.masked + "_ragged"
     ) * x.ragged
-    return f"{x.family}_{kind}{'_deep' * x.deep}_{x.dtype}_d{x.head_dim}_v{x.value_dim}_{x.tile_rows}x{x.tile_keys}"
+    dtype = "e4m3" if isinstance(x, Sm90Fp8) and x.native else x.dtype + "_on_e4m3" * x.fp8
+    return f"{x.family}_{kind}{'_deep' * x.deep}_{dtype}_d{x.head_dim}_v{x.value_dim}_{x.tile_rows}x{x.tile_keys}"
 
 
 @dataclass(frozen=True)
@@ -398,6 +423,10 @@ class Schedule(Helper):
     module = "ragged.schedule"
 
 
+class CutSequences(Helper):
+    module = "ragged.pieces"
+
+
 class Merge(Helper):
     module = "ragged.merge"
 
@@ -528,6 +557,28 @@ MASKED_RAGGED = tuple(Sm80MaskedRagged(**vars(x)) for x in SM80_RAGGED if x.gene
 
 FLOAT32_RAGGED = tuple(Float32Ragged(**vars(x)) for x in FLOAT32_FORWARD if not x.wgmma)
 
+SM80_FP8 = tuple(
+    Sm80Fp8(arch, "float16", dim, dim, 1, 1, keys, blocks, q_in_registers=dim < 256, scope=GENERAL)
+    for arch in ARCHS.values()
+    for dim, keys, blocks in ((64, 128, 8), (128, 64, 8), (256, 32, 8))
+)
+
+SM90_FP8 = (
+    *(
+        instance
+        for dtype in HALVES
+        for instance in (
+            Sm90Fp8(dtype, 64, 64, 3, 128, q_stages=2, k_stages=3, v_stages=3, scope=WINDOWED),
+            Sm90Fp8(dtype, 128, 128, 3, 64, k_stages=3, v_stages=3, scope=WINDOWED),
+            Sm90Fp8(dtype, 128, 128, 2, 128, staged_output=False, scope=GENERAL),
+            Sm90Fp8(dtype, 256, 256, 2, 48, staged_output=False, scope=GENERAL),
+        )
+    ),
+    Sm90Fp8("bfloat16", 64, 64, 3, 128, q_stages=2, k_stages=4, v_stages=4, scope=WINDOWED, part_columns=64),
+    Sm90Fp8("bfloat16", 128, 128, 3, 128, k_stages=3, v_stages=3, scope=WINDOWED, part_columns=64),
+    Sm90Fp8("bfloat16", 256, 256, 2, 128, staged_output=False, scope=WINDOWED, part_columns=64),
+)
+
 BACKWARD = (
     *(
         Sm90Backward("9.0a", dtype, *sizes)
@@ -608,13 +659,25 @@ FORWARD: tuple[ForwardInstance, ...] = (
     *FLOAT32_FORWARD,
 )
 RAGGED: tuple[ForwardInstance, ...] = (*SM90_RAGGED, *SM80_RAGGED, *MASKED_RAGGED, *FLOAT32_RAGGED)
+FP8: tuple[Sm80Fp8 | Sm90Fp8, ...] = (*SM80_FP8, *SM90_FP8)
 HELPERS = (
     *(
         kind(arch)
-        for kind in (PackMask, RowNorms, ListTiles, CompleteGradients, Combine, Append, Rotate, Schedule, Merge)
+        for kind in (
+            PackMask,
+            RowNorms,
+            ListTiles,
+            CompleteGradients,
+            Combine,
+            Append,
+            Rotate,
+            CutSequences,
+            Schedule,
+            Merge,
+        )
         for arch in ARCHS.values()
     ),
     *(MaskGradient(arch, dtype) for arch in ARCHS.values() for dtype in FLOATS),
     SplitRows("9.0a"),
 )
-INSTANCES = (*FORWARD, *RAGGED, *BACKWARD, *WHOLE_BACKWARD, *FUSED_BACKWARD, *HELPERS)
+INSTANCES = (*FORWARD, *RAGGED, *FP8, *BACKWARD, *WHOLE_BACKWARD, *FUSED_BACKWARD, *HELPERS)

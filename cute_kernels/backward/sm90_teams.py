@@ -1,7 +1,7 @@
 """The float32 backward pass on wgmma, for heads of more than 64 columns. `block.py` has the arithmetic.
 
-A block has room for the triples (`sm90/triples.py`) of only 64 columns. So a tile has a team, with a block for each such
-slice, which takes as many steps in a round as it has blocks:
+A block has room for the triples (`sm90/triples.py`) of only 64 columns. So a tile has a team, with a block for each
+such slice, which takes as many steps in a round as it has blocks:
     1. Each block computes S and dP of one step, over all columns, and leaves them on the team's `Board`.
     2. Each block reads those of all the steps, and adds to its own slice of the gradients.
 No product is repeated, and a block's work in a step does not grow with the team, as it would in a cluster's exchange.
@@ -19,7 +19,7 @@ Barriers: a `Pipeline` for each kind of stage.
 The launch is cooperative, so all the blocks that wait for one another run at once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -153,12 +153,15 @@ class Loop:
         self._load(block, sources, self.teams.rank(), use)
 
     def _load(
-        self, block: Block, sources: list[tuple[TensorMap, Tensors, int, Place | Step]], part: Int32, use: Uint32
+        self, block: Block, sources: Sequence[tuple[TensorMap, Tensors, int, Place | Step]], part: Int32, use: Uint32
     ) -> None:
         self.pipeline.wait_empty(use)
         self.pipeline.expect(use, len(sources) * TILES.stage_bytes)
-        for place, (source, *rows) in enumerate(sources):
-            at, target = box_of(block, *rows, self.tiles), self.tiles.in_stage(self._tile(use, place)).address
+        for place, (source, tensors, index, step) in enumerate(sources):
+            at, target = (
+                box_of(block, tensors, index, step, self.tiles),
+                self.tiles.in_stage(self._tile(use, place)).address,
+            )
             tma.load(source, TILES, at, target, self.pipeline.full(use), first_column=part * TILES.columns)
 
     def _open_band(self, board: Board, block: Block) -> Band:

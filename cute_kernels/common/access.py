@@ -46,6 +46,10 @@ class View(NamedTuple):
     def from_column(self, first: Int32, element_bytes: int) -> "View":
         return self._replace(address=self.address + Int64(first * element_bytes), columns=self.columns - Int64(first))
 
+    def in_pairs(self) -> "View":
+        """Count two bytes as one value."""
+        return View(self.address, *(x // 2 for x in self[1:]))
+
 
 class Strided(NamedTuple):
     """A (B, S, H, D) tensor with any strides, which count bytes."""

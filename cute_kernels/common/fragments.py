@@ -115,6 +115,14 @@ def across_lanes(value: Float32, combine: Reduction, lanes: int = 4) -> Float32:
     return value
 
 
+def running_sum(value: Int32) -> Int32:
+    """Over this lane and those before it."""
+    lane = cute.arch.lane_idx()
+    for distance in (1, 2, 4, 8, 16):
+        value += select(lane >= distance, cute.arch.shuffle_sync(value, (lane - distance) & 31), Int32(0))
+    return value
+
+
 def once_if(condition: cutlass.Boolean) -> Int32:
     """Return the count of a loop that stands for a branch. ptxas would predicate a short branch, and run all of it."""
     return cute.arch.make_warp_uniform(Int32(condition))

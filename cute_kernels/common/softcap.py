@@ -5,6 +5,7 @@ no result depends on which the other scores of its tile chose.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import cutlass
 import cutlass.cute as cute
@@ -42,6 +43,12 @@ def _divide(scores: cute.Tensor, scale: Float32, cap: Float32) -> Float32:
 def _apply(function: Callable[[Float32], Float32], scores: cute.Tensor) -> None:
     for index in range(cute.size(scores)):
         scores[index] = function(scores[index])
+
+
+def bend_roughly(scores: cute.Tensor, scale: Float32, cap: Float32) -> None:
+    """The same with the hardware's tanh, which is enough beside weights in e4m3."""
+    _divide(scores, scale, cap)
+    _apply(partial(cute.math.tanh, fastmath=True), scores)
 
 
 @cute.jit

@@ -25,12 +25,12 @@ SAMPLED_COLUMNS = 8  # for each of a row's four lanes
 LOG2_E = math.log2(math.e)
 
 
-def _exp2(exponent: Float32) -> Float32:
+def exp2(exponent: Float32) -> Float32:
     return cute.math.exp2(exponent, fastmath=True)
 
 
 def exp(exponent: Float32) -> Float32:
-    return _exp2(exponent * LOG2_E)
+    return exp2(exponent * LOG2_E)
 
 
 def origin_for(row_max: Float32) -> Float32:
@@ -130,7 +130,7 @@ class Softmax:
 
     def _exp_fused(self, scores: cute.Tensor, weights: cute.Tensor, row: int) -> Float32:
         values = [
-            _exp2(cute.math.fma(scores[row, column], self.scale_log2, self.shift[row]))
+            exp2(cute.math.fma(scores[row, column], self.scale_log2, self.shift[row]))
             for column in range(cute.size(scores, [1]))
         ]
         return self._round_and_sum(values, weights, row)
@@ -152,8 +152,8 @@ class Softmax:
             reference = cute.arch.fmax(previous, self._maximum(scores, row, range(columns)))
             self._set_reference(row, reference)
             origin = select(reference == -math.inf, Float32(0.0), -reference)
-            values = [_exp2(cute.math.fma(scores[row, column], sign, origin) * magnitude) for column in range(columns)]
-            factor = _exp2((previous + origin) * magnitude)
+            values = [exp2(cute.math.fma(scores[row, column], sign, origin) * magnitude) for column in range(columns)]
+            factor = exp2((previous + origin) * magnitude)
             self.row_sum[row] = self.row_sum[row] * factor + self._round_and_sum(values, weights, row)
             if output is not None:
                 for column in range(cute.size(output, [1])):

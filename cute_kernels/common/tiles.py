@@ -16,7 +16,7 @@ CAPACITY = {"sm90": 227 * 1024, "sm80": 99 * 1024}
 
 @dataclass(frozen=True)
 class TileLayout:
-    """`stages` tiles of rows x columns 16-bit values. A float32 counts as two.
+    """`stages` tiles of rows x columns 16-bit values. A float32 counts as two, and two e4m3 as one.
 
     A tile is a run of panels. A panel holds every row of one swizzle span of columns, and is what one TMA box fills.
     """
@@ -116,6 +116,12 @@ def load_matrices(address: Int32, transposed: bool = False) -> list[Int32]:
     )
 
 
+def store_matrices(address: Int32, words: list[Int32]) -> None:
+    """Needs compute capability 9.0."""
+    instruction = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};"
+    cute.arch.inline_ptx(instruction, read_only_args=[address, *words])
+
+
 def load_operand(operand: cute.Tensor, layout: TileLayout, address: Int32, warp_row: Int32 | int) -> None:
     """Read a warp's 16 rows of a tile into a register operand."""
     for block in range(layout.columns // 16):
@@ -126,10 +132,4 @@ def load_operand(operand: cute.Tensor, layout: TileLayout, address: Int32, warp_
 def store_operand(operand: cute.Tensor, layout: TileLayout, address: Int32, warp_row: Int32) -> None:
     """Write a register operand into a warp's 16 rows of a tile. Needs compute capability 9.0."""
     for block in range(layout.columns // 16):
-        cute.arch.inline_ptx(
-            "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};",
-            read_only_args=[
-                address + layout.matrix_offset(warp_row, block),
-                *(operand[4 * block + index] for index in range(4)),
-            ],
-        )
+        store_matrices(address + layout.matrix_offset(warp_row, block), [operand[4 * block + x] for x in range(4)])

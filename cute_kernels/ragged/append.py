@@ -4,19 +4,20 @@ A block takes a few heads of one token of Q, K or V, and a thread one column at 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
-from ..common.access import Strided, follow_previous_kernel
+from ..common.access import Strided, follow_previous_kernel, load_if
 from ..common.divisor import divide, divide_up
-from ..common.elements import load_float, size_of, store_float
 from ..common.fragments import select
+from ..fp8.descales import Descale
+from ..fp8.numbers import load_float, size_of, store_float
 from ..instances import APPENDED_HEADS, Append
-from .batch import Batch
+from .batch import Batch, NewRows
 
 MAX_THREADS = 256
 
@@ -24,7 +25,10 @@ MAX_THREADS = 256
 class Move(NamedTuple):
     source: Strided
     target: Strided
-    rows: Int64
+    source_kind: Int64
+    target_kind: Int64
+    descale: Descale  # by which values are divided
+    rows: NewRows
     heads: Int64
     columns: Int64
     blocks: Int64
@@ -33,6 +37,7 @@ class Move(NamedTuple):
 class Rotary(NamedTuple):
     cos: Int64  # contiguous (positions, pairs)
     sin: Int64
+    starts: Int64  # the address of each sequence's first position, or 0 if that is where its new keys go
     positions: Int64
     pairs: Int64  # 0 turns nothing
     kind: Int64
@@ -47,61 +52,70 @@ class Rotary(NamedTuple):
         partner = select(interleaved, column ^ 1, pair + (1 - second) * pairs)
         offset, known = (
             (Int64(position) * self.pairs + Int64(pair)) * size_of(self.kind),
-            position < Int32(self.positions),
+            Uint32(position) < Uint32(self.positions),
         )
         cos, sin = (load_float(table + offset, self.kind, rotated & known) for table in (self.cos, self.sin))
         return partner, select(known, cos, Float32(math.nan)), select(second == 0, -sin, sin)
 
 
-def _choose(condition: Boolean, first: Move, second: Move) -> Move:
-    def choose(one: Int64 | Strided, other: Int64 | Strided) -> Int64 | Strided:
-        return Strided(*map(choose, one, other)) if isinstance(one, Strided) else select(condition, one, other)
+def _choose(condition: Boolean, first: Any, second: Any) -> Any:
+    if not isinstance(first, tuple):
+        return select(condition, first, second)
+    return type(first)(*(_choose(condition, *pair) for pair in zip(first, second, strict=True)))
 
-    return Move(*map(choose, first, second))
 
-
-def _append(batch: Batch, q: Move, k: Move, v: Move, rotary: Rotary, kind: Int64, column: Int32) -> None:
+def _append(batch: Batch, q: Move, k: Move, v: Move, rotary: Rotary, column: Int32) -> None:
     block = cute.arch.block_idx()[0]
     is_q, before_v = block < Int32(q.blocks), block < Int32(q.blocks + k.blocks)
-    move = _choose(is_q, q, _choose(before_v, k, v))
+    move: Move = _choose(is_q, q, _choose(before_v, k, v))
     block -= Int32(select(is_q, Int64(0), select(before_v, q.blocks, q.blocks + k.blocks)))
     runs = divide_up(Int32(move.heads), APPENDED_HEADS)
     token = divide(block, runs)
-    sequence, first_head = divide(token, Int32(move.rows)), (block - token * runs) * APPENDED_HEADS
-    row = token - sequence * Int32(move.rows)
+    (sequence, row), first_head = move.rows.locate(batch, token), (block - token * runs) * APPENDED_HEADS
+    source_row = move.rows.first(sequence) + row
 
-    span = batch.span(sequence)
-    live = span.keys > 0
-    position = select(live, span.first_key + span.keys - Int32(batch.appended), Int32(0))
-    position += select(is_q & (rotary.advancing == 0), Int32(0), row)
-    page, place = batch.raw_place(span.slot, position, live & (is_q == Boolean(False)))
-    outer, inner = select(is_q, sequence, page), select(is_q, row, place)
+    appended = k.rows.length(batch, sequence)
+    span = batch.span(sequence, appended)
+    live = (span.keys > 0) & (Uint32(row) < Uint32(move.rows.length(batch, sequence)))
+    start, ahead = span.first_key + span.keys - appended, select(is_q & (rotary.advancing == 0), Int32(0), row)
+    page, place = batch.raw_place(span.slot, select(live, start + row, Int32(0)), live & (is_q == Boolean(False)))
+    outer, inner = select(is_q, sequence, page), select(is_q, source_row, place)
     writes = (is_q | (live & batch.holds(page))) & (column < Int32(move.columns))
     rotated = before_v & live & (column < 2 * Int32(rotary.pairs))
+    position = load_if(rotary.starts != 0, rotary.starts + 4 * Int64(sequence), start)[0] + ahead
     partner, own_factor, partner_factor = rotary.apply_rotary(column, position, rotated)
 
     heads = [first_head + index for index in range(APPENDED_HEADS)]
     wanted = [writes & (head < Int32(move.heads)) for head in heads]
     loaded = [
         (
-            load_float(move.source.at(sequence, row, head, column), kind, present),
-            load_float(move.source.at(sequence, row, head, partner), kind, present & rotated),
+            load_float(move.source.at(sequence, source_row, head, column), move.source_kind, present),
+            load_float(move.source.at(sequence, source_row, head, partner), move.source_kind, present & rotated),
+            move.descale.of(sequence, cutlass.min(head, Int32(move.heads) - 1)),
         )
         for head, present in zip(heads, wanted, strict=True)
     ]
-    for head, present, (own, other) in zip(heads, wanted, loaded, strict=True):
+    for head, present, (own, other, descale) in zip(heads, wanted, loaded, strict=True):
         value = select(rotated, own * own_factor + other * partner_factor, own)
-        store_float(move.target.at(outer, inner, head, column), kind, value, present)
+        store_float(move.target.at(outer, inner, head, column), move.target_kind, _divided(value, descale), present)
+
+
+@cute.jit
+def _divided(value: Float32, descale: Float32) -> Float32:
+    """A true division is slow, and most caches need none."""
+    if descale != 1.0:
+        value /= descale
+    return value
 
 
 @cute.kernel
 def attention_append(
-    config: cutlass.Constexpr[Append], batch: Batch, q: Move, k: Move, v: Move, rotary: Rotary, kind: Int64
+    config: cutlass.Constexpr[Append], batch: Batch, q: Move, k: Move, v: Move, rotary: Rotary
 ) -> None:
     follow_previous_kernel(config.arch)
     columns = Int32(cutlass.max(k.columns, v.columns))
     for column in cutlass.range(cute.arch.thread_idx()[0], columns, MAX_THREADS, unroll=1):
-        _append(batch, q, k, v, rotary, kind, column)
+        _append(batch, q, k, v, rotary, column)
 
 
 @cute.jit
@@ -112,11 +126,10 @@ def launch(
     k: Move,
     v: Move,
     rotary: Rotary,
-    kind: Int64,
     stream: cuda.CUstream,
 ) -> None:
     """The batch has no window."""
-    attention_append(config, batch, q, k, v, rotary, kind).launch(
+    attention_append(config, batch, q, k, v, rotary).launch(
         grid=(Int32(q.blocks + k.blocks + v.blocks), 1, 1),
         block=(cutlass.min(Int32(cutlass.max(k.columns, v.columns) + 31) & -32, MAX_THREADS), 1, 1),
         max_number_threads=(MAX_THREADS, 1, 1),

@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64, Uint32
 
 from ..common.access import load_if
-from ..common.divisor import Divisor, divide_up
+from ..common.divisor import Divisor, divide, divide_up
 from ..common.fragments import select
 from ..common.visibility import Visibility
 
@@ -63,6 +63,7 @@ class Batch(NamedTuple):
     queries: Int64  # of each sequence; with offsets, of all
     capacity: Int64  # where any sequence's keys must end
     stored: Int64  # slots or pages
+    slot_count: Int64  # in K and V, or in the block table
     appended: Int64  # keys that `lengths` does not count
     left: Int64  # of the window; 2^30 - 2^10 for no bound
     right: Int64
@@ -70,7 +71,7 @@ class Batch(NamedTuple):
     alignment: Int64  # a power of two that divides the number of keys skipped before a window
     page: Divisor
 
-    def span(self, sequence: Int32) -> Span:
+    def span(self, sequence: Int32, appended: Int32 | None = None) -> Span:
         """Return a sequence's span, without the keys that lie before every query's window."""
         count, total = Int32(self.sequences), Int32(self.queries)
         real, own, extra = sequence < count, cutlass.min(sequence, count - 1), sequence - count
@@ -78,10 +79,15 @@ class Batch(NamedTuple):
         end = _entry(self.query_offsets, select(real, sequence + 1, Int32(0)), total, extra <= BEFORE)
         begin = _clamp(begin, 0, total)
         queries = _clamp(end, begin, total) - begin
-        slot, first_key, keys, bad = self._keys(own)
+        slot, first_key, keys, bad = self._keys(own, Int32(self.appended) if appended is None else appended)
         keys, broken = select(real, keys, Int32(0)), (real & bad) | (extra == EVERYTHING)
         span = Span(own, begin, queries, slot, first_key, keys, self.middle(queries, keys), keys - queries, broken)
         return span.without(cutlass.max(span.middle - Int32(self.left), 0) & -Int32(self.alignment))
+
+    def queries_fall(self, sequence: Int32) -> Boolean:
+        offsets = (_entry(self.query_offsets, sequence + index, Int32(0)) for index in range(2))
+        begin, end = (_clamp(offset, 0, Int32(self.queries)) for offset in offsets)
+        return end < begin
 
     def middle(self, queries: Int32, keys: Int32) -> Int32:
         """The key that the first query is aligned with."""
@@ -122,7 +128,7 @@ class Batch(NamedTuple):
             missing = missing | (Uint32(_entry(pages, index, Int32(0), index <= last)) >= Uint32(self.stored))
         return missing
 
-    def _keys(self, sequence: Int32) -> tuple[Int32, Int32, Int32, Boolean]:
+    def _keys(self, sequence: Int32, appended: Int32) -> tuple[Int32, Int32, Int32, Boolean]:
         """The slot, the first key, their number, and whether an index is bad."""
         offsets, paged, capacity = self.key_offsets != 0, self.table != 0, Int32(self.capacity)
         first = _entry(select(offsets, self.key_offsets, self.left_pads), sequence, Int32(0))
@@ -131,7 +137,34 @@ class Batch(NamedTuple):
         empty = (self.lengths != 0) & (end == EMPTY_SLOT)
         ordered = (first >= 0) & (end >= first)
         # With pages, offsets give only the lengths.
-        first, end = select(paged, Int32(0), first), select(paged, end - first, end)
-        good = ordered & (end <= capacity - Int32(self.appended)) & (paged | self.holds(slot))
-        slot, first, keys = (select(good, x, Int32(0)) for x in (slot, first, end + Int32(self.appended) - first))
+        first, end = select(paged & offsets, Int32(0), first), select(paged & offsets, end - first, end)
+        good = ordered & (end <= capacity - appended) & (Uint32(slot) < Uint32(self.slot_count))
+        slot, first, keys = (select(good, x, Int32(0)) for x in (slot, first, end + appended - first))
         return slot, first, keys, (good | empty) == Boolean(False)
+
+
+class NewRows(NamedTuple):
+    """Says which rows of a tensor belong to each sequence: all of its own, or those between two offsets."""
+
+    offsets: Int64  # their address, or 0
+    rows: Int64  # of each sequence; with offsets, of all
+
+    def first(self, sequence: Int32) -> Int32:
+        return _entry(self.offsets, sequence, Int32(0))
+
+    def length(self, batch: Batch, sequence: Int32) -> Int32:
+        """Bad offsets give more than any cache has room for."""
+        first, end = self.first(sequence), _entry(self.offsets, sequence + 1, Int32(self.rows))
+        return select((first >= 0) & (first <= end) & (end <= Int32(self.rows)), end - first, Int32(batch.capacity) + 1)
+
+    @cute.jit
+    def locate(self, batch: Batch, token: Int32) -> tuple[Int32, Int32]:
+        """Return the sequence of a token, which is counted through the batch, and its row there."""
+        sequence = divide(token, Int32(self.rows))
+        if self.offsets != 0:
+            end = Int32(batch.sequences)
+            while end - sequence > 1:
+                middle = (sequence + end) >> 1
+                reached = self.first(middle) <= token
+                sequence, end = select(reached, middle, sequence), select(reached, end, middle)
+        return sequence, token - select(self.offsets != 0, self.first(sequence), sequence * Int32(self.rows))

@@ -38,6 +38,11 @@ class PackedTile:
         return element_bytes(self.config.dtype)
 
     @property
+    def key_bytes(self) -> int:
+        """The size of an element of K or V."""
+        return 1 if self.config.fp8 else self.element_bytes
+
+    @property
     def rows(self) -> Int32:
         return self.tile.span.queries * Int32(self.args.group.value)
 
@@ -57,13 +62,14 @@ class PackedTile:
             options, mask=mask, alibi=alibi, rows=OwnRows(span.sequence, heads, queries, span.dropout_middle)
         )
 
-    def query_address(self, view: View, row: Int32) -> Int64:
-        return self._address(view, *self._unpack(row), self.element_bytes)
+    def query_address(self, view: View, row: Int32, size: int = 0) -> Int64:
+        """`size` is that of an element, if it is not the instance's."""
+        return self._address(view, *self._unpack(row), size or self.element_bytes)
 
     def key_address(self, view: View, key: Int32) -> Int64:
         span = self.tile.span
         block, row = self.args.batch.place(span.slot, span.first_key + key, key < span.keys)
-        return view.rows().at(block, row, self.tile.head, self.element_bytes)
+        return view.rows().at(block, row, self.tile.head, self.key_bytes)
 
     def sinks(self, warp_row: Int32) -> list[Float32]:
         """The first split has them."""
@@ -77,6 +83,9 @@ class PackedTile:
             self._store_whole(output, closed, warp_row, first)
         else:
             self._store_part(output, closed, warp_row, first)
+
+    def rounded(self, output: cute.Tensor, factors: list[Float32]) -> cute.Tensor:
+        return normalize(output, factors, element_type(self.config.dtype))
 
     def _unpack(self, row: Int32) -> tuple[Int32, Int32]:
         """The query and the head. Rows past the end count as the last one."""
@@ -97,7 +106,7 @@ class PackedTile:
     def _store_whole(self, output: cute.Tensor, closed: list[Closed], warp_row: Int32, first: Int32 | int) -> None:
         outputs, size, lane = self.args.outputs, self.element_bytes, PackedStore.of_lane()
         column = first + (first_column() if size == 4 else lane.column)
-        packed = None if size == 4 else normalize(output, [x.factor for x in closed], element_type(self.config.dtype))
+        packed = None if size == 4 else self.rounded(output, [x.factor for x in closed])
         for row, place in enumerate(self._own_rows(warp_row)):
             address = self._address(outputs.out, *place, size) + Int64(column * size)
             limit = self._limit(warp_row, row, column)

@@ -17,7 +17,7 @@ from cutlass import Boolean, Int32, Int64, Uint32, Uint64
 
 from ..common.access import follow_previous_kernel, store
 from ..common.divisor import divide, divide_up
-from ..common.fragments import select
+from ..common.fragments import running_sum, select
 from ..common.tiles import shared_base
 from ..instances import Schedule
 from .batch import EVERYTHING, Batch, Span
@@ -90,14 +90,6 @@ def _warp_sum(value: Int64) -> Int64:
     return value
 
 
-def _running_sum(value: Int32) -> Int32:
-    """Over this lane and those before it."""
-    lane = cute.arch.lane_idx()
-    for distance in (1, 2, 4, 8, 16):
-        value += select(lane >= distance, cute.arch.shuffle_sync(value, (lane - distance) & 31), Int32(0))
-    return value
-
-
 @cute.jit
 def _measure(batch: Batch, rule: Rule, shared: Int32, sequences: Int32) -> None:
     queries, steps = Int64(0), Int64(0)
@@ -117,7 +109,7 @@ def _open_lists(rule: Rule, shared: Int32) -> None:
     thread = cute.arch.thread_idx()[0]
     if thread < 2 * BUCKETS:
         count = _read(shared + FIRST_BUCKET + 4 * thread, Int32)
-        end = _running_sum(count)
+        end = running_sum(count)
         store("shared", shared + FIRST_BUCKET + 4 * thread, [end - count])
         address = select(thread < BUCKETS, rule.whole.address, rule.split.address)
         store("global", address, [end, Int32(0)], (address != 0) & (cute.arch.lane_idx() == BUCKETS - 1))

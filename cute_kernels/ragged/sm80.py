@@ -6,7 +6,9 @@ For decoding, a block is one warp and has no one to wait for. It refills each bu
 copy is always under way, and the SM's other blocks keep the memory busy.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import cuda.bindings.driver as cuda
@@ -39,7 +41,8 @@ class Gatherer:
     @property
     def columns(self) -> Int32:
         """They count 16 bits."""
-        return Int32(self.source.columns) * (self.tile.element_bytes // ELEMENT_BYTES)
+        size = self.tile.key_bytes
+        return Int32(self.source.columns) >> 1 if size == 1 else Int32(self.source.columns) * (size // ELEMENT_BYTES)
 
     def from_column(self, first: Int32) -> "Gatherer":
         size = self.tile.element_bytes
@@ -92,12 +95,11 @@ class RaggedBlock(Block):
     def run_alone(self) -> None:
         """`run` for a block of one warp. Each copy is a group, so waiting for all but one means the older."""
         tiles = KeyTiles.of(self.config, self.args, self.sequence, self.head, self.row)
-        self.q.copy(self.row)
+        self._start_queries()
         first_key = tiles.number(Int32(0)) * self.config.tile_keys
         self._refill(self.k, first_key, Boolean(True))
         self._refill(self.v, first_key, Boolean(True))
-        _wait_for_older_copy()
-        queries = self._read_queries()
+        queries = self._await_queries()
         if self._needs_no_options():
             self._without_options()._take_steps(tiles, queries)
         else:
@@ -112,6 +114,13 @@ class RaggedBlock(Block):
             self._without_options().run()
         else:
             self.run()
+
+    def _start_queries(self) -> None:
+        self.q.copy(self.row)
+
+    def _await_queries(self) -> tuple[Operand, ...]:
+        _wait_for_older_copy()
+        return self._read_queries()
 
     def _needs_no_options(self) -> Boolean:
         return self.options.are_idle(self.row + (self.config.tile_rows - 1))
@@ -165,18 +174,20 @@ def _prefetch(config: Sm80Ragged, args: Ragged, block: Int32) -> None:
     heads, sequences = Int32(args.tile_list.heads), Int32(args.batch.sequences)
     index = divide(block, heads)
     step = divide(index, sequences)
-    span = args.batch.span(index - step * sequences)
+    span, size = args.batch.span(index - step * sequences), 1 if config.fp8 else ELEMENT_BYTES
     for done in range(0, config.tile_keys, 32):
         key = step * config.tile_keys + done + cute.arch.lane_idx()
         place = args.batch.place(span.slot, span.first_key + key, key < span.keys)
         for view in (args.k, args.v):
-            row = [view.rows().at(*place, block - index * heads, ELEMENT_BYTES), Int32(view.columns) * ELEMENT_BYTES]
+            row = [view.rows().at(*place, block - index * heads, size), Int32(view.columns) * size]
             instruction = "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};"
             cute.arch.inline_ptx(instruction, read_only_args=row, predicate=key < span.keys)
 
 
-@cute.kernel
-def attention_ragged_mma(config: cutlass.Constexpr[Sm80Ragged], args: Ragged) -> None:
+@cute.jit
+def take_tile(
+    config: cutlass.Constexpr[Sm80Ragged], args: Ragged, run: cutlass.Constexpr[Callable[[PackedTile], None]]
+) -> None:
     tile_index = cute.arch.block_idx()[0]
     if cutlass.const_expr(_runs_alone(config) and config.arch != "8.0"):
         if tile_index < Int32(args.early_blocks):
@@ -185,13 +196,24 @@ def attention_ragged_mma(config: cutlass.Constexpr[Sm80Ragged], args: Ragged) ->
     entry = args.tile_list.entry(config, args.batch, tile_index)
     if tile_index < args.tile_list.tile_count(config, args.batch):
         tile = PackedTile.of(config, args, tile_index, entry)
-        if cutlass.const_expr(_runs_alone(config)):
-            RaggedBlock.of(config, tile).run_alone()
-        elif args.tile_list.wants(config, args.batch, entry, tile.tile):
-            RaggedBlock.of(config, tile).run_together()
+        if cutlass.const_expr(_runs_alone(config)) or args.tile_list.wants(config, args.batch, entry, tile.tile):
+            run(tile)
+
+
+def _run_tile(config: Sm80Ragged, tile: PackedTile) -> None:
+    block = RaggedBlock.of(config, tile)
+    block.run_alone() if _runs_alone(config) else block.run_together()
+
+
+@cute.kernel
+def attention_ragged_mma(config: cutlass.Constexpr[Sm80Ragged], args: Ragged) -> None:
+    take_tile(config, args, partial(_run_tile, config))
+
+
+def launch_options_for(config: Sm80Ragged, args: Ragged) -> dict[str, object]:
+    options = launch_options(config, Int32(args.blocks))
+    return options | {"smem": cutlass.max(Int32(args.claimed_bytes), options["smem"]), "use_pdl": config.arch != "8.0"}
 
 
 def start(config: Sm80Ragged, args: Ragged, stream: cuda.CUstream) -> None:
-    options = launch_options(config, Int32(args.blocks))
-    options["smem"] = cutlass.max(Int32(args.claimed_bytes), options["smem"])
-    attention_ragged_mma(config, args).launch(**options, stream=stream, use_pdl=config.arch != "8.0")
+    attention_ragged_mma(config, args).launch(**launch_options_for(config, args), stream=stream)

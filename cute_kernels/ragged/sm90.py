@@ -49,10 +49,13 @@ class RaggedConsumer(Consumer):
         factors, lses = softmax.finish(scale)
         if (self.args.sinks != 0) | (work.broken != 0):
             factors, lses = softmax.finish_beside(spoiled(sink_of(self.args, work.head), work.broken != 0), scale)
-        factors = rescaled(self.config, self.args, factors)
+        factors = self._output_factors(work, factors)
         self._store_out(work, warp_row, normalize(by_rows(output), factors, softmax.dtype))
         if self.ragged.outputs.lse.address != 0:
             self._store_lse(work, warp_row, lses)
+
+    def _output_factors(self, work: RaggedWork, factors: list[Float32]) -> list[Float32]:
+        return rescaled(self.config, self.args, factors)
 
     def _store_out(self, work: RaggedWork, warp_row: Int32, packed: cute.Tensor) -> None:
         out, lane = self.ragged.outputs.out, PackedStore.of_lane()
@@ -88,7 +91,7 @@ def attention_ragged(
         out = args.outputs.out.from_column(cluster.rank() * config.value_dim, ELEMENT_BYTES)
         args = args._replace(outputs=args.outputs._replace(out=out))
     follow_previous_kernel(config.arch)
-    registers = GENERAL_REGISTERS if cutlass.const_expr(config.warpgroups == 2) else REGISTERS[config.warpgroups]
+    registers = registers_of(config)
     if warp < WARPS_PER_GROUP:
         cute.arch.setmaxregister_decrease(registers[0])
         Producers(config, memory, q_map, k_map, v_map, args).run(warp)
@@ -97,13 +100,21 @@ def attention_ragged(
         RaggedConsumer(config, memory, out_map, args.dense(), warp - WARPS_PER_GROUP, args).run()
 
 
-def start(config: Sm90Ragged, args: Ragged, stream: cuda.CUstream) -> None:
-    layouts, heads, box_rows = Layouts.of(config), args.outputs.heads, Int32(args.box_rows)
-    attention_ragged(
-        config,
+def registers_of(config: Sm90Ragged) -> tuple[int, int]:
+    return GENERAL_REGISTERS if config.warpgroups == 2 else REGISTERS[config.warpgroups]
+
+
+def describe_all(args: Ragged, layouts: Layouts) -> list[TensorMap]:
+    heads, box_rows = args.outputs.heads, Int32(args.box_rows)
+    return [
         boxes.describe(args.q, heads, layouts.q, WARPGROUP_ROWS),
         boxes.describe(args.k, heads // args.group.value, layouts.k, box_rows),
         boxes.describe(args.v, heads // args.group.value, layouts.v, box_rows),
         boxes.describe(args.outputs.out, heads, layouts.out, WARP_ROWS),
-        args,
-    ).launch(**launch_options(config, Int32(args.blocks), args.q.columns, args.v.columns), stream=stream, use_pdl=True)
+    ]
+
+
+def start(config: Sm90Ragged, args: Ragged, stream: cuda.CUstream) -> None:
+    attention_ragged(config, *describe_all(args, Layouts.of(config)), args).launch(
+        **launch_options(config, Int32(args.blocks), args.q.columns, args.v.columns), stream=stream, use_pdl=True
+    )

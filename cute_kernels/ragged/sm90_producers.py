@@ -38,6 +38,16 @@ def rows_box(view: View, work: RaggedWork, row: Int32, rows: int) -> tma.Coordin
 
 
 @dataclass(frozen=True)
+class Stream:
+    """Says where the tiles of K, or those of V, come from and where they go."""
+
+    source: TensorMap
+    view: View
+    target: Shared
+    pipeline: Pipeline
+
+
+@dataclass(frozen=True)
 class Producers:
     config: Sm90Ragged
     memory: Memory
@@ -54,12 +64,12 @@ class Producers:
         elif warp == 1:
             self._load_queries()
         elif warp == 2:
-            self._load_keys(self.k_map, self.args.k, Shared(layouts.k, memory.k), memory.k_pipeline, True)
+            self._load_keys((Stream(self.k_map, self.args.k, Shared(layouts.k, memory.k), memory.k_pipeline),), True)
         else:
-            self._load_keys(self.v_map, self.args.v, Shared(layouts.v, memory.v), memory.v_pipeline, False)
+            self._load_keys((Stream(self.v_map, self.args.v, Shared(layouts.v, memory.v), memory.v_pipeline),), False)
 
     @cute.jit
-    def _find_tiles(self) -> None:
+    def _find_tiles(self, loads_queries: cutlass.Constexpr[bool] = False) -> None:
         config, tile_list, batch = self.config, self.args.tile_list, self.args.batch
         tile_index = cluster.index() if cutlass.const_expr(config.deep) else cute.arch.block_idx()[0]
         tile_count = tile_list.tile_count(config, batch)
@@ -68,7 +78,7 @@ class Producers:
             entry = tile_list.entry(config, batch, tile_index)
             tile = tile_list.tile(config, batch, tile_index, entry)
             if tile_list.wants(config, batch, entry, tile):
-                self._announce(self._work(tile), done)
+                self._announce(self._work(tile), done, loads_queries)
                 done += 1
                 self.memory.turn_pipeline.wait_empty(done)
             # A cluster takes one tile, since its blocks could not draw the same.
@@ -76,9 +86,11 @@ class Producers:
         self._announce(RaggedWork(*[Int32(0)] * len(RaggedWork._fields)), done)
 
     @cute.jit
-    def _announce(self, work: RaggedWork, done: Uint32) -> None:
+    def _announce(self, work: RaggedWork, done: Uint32, loads_queries: cutlass.Constexpr[bool] = False) -> None:
         with cute.arch.elect_one():
             self.memory.send(done, work)
+            if cutlass.const_expr(loads_queries):
+                self._load_query(work, done)
         cute.arch.sync_warp()
 
     @cute.jit
@@ -120,36 +132,40 @@ class Producers:
             fill(self.q_map, layout, at, memory.q_buffer(layout, index), memory.q_pipeline(index), use)
 
     @cute.jit
-    def _load_keys(
-        self, source: TensorMap, view: View, target: Shared, pipeline: Pipeline, sets_pace: cutlass.Constexpr[bool]
-    ) -> None:
+    def _load_keys(self, streams: tuple[Stream, ...], sets_pace: cutlass.Constexpr[bool]) -> None:
         """In each round, the lanes look up the next 32 boxes. Those of one tile then start their copies together."""
-        layout, box_rows = target.layout, Int32(self.args.box_rows)
+        rows, box_rows = self.config.tile_keys, Int32(self.args.box_rows)
         own_key = cute.arch.lane_idx() * box_rows
-        own_tile, round_tiles = divide(own_key, layout.rows), divide(32 * box_rows, layout.rows)
-        address = target.address + (own_key - own_tile * layout.rows) * layout.swizzle_bytes
+        own_tile, round_tiles = divide(own_key, rows), divide(32 * box_rows, rows)
+        targets = [stream.target.from_row(own_key - own_tile * rows) for stream in streams]
         done, use = Uint32(0), Uint32(0)
         work = self.memory.receive(done)
         while work.key_tiles > 0:
             for first in cutlass.range(0, work.key_tiles, round_tiles, unroll=1):
-                at = self._key_box(view, work, (work.first_tile + first) * layout.rows + own_key)
+                places = self._key_boxes(streams, work, (work.first_tile + first) * rows + own_key)
                 for tile in cutlass.range(cutlass.min(work.key_tiles - first, round_tiles), unroll=1):
                     if cutlass.const_expr(sets_pace):
                         self.memory.turn_pipeline.release(
                             done, first + tile == cutlass.max(work.key_tiles - LOOKAHEAD, 0)
                         )
-                    with cute.arch.elect_one():
-                        pipeline.wait_empty(use)
-                        pipeline.expect(use, layout.stage_bytes)
-                    cute.arch.sync_warp()
-                    if own_tile == tile:
-                        tma.load(
-                            source, layout, at, address + pipeline.stage(use) * layout.stage_bytes, pipeline.full(use)
-                        )
+                    for index in cutlass.range_constexpr(len(streams)):
+                        _load_boxes(streams[index], targets[index], places[index], use, own_tile == tile)
                     use += 1
             done += 1
             work = self.memory.receive(done)
 
-    def _key_box(self, view: View, work: RaggedWork, key: Int32) -> tma.Coordinates:
+    def _key_boxes(self, streams: tuple[Stream, ...], work: RaggedWork, key: Int32) -> list[tma.Coordinates]:
         block, row = self.args.batch.place(work.slot, work.first_key + key, key < work.keys)
-        return boxes.locate(view, block, row, work.key_head, work.keys - key, Int32(self.args.box_rows))
+        box = (block, row, work.key_head, work.keys - key, Int32(self.args.box_rows))
+        return [boxes.locate(stream.view, *box) for stream in streams]
+
+
+@cute.jit
+def _load_boxes(stream: Stream, target: Shared, at: tma.Coordinates, use: Uint32, has_box: cutlass.Boolean) -> None:
+    pipeline = stream.pipeline
+    with cute.arch.elect_one():
+        pipeline.wait_empty(use)
+        pipeline.expect(use, target.layout.stage_bytes)
+    cute.arch.sync_warp()
+    if has_box:
+        tma.load(stream.source, target.layout, at, target.in_stage(pipeline.stage(use)).address, pipeline.full(use))

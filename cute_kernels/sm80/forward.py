@@ -44,8 +44,8 @@ from .copier import Copier
 def _layouts(config: Sm80Forward) -> list[TileLayout]:
     sizes = [
         (config.tile_rows, config.head_dim, 1 + config.deep),
-        (config.tile_keys, config.head_dim, 1 + config.deep),
-        (config.tile_keys, config.value_columns, 1),
+        (config.tile_keys, config.head_dim // (1 + config.fp8), 1 + config.deep),
+        (config.tile_keys, config.value_columns // (1 + config.fp8), 1),
     ]
     dtype, halves = element_type(config.dtype), element_bytes(config.dtype) // 2
     return [TileLayout(dtype, rows, columns * halves, stages) for rows, columns, stages in sizes]

@@ -13,7 +13,7 @@ from ..common.tiles import Operand, Shared, load_matrices
 def gemm(accumulators: Sequence[cute.Tensor], bands: Sequence[Operand], b: Shared, accumulate: bool = False) -> None:
     """Set each accumulator to its band times bᵀ, or add that to it. A band in shared memory is a tile's first rows."""
     for depth in range(b.depth // 16):
-        lefts = [_left(band, depth) for band in bands]
+        lefts = [left_operand(band, depth) for band in bands]
         for block in range(b.extent // 16):
             right = _right(b, block, depth)
             for accumulator, left in zip(accumulators, lefts, strict=True):
@@ -25,7 +25,14 @@ def gemm(accumulators: Sequence[cute.Tensor], bands: Sequence[Operand], b: Share
                         accumulator[place] = value
 
 
-def _left(band: Operand, depth: int) -> list[Int32]:
+def add_product(accumulator: cute.Tensor, block: int, left: list[Int32], right: list[Int32]) -> None:
+    """Add one product of float16 to a block of 8 columns."""
+    sums = [accumulator[4 * block + index] for index in range(4)]
+    for index, value in enumerate(_multiply_add(cutlass.Float16, left, right, sums)):
+        accumulator[4 * block + index] = value
+
+
+def left_operand(band: Operand, depth: int) -> list[Int32]:
     if isinstance(band, Shared):
         return load_matrices(band.address + band.layout.matrix_offset(0, depth))
     return [band[4 * depth + index] for index in range(4)]

@@ -61,9 +61,10 @@ class Consumer:
             work = following
             output = make_accumulator(config.value_dim)
             weights = make_packed(config.tile_keys)
-            softmax = Softmax.create(element_type(config.dtype), self._scale_log2())
+            own = self._for_tile(work)
+            softmax = Softmax.create(element_type(config.dtype), own._scale_log2())
             tiles = self._own_tiles(work)
-            self._attend(work, tiles, q, scores, weights, output, softmax, shifts, exchange, done, use)
+            own._attend(work, tiles, q, scores, weights, output, softmax, shifts, exchange, done, use)
 
             last = use + Uint32(tiles - 1)
             done += 1
@@ -80,19 +81,23 @@ class Consumer:
                 self._open(scores, q, following.key_tiles, done, use)
                 wgmma.wait_for_gemms(1)
                 memory.v_pipeline.release(last, tiles == work.key_tiles)
-                self._store(work, output, softmax)
+                own._store(work, output, softmax)
             else:
                 wgmma.wait_for_gemms()
                 # Skip first: the producer names the next tile only near this one's end.
                 self._skip(last, use)
                 following = self._receive(done)
                 self._load_shifts(shifts, following)
-                self._store(work, output, softmax)
+                own._store(work, output, softmax)
                 following, use = self._reach_window(following, use)
                 self._open(scores, q, following.key_tiles, done, use)
             wgmma.wait_for_gemms()
         # Shared memory must outlive the stores that read it.
         cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    def _for_tile(self, work: AnyWork) -> "Consumer":
+        """A tile may have its own scale."""
+        return self
 
     def _receive(self, done: Uint32) -> AnyWork:
         """An idle warpgroup gets rows past the end, for which it computes one step and stores nothing."""

@@ -1,16 +1,17 @@
 """The forward kernel's shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
 from ..common.access import load_shared_vector, store
 from ..common.fragments import WARP_ROWS, element_type
 from ..common.tiles import TileLayout, shared_base, shared_total
-from ..instances import BIASED, SPARSE, WARPGROUP_ROWS, Sm90Forward
+from ..instances import BIASED, SPARSE, WARPGROUP_ROWS, Sm90Forward, Sm90Fp8
 from ..masks.notes import Notes
 from ..masks.staging import buffer_bytes
 from .cluster import Exchange
@@ -19,6 +20,7 @@ from .pipeline import Pipeline
 WARPS_PER_GROUP = WARPGROUP_ROWS // WARP_ROWS
 WORK_STAGES = 2
 LOADING_WARPS = 3  # of a ragged kernel
+CONVERTING_WARPS = 2  # of those, in a kernel for e4m3
 
 
 class Work(NamedTuple):
@@ -64,17 +66,38 @@ class Layouts(NamedTuple):
     v: TileLayout
     out: TileLayout  # each warp's
     bias: TileLayout  # it shares K's barriers
+    raw_k: TileLayout  # in e4m3, before it is converted
+    raw_v: TileLayout
 
     @staticmethod
     def of(config: Sm90Forward) -> "Layouts":
         dtype = element_type(config.dtype)
-        return Layouts(
+        raw = TileLayout(cutlass.Float8E4M3FN, config.tile_keys, config.head_dim // 2, _raw_stages(config))
+        layouts = Layouts(
             TileLayout(dtype, WARPGROUP_ROWS, config.head_dim, config.q_stages, config.deep),
             TileLayout(dtype, config.tile_keys, config.head_dim, config.k_stages, config.deep),
             TileLayout(dtype, config.tile_keys, config.value_dim, config.v_stages, config.deep),
             TileLayout(dtype, WARP_ROWS, config.value_dim),
             TileLayout(dtype, config.tile_rows, config.tile_keys, config.k_stages * (config.scope == BIASED)),
+            raw,
+            raw,
         )
+        if not _is_native(config):
+            return layouts
+        return layouts._replace(
+            q=replace(raw, rows=WARPGROUP_ROWS, stages=config.q_stages),
+            k=replace(raw, stages=config.k_stages),
+            v=TileLayout(raw.dtype, config.value_dim, config.tile_keys // 2, config.v_stages),
+            raw_k=replace(raw, stages=0),
+        )
+
+
+def _raw_stages(config: Sm90Forward) -> int:
+    return config.raw_stages if isinstance(config, Sm90Fp8) else 0
+
+
+def _is_native(config: Sm90Forward) -> bool:
+    return isinstance(config, Sm90Fp8) and config.native
 
 
 def notes_at(config: Sm90Forward, address: Int32) -> Notes:
@@ -83,17 +106,17 @@ def notes_at(config: Sm90Forward, address: Int32) -> Notes:
 
 
 def _region_sizes(config: Sm90Forward) -> list[int]:
-    pipelines = [Pipeline.bytes(stages) for stages in (config.ragged, WORK_STAGES, config.k_stages, config.v_stages)]
-    q, k, v, out, bias = (layout.bytes for layout in Layouts.of(config))
+    stages = (config.ragged, WORK_STAGES, config.k_stages, config.v_stages, _raw_stages(config), _raw_stages(config))
+    q, k, v, out, bias, raw_k, raw_v = (layout.bytes for layout in Layouts.of(config))
     warps = config.warpgroups * WARPS_PER_GROUP
     masks = config.stages_mask * warps * buffer_bytes(config.tile_keys)
     masks += config.noted * notes_at(config, Int32(0)).bytes
-    tiles = [config.warpgroups * q, k, v, config.staged_output * warps * out, bias, masks]
+    tiles = [config.warpgroups * q, k, v, raw_k, raw_v, config.staged_output * warps * out, bias, masks]
     tiles.append(config.deep * warps * Exchange.bytes(config.tile_keys))
     return [
         *tiles,
         WORK_STAGES * _work_bytes(config.ragged),
-        *pipelines,
+        *map(Pipeline.bytes, stages),
         config.warpgroups * Pipeline.bytes(config.q_stages),
     ]
 
@@ -109,6 +132,8 @@ class Memory:
     q: Int32
     k: Int32
     v: Int32
+    raw_k: Int32
+    raw_v: Int32
     out: Int32
     bias: Int32
     masks: Int32
@@ -118,39 +143,29 @@ class Memory:
     work_pipeline: Pipeline
     k_pipeline: Pipeline
     v_pipeline: Pipeline
+    raw_k_pipeline: Pipeline
+    raw_v_pipeline: Pipeline
     q_pipelines: Pipeline  # the first warpgroup's; the others' follow
     ragged: bool
 
     @staticmethod
     def carve(config: Sm90Forward) -> "Memory":
-        base = shared_base()
-        *buffers, turn_pipeline, work_pipeline, k_pipeline, v_pipeline, q_pipelines = (
-            base + offset for offset in accumulate([0, *_region_sizes(config)[:-1]])
-        )
-        q, k, v, out, bias, masks, exchanges, work = buffers
-        return Memory(
-            q,
-            k,
-            v,
-            out,
-            bias,
-            masks,
-            exchanges,
-            work,
-            Pipeline(turn_pipeline, 1),
-            Pipeline(work_pipeline, WORK_STAGES),
-            Pipeline(k_pipeline, config.k_stages),
-            Pipeline(v_pipeline, config.v_stages),
-            Pipeline(q_pipelines, config.q_stages),
-            config.ragged,
-        )
+        base, raw_stages = shared_base(), _raw_stages(config)
+        addresses = [base + offset for offset in accumulate([0, *_region_sizes(config)[:-1]])]
+        stages = (1, WORK_STAGES, config.k_stages, config.v_stages, raw_stages, raw_stages, config.q_stages)
+        pipelines = [Pipeline(*pair) for pair in zip(addresses[-len(stages) :], stages, strict=True)]
+        fields: list[Any] = [*addresses[: -len(stages)], *pipelines, config.ragged]
+        return Memory(*fields)
 
     def initialize(self, config: Sm90Forward) -> None:
         if self.ragged:
             self.turn_pipeline.initialize(1)
         self.work_pipeline.initialize(config.warpgroups * WARPS_PER_GROUP + self.ragged * LOADING_WARPS)
-        for pipeline in (self.k_pipeline, self.v_pipeline):
-            pipeline.initialize(config.warpgroups * WARPS_PER_GROUP)
+        sharing = CONVERTING_WARPS if _is_native(config) else 1
+        self.k_pipeline.initialize(config.warpgroups * WARPS_PER_GROUP)
+        self.v_pipeline.initialize(config.warpgroups * WARPS_PER_GROUP, sharing)
+        for pipeline in (self.raw_k_pipeline, self.raw_v_pipeline):
+            pipeline.initialize(sharing)
         for warpgroup in range(config.warpgroups):
             self.q_pipeline(warpgroup).initialize(WARPS_PER_GROUP)
         for warp in range(config.deep * config.warpgroups * WARPS_PER_GROUP):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 from cutlass.experimental.cuda import TensorMap, TensorMapL2Promotion, TensorMapSwizzle, create_tensor_map_tiled
@@ -34,7 +35,7 @@ def make_map(
     """Columns come first, then rows. Strides count 16 bytes."""
     return create_tensor_map_tiled(
         address,
-        layout.dtype,
+        layout.dtype if layout.dtype.width == 16 else cutlass.Float16,
         sizes,
         strides,
         [layout.panel_columns, box_rows, *[1] * (len(sizes) - 2)],

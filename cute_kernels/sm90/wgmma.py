@@ -15,7 +15,7 @@ def _as_tensor(operand: Shared) -> cute.Tensor:
     """(row, column, stage), or (column, row, stage) if transposed."""
     tile = operand.layout
     atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[f"K_SW{tile.swizzle_bytes}"], tile.dtype)
-    layout = cute.tile_to_shape(atom, (tile.rows, tile.columns, tile.stages), (0, 1, 2))
+    layout = cute.tile_to_shape(atom, (tile.rows, tile.columns * 16 // tile.dtype.width, tile.stages), (0, 1, 2))
     start = cute.make_ptr(tile.dtype, operand.address, cutlass.AddressSpace.smem, assumed_align=1024)
     modes = [1, 0, 2] if operand.transposed else [0, 1, 2]
     return cute.make_tensor(cute.recast_ptr(start, layout.inner), cute.select(layout.outer, modes))
@@ -49,7 +49,10 @@ def gemm(
         raise ValueError(f"the other operand must give the accumulator's {M} rows, not {a.extent}")
     dtype = b.layout.dtype
     source = warpgroup.OperandSource.SMEM if isinstance(a, Shared) else warpgroup.OperandSource.RMEM
-    op = warpgroup.MmaF16BF16Op(dtype, Float32, (M, b.extent, K), source, _major(a), _major(b))
+    if dtype.width == 8:
+        op = warpgroup.MmaF8Op(dtype, dtype, Float32, (M, b.extent, 2 * K), source, _major(a), _major(b))
+    else:
+        op = warpgroup.MmaF16BF16Op(dtype, Float32, (M, b.extent, K), source, _major(a), _major(b))
     mma = cute.make_tiled_mma(cute.make_mma_atom(op))
     group = mma.get_slice(0)
 
@@ -57,7 +60,7 @@ def gemm(
         left = mma.make_fragment_A(group.partition_A(_as_tensor(a)))
         left = left[None, None, None, a_stage]
     else:
-        shape = ((2, 2, 2), 1, cute.size(a) // 4)
+        shape = ((32 // dtype.width, 2, 2), 1, cute.size(a) // 4)
         left = cute.make_tensor(cute.recast_ptr(a.iterator, dtype=dtype), cute.make_layout(shape))
     right = mma.make_fragment_B(group.partition_B(_as_tensor(b)))
     right = right[None, None, None, b_stage]

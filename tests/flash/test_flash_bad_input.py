@@ -120,7 +120,6 @@ def test_varlen(lib, device, changes, error, message):
         ({"cache_batch_idx": [0, 4]}, ValueError, r"cache_batch_idx\[1\] is 4; the cache has 4 slots"),
         ({"block_table": [0, 1]}, ValueError, r"block_table has shape \(2,\)"),
         ({"block_table": [[0], [4]]}, ValueError, r"block_table\[1, 0\] is 4; the cache has 4 pages"),
-        ({"block_table": [[0], [1]], "cache_leftpad": [0, 0]}, ValueError, "cache_leftpad was given with block_table"),
         ({"softmax_scale": math.nan}, ValueError, "softmax_scale is nan"),
     ]
 )

@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from . import bert_padding, layers, rotary
+from . import bert_padding, flash3, layers, rotary
 from ._ops import ops
 from .aliases import install_aliases
 from .api import flash as _flash
@@ -46,6 +46,7 @@ __all__ = [
     "bert_padding",
     "diagnose",
     "explain",
+    "flash3",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",

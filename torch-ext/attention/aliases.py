@@ -9,11 +9,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from . import bert_padding, rotary
+from . import bert_padding, flash3, rotary
 
 
 def install_aliases() -> None:
-    """Make `import flash_attn` and `import sageattention` give our functions, with their usual submodules.
+    """Make `flash_attn`, `flash_attn_interface` and `sageattention` import as ours, with their usual submodules.
 
     A name whose real package is installed is left alone. No distribution is registered, so a check for one still fails.
     """
@@ -30,6 +30,7 @@ def install_aliases() -> None:
             "flash_attn.layers.rotary": _exports(rotary, ""),
         }
     )
+    _install({"flash_attn_interface": _exports(flash3, "") | version})
     _install({"sageattention": sage | version, "sageattention.core": sage, "sageattention.quant": helpers})
 
 

@@ -25,6 +25,24 @@ uint16_t to_half(float value, bool bfloat) {
   return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+uint8_t to_e4m3(float value) {
+  const float size = std::fmin(std::fabs(value), 448.0f);
+  const int exponent = std::max(size > 0 ? std::ilogb(size) : -6, -6);
+  const int code = 8 * (exponent + 6) + int(std::nearbyint(std::ldexp(size, 3 - exponent)));
+  return std::isnan(value) ? 0x7f : code | std::signbit(value) << 7;
+}
+
+uint32_t permuted(uint32_t first, uint32_t second, uint32_t selector) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= ((Word(second) << 32 | first) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return word;
+}
+
+float fma_upward(float a, float b, float c) {
+  const float nearest = std::fma(a, b, c);
+  return nearest < (long double)a * b + c ? std::nextafter(nearest, INFINITY) : nearest;
+}
+
 float flushed(float value) { return std::fabs(value) < FLT_MIN ? std::copysign(0.0f, value) : value; }
 
 template <typename T>
@@ -82,6 +100,10 @@ Action floating(const Opcode& op) {
   if (op.is("mul")) return apply<float>([](float a, float b) { return a * b; });
   if (op.is("div.rn")) return apply<float>([](float a, float b) { return a / b; });
   if (op.is("fma.rn")) return apply<float>([](float a, float b, float c) { return std::fma(a, b, c); });
+  if (op.is("fma.rp")) return apply<float>(fma_upward);
+  if (op.is("tanh.approx")) return apply<float>([](float a) { return std::tanh(a); });
+  if (op.is("cvt.rn.satfinite.e4m3x2"))
+    return apply<float>([](float a, float b) { return to_e4m3(a) << 8 | to_e4m3(b); });
   if (op.is("max")) return apply<float>([](float a, float b) { return std::fmax(a, b); });
   if (op.is("neg")) return apply<float>([](float a) { return -a; });
   if (op.is("abs")) return apply<float>([](float a) { return std::fabs(a); });
@@ -103,6 +125,11 @@ Action arithmetic(const Opcode& op) {
   if (op.is("mov") || op.is("ld.param") || op.is("cvta.param")) return apply<Word>([](Word a) { return a; });
   if (op.is("selp")) return apply<Word>([](Word a, Word b, Word first) { return first & 1 ? a : b; });
   if (op.is("cvt.f32.f16")) return apply<uint16_t>([](uint16_t a) { return from_half(a, false); });
+  if (op.is("cvt.rn.f16x2.e4m3x2")) {
+    return apply<uint16_t>(
+        [](uint16_t a) { return to_half(from_e4m3(a >> 8), false) << 16 | to_half(from_e4m3(a), false); });
+  }
+  if (op.is("prmt")) return apply<uint32_t>(permuted);
   // `ptx.py` gives these names to a mov with two halves.
   const int half_bits = type == "b64" ? 32 : 16;
   const Word low = (Word(1) << half_bits) - 1;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -129,6 +130,11 @@ inline float from_half(uint16_t bits, bool bfloat) {
     return values;
   }();
   return bfloat ? std::bit_cast<float>(uint32_t(bits) << 16) : table[bits];
+}
+
+inline float from_e4m3(uint8_t code) {
+  const float size = (code & 0x7f) == 0x7f ? NAN : std::bit_cast<float>(uint32_t(code & 0x7f) << 20) * 0x1p120f;
+  return code & 0x80 ? -size : size;
 }
 
 inline Word swizzled(Word address, Word span) { return address ^ ((address >> 3) & (span - 16)); }

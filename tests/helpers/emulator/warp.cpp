@@ -1,5 +1,6 @@
 // Instructions that a whole warp runs together. A wgmma ends at once, and each warp computes its own 16 rows.
 #include <array>
+#include <numeric>
 
 #include "machine.h"
 
@@ -39,12 +40,12 @@ void multiply(Thread* lanes, const Factors& factors, int columns, const int* sum
   }
 }
 
-float described(Block& block, Word descriptor, bool transposed, int index, int k, bool bfloat) {
+uint16_t* described(Block& block, Word descriptor, bool transposed, int index, int k) {
   const auto field = [&](int bit) { return (descriptor >> bit & 0x3fff) << 4; };
   const Word span = 256 >> (descriptor >> 62), width = span / 2;
   const Word offset = transposed ? index / width * field(16) + index % width * 2 + k / 8 * field(32) + k % 8 * span
                                  : index / 8 * field(32) + index % 8 * span + 2 * k;
-  return from_half(*reinterpret_cast<uint16_t*>(block.shared(swizzled(field(0) + offset, span), 2, 2)), bfloat);
+  return reinterpret_cast<uint16_t*>(block.shared(swizzled(field(0) + offset, span), 2, 2));
 }
 
 Action wgmma(int columns, bool bfloat) {
@@ -57,13 +58,43 @@ Action wgmma(int columns, bool bfloat) {
     for (int k = 0; k < kDepth; ++k) {
       for (int row = 0; row < 16 && !in_registers; ++row) {
         const int index = t.index / 32 % 4 * 16 + row;
-        factors.a[row][k] = described(*t.block, t.get(after_sums[0]), t.get(right[4]), index, k, bfloat);
+        factors.a[row][k] = from_half(*described(*t.block, t.get(after_sums[0]), t.get(right[4]), index, k), bfloat);
       }
       for (int column = 0; column < columns; ++column) {
-        factors.b[k][column] = described(*t.block, t.get(right[0]), t.get(x.back()), column, k, bfloat);
+        factors.b[k][column] = from_half(*described(*t.block, t.get(right[0]), t.get(x.back()), column, k), bfloat);
       }
     }
     multiply(&t, factors, columns, x.data(), t.get<bool>(right[1]) ? x.data() : nullptr);
+  };
+}
+
+// Like the tensor cores, it keeps 14 bits of each sum.
+Action wgmma_e4m3(int columns) {
+  return [=](Thread& t, const Operands& x) {
+    constexpr int kDeep = 2 * kDepth;
+    const int* after_sums = x.data() + columns / 2;
+    const bool in_registers = x.size() - columns / 2 == 8;
+    const int* right = after_sums + (in_registers ? 4 : 1);
+    const auto shared = [&](int slot, int index, int k) {
+      return from_e4m3(*described(*t.block, t.get(slot), false, index, k / 2) >> k % 2 * 8);
+    };
+    float a[16][kDeep], b[kMaxColumns][kDeep];
+    for (int k = 0; k < kDeep; ++k) {
+      for (int row = 0; row < 16; ++row) {
+        a[row][k] = in_registers
+                        ? from_e4m3((&t)[row % 8 * 4 + k / 4 % 4].get(after_sums[row / 8 + k / 16 * 2]) >> k % 4 * 8)
+                        : shared(after_sums[0], t.index / 32 % 4 * 16 + row, k);
+      }
+      for (int column = 0; column < columns; ++column) b[column][k] = shared(right[0], column, k);
+    }
+    for (int lane = 0; lane < 32; ++lane) {
+      for (int i = 0; i < columns / 2; ++i) {
+        const float *row = a[lane / 4 + (i & 2) * 4], *column = b[i / 4 * 8 + lane % 4 * 2 + (i & 1)];
+        const float sum =
+            std::inner_product(row, row + kDeep, column, t.get<bool>(right[1]) ? (&t)[lane].get<float>(x[i]) : 0.0f);
+        (&t)[lane].set(x[i], std::bit_cast<uint32_t>(sum) & ~0x3ffu);
+      }
+    }
   };
 }
 
@@ -122,7 +153,10 @@ void transpose(Thread& t, const Operands& x) {
 
 Action warp_collective(const Opcode& op) {
   const bool bfloat = op.has("bf16");
-  if (op.is("wgmma.mma_async")) return wgmma(std::stoi(op.text.substr(op.text.find("m64n") + 4)), bfloat);
+  if (op.is("wgmma.mma_async")) {
+    const int columns = std::stoi(op.text.substr(op.text.find("m64n") + 4));
+    return op.has("e4m3") ? wgmma_e4m3(columns) : wgmma(columns, bfloat);
+  }
   if (op.is("mma.sync.aligned.m16n8k16.row.col.f32")) return mma(bfloat);
   if (op.is("mma.sync.aligned.m16n8k8.row.col.f32.tf32")) return mma_tf32;
   if ((op.is("ldmatrix") || op.is("stmatrix")) && op.has("x4"))

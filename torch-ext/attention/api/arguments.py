@@ -13,7 +13,7 @@ from torch.fx import Proxy
 from torch.fx.node import map_aggregate
 
 from ..dispatch.subclasses import refuse_causal_bias
-from ..exact.call import UNKNOWN
+from ..exact.call import DESCALES, UNKNOWN
 from ..runtime.checks import shown
 
 
@@ -37,6 +37,10 @@ def require_tensor(name: str, value: object) -> Tensor:
 
 def optional_tensor(name: str, value: object) -> Tensor | None:
     return None if value is None else require_tensor(name, value)
+
+
+def descale_fields(descales: tuple[Any, ...]) -> dict[str, Any]:
+    return {name: require_tensor(name, x) for name, x in zip(DESCALES, descales) if x is not None}
 
 
 def length_hint(name: str, value: Any) -> int:

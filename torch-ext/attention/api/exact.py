@@ -19,7 +19,15 @@ from ..exact.explanation import Explanation, explain_call
 from ..exact.masks.prepared import Mask
 from ..runtime.device import HOPPER, Capability, Gpu, gpu_of
 from ..runtime.operand import dtype_name
-from .arguments import fx_node, integer_pair, optional_number, require_flag, require_string, require_tensor
+from .arguments import (
+    descale_fields,
+    fx_node,
+    integer_pair,
+    optional_number,
+    require_flag,
+    require_string,
+    require_tensor,
+)
 from .masks import is_prepared, mask_fields
 
 
@@ -37,6 +45,9 @@ def attention(
     return_lse: bool = False,
     out: Tensor | None = None,
     strategy: str = "auto",
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact attention, softmax(scale * Q·Kᵀ)·V. A row that sees no key gives 0.
 
@@ -54,13 +65,17 @@ def attention(
         return_lse: also return the natural log of each row's denominator, (B, Hq, Sq) in float32.
         out: is written and returned. With it, no input may need a gradient.
         strategy: "auto", "sm90", "sm80" or "reference". On a GPU, "auto" always runs one of our kernels.
+        q_descale: float32, broadcast to (B, Hkv); multiplies Q. K and V must be in float8_e4m3fn, and Q may be.
+        k_descale: likewise.
+        v_descale: likewise.
 
     Returns:
         The output (B, Sq, Hq, Dv), or (output, lse).
     """
     if isinstance(Q, Proxy):
         return fx_node(attention, locals())
-    origin = (attention, Q, K, V, scale, causal, mask, window, softcap, sinks, return_lse, out, strategy)
+    descales = (q_descale, k_descale, v_descale)
+    origin = (attention, Q, K, V, scale, causal, mask, window, softcap, sinks, return_lse, out, strategy, descales)
     result, lse = repeat(origin) or attend(_call(*origin[1:]), origin)
     if Q.dim() == 2:
         result, lse = result[0, :, 0], lse[0, 0] if return_lse else None
@@ -97,6 +112,9 @@ def explain(
     return_lse: bool = False,
     out: Tensor | None = None,
     strategy: str = "auto",
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     capability: tuple[int, int] = HOPPER,
 ) -> Explanation:
     """Return the printable plan of the same call to `attention`, or raise its error. No kernel runs.
@@ -104,7 +122,8 @@ def explain(
     Tensors are planned for their own device, and meta tensors for an H100. Passing `capability` plans any tensors for
     a GPU of that compute capability, with an H100's SM count and L2.
     """
-    call = _call(Q, K, V, scale, causal, mask, window, softcap, sinks, return_lse, out, strategy)
+    descales = (q_descale, k_descale, v_descale)
+    call = _call(Q, K, V, scale, causal, mask, window, softcap, sinks, return_lse, out, strategy, descales)
     if capability is HOPPER and not Q.is_meta:
         gpu = gpu_of(Q.device)
     else:
@@ -121,7 +140,7 @@ def forward_ops() -> list[Any]:
 
 
 def _call(q: Any, k: Any, v: Any, *options: Any) -> Call:
-    scale, causal, mask, window, softcap, sinks, return_lse, out, strategy = options
+    scale, causal, mask, window, softcap, sinks, return_lse, out, strategy, descales = options
     q, k, v = autocast_inputs(require_tensor("Q", q), require_tensor("K", k), require_tensor("V", v))
     prepared: dict[str, Any] = {}
     if mask is not None and is_prepared(mask):
@@ -131,10 +150,11 @@ def _call(q: Any, k: Any, v: Any, *options: Any) -> Call:
     if sinks is not None:
         require_tensor("sinks", sinks)
     if out is not None:
-        refuse_gradients_with_out(require_tensor("out", out), q, k, v, mask, sinks)
+        refuse_gradients_with_out(require_tensor("out", out), q, k, v, mask, sinks, *descales)
         # Under autocast the caller's `out` keeps its own dtype, and receives the result converted.
-        if out.dtype != q.dtype and out.dtype in DTYPES and autocast_dtype(q) is not None:
-            out = torch.empty_like(out, dtype=q.dtype)
+        dtype = Call(q, k, v).out_dtype
+        if out.dtype != dtype and out.dtype in DTYPES and autocast_dtype(q) is not None:
+            out = torch.empty_like(out, dtype=dtype)
     if q.dim() == 2:
         q, k, v = _as_one_head("Q", q), _as_one_head("K", k), _as_one_head("V", v)
         out = None if out is None else _as_one_head("out", out)
@@ -158,6 +178,7 @@ def _call(q: Any, k: Any, v: Any, *options: Any) -> Call:
         dropout_p=0.0,
         return_lse=require_flag("return_lse", return_lse),
         strategy=require_string("strategy", strategy),
+        **descale_fields(descales),
         **prepared,
     )
 

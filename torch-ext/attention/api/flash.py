@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from typing import Any, Union
 
-import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from ..dispatch.autocast import autocast_dtype, autocast_inputs
+from ..dispatch.autocast import autocast_inputs
 from ..dispatch.dropout import draw_seed
 from ..dispatch.exact import attend
 from ..dispatch.route import repeat
 from ..exact.call import Call
-from ..exact.checks import DTYPES
-from ..runtime.torch_private import check_when_run
 from .arguments import (
+    descale_fields,
     fx_node,
     integer_pair,
     length_hint,
@@ -26,6 +24,7 @@ from .arguments import (
     require_string,
     require_tensor,
 )
+from .cache import cache_fields
 
 Result = Union[Tensor, tuple[Tensor, Tensor, None]]
 
@@ -46,6 +45,9 @@ def flash_attn_func(
     *,
     num_splits: int = 0,
     strategy: str = "auto",
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Result:
     """Exact attention, with FlashAttention 2's arguments. A row that sees no key gives 0.
 
@@ -64,13 +66,17 @@ def flash_attn_func(
         s_aux: (Hq,) sinks: one more logit for each head, in the denominator only.
         num_splits: of the keys; 0 has it chosen. Any other makes a sequence's result independent of its batch.
         strategy: "auto", "sm90", "sm80" or "reference".
+        q_descale: float32, broadcast to (B, Hkv); multiplies `q`. `k` and `v` must be in float8_e4m3fn, and `q` may be.
+        k_descale: likewise. 16-bit keys that are appended to a cache are divided by it.
+        v_descale: likewise.
 
     Returns:
         The output (B, Sq, Hq, Dv).
     """
     if isinstance(q, Proxy):
         return fx_node(flash_attn_func, locals())
-    options = (softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux, num_splits, strategy)
+    descales = (q_descale, k_descale, v_descale)
+    options = (softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux, num_splits, strategy, descales)
     training = (dropout_p, deterministic, return_attn_probs)
     origin = (flash_attn_func, q, k, v, options, training)
     out, lse = repeat(origin) or attend(_call(*_inputs(q, k, v), options, **_training(q, *training)), origin)
@@ -98,6 +104,9 @@ def flash_attn_varlen_func(
     *,
     num_splits: int = 0,
     strategy: str = "auto",
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Result:
     """`flash_attn_func` on sequences of different lengths, laid end to end.
 
@@ -116,7 +125,8 @@ def flash_attn_varlen_func(
     """
     if isinstance(q, Proxy):
         return fx_node(flash_attn_varlen_func, locals())
-    options = (softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux, num_splits, strategy)
+    descales = (q_descale, k_descale, v_descale)
+    options = (softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux, num_splits, strategy, descales)
     training = (dropout_p, deterministic, return_attn_probs)
     sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table)
     origin = (flash_attn_varlen_func, q, k, v, options, training, sequences)
@@ -149,6 +159,9 @@ def flash_attn_with_kvcache(
     s_aux: Tensor | None = None,
     *,
     strategy: str = "auto",
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`flash_attn_func` over a cache, after writing `k` and `v` into it. Index tensors are int32.
 
@@ -174,7 +187,8 @@ def flash_attn_with_kvcache(
     """
     if isinstance(q, Proxy):
         return fx_node(flash_attn_with_kvcache, locals())
-    options = (softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux, num_splits, strategy)
+    descales = (q_descale, k_descale, v_descale)
+    options = (softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux, num_splits, strategy, descales)
     indices = (cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     new = (k, v, rotary_cos, rotary_sin, rotary_interleaved)
     origin = (flash_attn_with_kvcache, q, k_cache, v_cache, options, indices, new, return_softmax_lse)
@@ -184,7 +198,7 @@ def flash_attn_with_kvcache(
 
 def _call(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], **fields: Any) -> Call:
     """`options` are the arguments that all functions have, and `fields` are already checked."""
-    scale, causal, window_size, softcap, alibi_slopes, s_aux, num_splits, strategy = options
+    scale, causal, window_size, softcap, alibi_slopes, s_aux, num_splits, strategy, descales = options
     left, right = integer_pair("window_size", window_size, "(left, right)")
     return Call(
         q,
@@ -199,6 +213,7 @@ def _call(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], **fields: A
         softcap=optional_number("softcap", softcap) or None,
         strategy=require_string("strategy", strategy),
         num_splits=require_integer("num_splits", num_splits),
+        **descale_fields(descales),
         **fields,
     )
 
@@ -230,53 +245,14 @@ def _sequences(offsets: Any, key_offsets: Any, longest: Any, longest_keys: Any, 
 
 
 def _cached_call(q: Any, k_cache: Any, v_cache: Any, options: Any, indices: Any, new: Any, return_lse: Any) -> Call:
-    q, k_cache, v_cache = require_tensor("q", q), require_tensor("k_cache", k_cache), require_tensor("v_cache", v_cache)
-    (lengths, slots, left_pads, block_table), (k, v, cos, sin, interleaved) = indices, new
-    if k is not None or v is not None:
-        q, k, v = _appended_inputs(q, k, v, k_cache.dtype)
-    elif cos is not None or sin is not None:
-        raise ValueError("rotary_cos and rotary_sin were given without k and v; they apply only when appending")
-    else:
-        q, k_cache, v_cache = autocast_inputs(q, k_cache, v_cache)
+    lengths, slots, left_pads, block_table = indices
     return _call(
-        q,
-        k_cache,
-        v_cache,
-        options,
-        cache_seqlens=_lengths(lengths, q),
+        options=options,
+        **cache_fields(q, k_cache, v_cache, new, lengths),
         cache_leftpad=optional_tensor("cache_leftpad", left_pads),
         cache_batch_idx=optional_tensor("cache_batch_idx", slots),
         block_table=optional_tensor("block_table", block_table),
-        new_k=k,
-        new_v=v,
-        rotary_cos=optional_tensor("rotary_cos", cos),
-        rotary_sin=optional_tensor("rotary_sin", sin),
-        rotary_interleaved=require_flag("rotary_interleaved", interleaved),
         dropout_p=0.0,
         return_lse=require_flag("return_softmax_lse", return_lse),
         caller="kvcache",
-        cached=True,
-        appended=0 if k is None else k.shape[1],
     )
-
-
-def _appended_inputs(q: Tensor, k: Any, v: Any, cache_dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """A cache that is written keeps its dtype, so under autocast the others take that."""
-    if require_tensor("k", k).dim() != 4:
-        raise ValueError(f"k has shape {tuple(k.shape)}; it must be (B, new, H, D)")
-    require_tensor("v", v)
-    if autocast_dtype(q) is None or cache_dtype not in DTYPES:
-        return q, k, v
-    return tuple(x.to(cache_dtype) if x.dtype in DTYPES else x for x in (q, k, v))
-
-
-def _lengths(cache_seqlens: Any, q: Tensor) -> Tensor | None:
-    if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
-        return optional_tensor("cache_seqlens", cache_seqlens)
-    cache_seqlens = require_integer("cache_seqlens", cache_seqlens)
-    if torch.compiler.is_compiling():
-        # It may come from `item()`, and then only the running graph can compare it.
-        check_when_run((cache_seqlens >= -1) & (cache_seqlens < 2**31))
-    elif not -1 <= cache_seqlens < 2**31:
-        raise ValueError(f"cache_seqlens is {cache_seqlens}; it must be -1, or 0 to the cache's capacity")
-    return q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)

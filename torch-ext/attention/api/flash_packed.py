@@ -20,11 +20,17 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     s_aux: Tensor | None = None,
+    *,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Result:
     """`flash_attn_func` with `qkv` of (B, S, 3, H, D)."""
-    q, k, v = _unstack("qkv", qkv, ("B", "S"))
+    q, k, v = unstack("qkv", qkv, ("B", "S"))
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
-    return flash_attn_func(q, k, v, *options, s_aux=s_aux)
+    return flash_attn_func(
+        q, k, v, *options, s_aux=s_aux, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale
+    )
 
 
 def flash_attn_kvpacked_func(
@@ -39,11 +45,17 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     s_aux: Tensor | None = None,
+    *,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Result:
     """`flash_attn_func` with `kv` of (B, Sk, 2, Hkv, D)."""
-    k, v = _unstack("kv", kv, ("B", "S"))
+    k, v = unstack("kv", kv, ("B", "S"))
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
-    return flash_attn_func(q, k, v, *options, s_aux=s_aux)
+    return flash_attn_func(
+        q, k, v, *options, s_aux=s_aux, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale
+    )
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -59,11 +71,28 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     s_aux: Tensor | None = None,
+    *,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Result:
     """`flash_attn_varlen_func` with `qkv` of (total, 3, H, D)."""
-    q, k, v = _unstack("qkv", qkv, ("total",))
+    q, k, v = unstack("qkv", qkv, ("total",))
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
-    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options, s_aux=s_aux)
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens,
+        cu_seqlens,
+        max_seqlen,
+        max_seqlen,
+        *options,
+        s_aux=s_aux,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+    )
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -82,16 +111,31 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     s_aux: Tensor | None = None,
+    *,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Result:
     """`flash_attn_varlen_func` with `kv` of (total_k, 2, Hkv, D)."""
-    k, v = _unstack("kv", kv, ("total",))
+    k, v = unstack("kv", kv, ("total",))
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_varlen_func(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options, s_aux=s_aux
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        *options,
+        s_aux=s_aux,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
     )
 
 
-def _unstack(name: str, stacked: Tensor, leading: tuple[str, ...]) -> tuple[Tensor, ...]:
+def unstack(name: str, stacked: Tensor, leading: tuple[str, ...]) -> tuple[Tensor, ...]:
     """`name` has a letter for each part."""
     if isinstance(stacked, Proxy):
         return tuple(stacked.select(-3, index) for index in range(len(name)))

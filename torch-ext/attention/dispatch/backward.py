@@ -24,11 +24,11 @@ def differentiate(backward: BackwardCall, origin: Origin = ()) -> Gradients:
     return Gradients._make(dispatch(plan_backward, _through_ops, backward, *backward.split(), origin))
 
 
-def new_like(given: Tensor, shape: Sequence[int], heads_first: bool) -> Tensor:
+def new_like(given: Tensor, shape: Sequence[int], heads_first: bool, dtype: torch.dtype) -> Tensor:
     """Make a fake's result in the layout that the planner's function of this name gives it."""
     if heads_first and not given.is_contiguous():
-        return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=given.dtype, device=given.device)
-    return given.new_empty(shape)
+        return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=dtype, device=given.device)
+    return given.new_empty(shape, dtype=dtype)
 
 
 def dense_backward_call(*arguments: Any) -> BackwardCall:
@@ -36,7 +36,9 @@ def dense_backward_call(*arguments: Any) -> BackwardCall:
 
 
 def ragged_backward_call(*arguments: Any) -> BackwardCall:
-    return BackwardCall._make((*arguments[:4], False, False, ragged_call(*arguments[4:])))
+    return BackwardCall._make(
+        (*arguments[:4], False, any(arguments[4 + len(RAGGED_FIELDS) :]), ragged_call(*arguments[4:]))
+    )
 
 
 def without_mask(gradients: Sequence[Any]) -> tuple[Any, ...]:
@@ -48,7 +50,9 @@ def _through_ops(backward: BackwardCall, recorder: Recorder | None) -> Sequence[
     call = backward.forward
     if schemas.is_dense(call):
         return attention_backward_op(*backward[:6], *schemas.op_arguments(call, DENSE_FIELDS, True))
-    q, k, v, sinks = ragged_attention_backward_op(*backward[:4], *schemas.op_arguments(call, RAGGED_FIELDS, True))
+    q, k, v, sinks = ragged_attention_backward_op(
+        *backward[:4], *schemas.op_arguments(call, RAGGED_FIELDS, True), backward.partial
+    )
     return q, k, v, None, sinks
 
 
@@ -61,7 +65,7 @@ def _gradients_fake(backward: BackwardCall) -> tuple[Tensor, ...]:
     call = backward.forward
     optional = (call.mask if backward.mask_gradient else None, call.sinks)
     return (
-        *(new_like(x, x.shape, call.heads_first) for x in call[:3]),
+        *(new_like(x, x.shape, call.heads_first, x.dtype) for x in call[:3]),
         *(or_empty(x if x is None else x.new_empty(x.shape), call.q) for x in optional),
     )
 
@@ -73,7 +77,7 @@ attention_backward_op = define_op(
     lambda *arguments: _gradients_fake(dense_backward_call(*arguments)),
 )
 ragged_attention_backward_op = define_op(
-    f"ragged_attention_backward({_RESULTS}, Tensor q, Tensor k, Tensor v, {RAGGED_OPTIONS}) "
+    f"ragged_attention_backward({_RESULTS}, Tensor q, Tensor k, Tensor v, {RAGGED_OPTIONS}, bool partial=False) "
     "-> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_s_aux)",
     lambda *arguments: without_mask(_gradients(ragged_backward_call(*arguments))),
     lambda *arguments: without_mask(_gradients_fake(ragged_backward_call(*arguments))),

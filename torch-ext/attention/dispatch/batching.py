@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..exact.call import DESCALES
 from .backward import attention_backward_op, ragged_attention_backward_op
 from .exact import attention_op, ragged_attention_op, softmax_attention_op
 from .library import LIBRARY
@@ -17,7 +18,7 @@ from .sharding import BATCH, DIMS, HEADS
 
 _RESULTS = ("grad_out", "grad_lse", "out", "lse")
 # With these, sequences cannot be joined: they are shared by all, or say where each lies.
-_SPAN_SEQUENCES = ("sinks", "alibi_slopes", "cu_seqlens_q", "cached")
+_SPAN_SEQUENCES = ("sinks", "alibi_slopes", "cu_seqlens_q", "cached", "seqused_q", "seqused_k")
 
 
 def _rule(
@@ -32,7 +33,7 @@ def _rule(
     count, given = info.batch_size, dict(zip(fields, arguments))
     batched = {name: given[name].movedim(dim, 0) for name, dim in zip(fields, in_dims) if isinstance(dim, int)}
     # Dropout depends on a weight's sequence and head, and one call has only one set of indices or bits.
-    if given.get("seed") is not None or given.get("mask_table") is not None or not batched.keys() <= DIMS.keys():
+    if any(given.get(name) is not None for name in ("seed", "mask_table", *DESCALES)) or batched.keys() - DIMS.keys():
         samples = (op(*(given | {name: x[index] for name, x in batched.items()}).values()) for index in range(count))
         return tuple(map(torch.stack, zip(*samples))), 0
 
@@ -86,7 +87,7 @@ for _op, _fields, _results in (
     (attention_op, DENSE_FIELDS, ("out", "lse")),
     (ragged_attention_op, RAGGED_FIELDS, ("out", "lse")),
     (attention_backward_op, (*_RESULTS, "mask_gradient", "partial", *DENSE_FIELDS), ("q", "k", "v", "mask", "sinks")),
-    (ragged_attention_backward_op, (*_RESULTS, *RAGGED_FIELDS), ("q", "k", "v", "sinks")),
+    (ragged_attention_backward_op, (*_RESULTS, *RAGGED_FIELDS, "partial"), ("q", "k", "v", "sinks")),
 ):
     torch.library.register_vmap(_op, partial(_rule, _op, _fields, _results), lib=LIBRARY)
 torch.library.register_vmap(softmax_attention_op, _matrices_rule, lib=LIBRARY)

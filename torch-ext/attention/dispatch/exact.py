@@ -17,7 +17,7 @@ from ..exact.plan import matrix_call, plan_append, plan_attention, plan_matrices
 from ..runtime.execute import execute
 from ..runtime.torch_private import is_observed
 from . import schemas
-from .autograd import Formula, Recording, needs_gradients
+from .autograd import Recording, needs_gradients
 from .backward import differentiate, new_like
 from .library import define_op, or_empty, refusal
 from .route import Origin, Recorder, dispatch, repeat
@@ -34,6 +34,14 @@ def attend(call: Call, origin: Origin = ()) -> Sequence[Any]:
 
 def attend_matrices(q: Tensor, k: Tensor, v: Tensor, scale: float, origin: Origin) -> Sequence[Any]:
     return dispatch(plan_matrices, _matrices_through_op, (q, k, v, scale), (q, k, v), (scale,), origin)
+
+
+def append_first(call: Call) -> Call:
+    """Append through the op, and return what is left of the call."""
+    arguments = schemas.op_arguments(call, RAGGED_FIELDS, call.return_lse)
+    rotated = append_op(*[getattr(call, name) for name in schemas.APPEND_FIELDS], *arguments)
+    q = call.q if call.rotary_cos is None else rotated
+    return call._replace(q=q, new_k=None, new_v=None, rotary_cos=None, rotary_sin=None)
 
 
 def refuse_gradients_with_out(out: Tensor, *inputs: object) -> None:
@@ -58,18 +66,19 @@ def _through_ops(call: Call, recorder: Recorder | None) -> Sequence[Any]:
     may_train = recorder is not None or needs_gradients(*call[:TENSORS]) or torch.jit.is_tracing()  # type: ignore[attr-defined]
     dense, return_lse = schemas.is_dense(call), call.return_lse or may_train
     arguments = schemas.op_arguments(call, DENSE_FIELDS if dense else RAGGED_FIELDS, return_lse)
-    if recorder is not None and (dense or call.has_backward):
+    if recorder is not None and not call.without_backward:
         options = (*call[TENSORS:_RETURN_LSE], True, *call[_RETURN_LSE + 1 :])
         return recorder(_dense_formula if dense else _ragged_formula, arguments, options)
     if call.new_k is not None:
-        rotated = append_op(*[getattr(call, name) for name in schemas.APPEND_FIELDS], *arguments)
-        arguments[0] = call.q if call.rotary_cos is None else rotated
+        arguments[0] = append_first(call).q
     return (attention_op if dense else ragged_attention_op)(*arguments)
 
 
 def _attend_sharded(call: Call) -> Sequence[Any]:
-    if not call.has_backward or call.out is not None:
-        raise TypeError("q is a DTensor; with a cache or out it must be a plain tensor, such as q.to_local()")
+    if call.reads_cache or call.seqused_q is not None or call.seqused_k is not None or call.out is not None:
+        raise TypeError(
+            "q is a DTensor; with a cache, used lengths or out it must be a plain tensor, such as q.to_local()"
+        )
     rows = call.by_rows()
     check(rows)
     out, lse = run_sharded(attend, rows._replace(heads_first=False))
@@ -115,10 +124,6 @@ _dense_formula = partial(_formula, dense_call, DENSE_FIELDS)
 _ragged_formula = partial(_formula, ragged_call, RAGGED_FIELDS)
 
 
-def _ragged_formula_for(*arguments: Any) -> Formula | str:
-    return _ragged_formula if ragged_call(*arguments).has_backward else "attention over a cache"
-
-
 def _matrices_formula(recording: Recording, saved: Any, needed: Any, grads: Any) -> list[Any]:
     call, out, (grad,) = matrix_call(*recording.with_tensors(saved)[0]), saved[-1][None, :, None], grads
     grad_out = torch.zeros_like(out) if grad is None else grad[None, :, None]
@@ -136,7 +141,7 @@ def _attention_fake(given: Call) -> tuple[Tensor, Tensor]:
     call = given.by_rows()
     check(call)
     lse = call.q.new_empty(call.lse_shape if call.return_lse else 0, dtype=torch.float32)
-    return new_like(given.q, given.out_shape, call.heads_first), lse
+    return new_like(given.q, given.out_shape, call.heads_first, call.out_dtype), lse
 
 
 def _append(*arguments: Any) -> Tensor:
@@ -147,7 +152,7 @@ def _append(*arguments: Any) -> Tensor:
 def _append_fake(*arguments: Any) -> Tensor:
     call = schemas.append_call(*arguments)
     check(call)
-    return or_empty(None if call.rotary_cos is None else call.q.new_empty(call.q.shape), call.q)
+    return or_empty(None if call.rotary_cos is None else call.q.new_empty(call.q.shape, dtype=call.out_dtype), call.q)
 
 
 def _matrices_fake(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -159,7 +164,7 @@ attention_op = define_op(
     f"attention(Tensor q, Tensor k, Tensor v, {DENSE_OPTIONS}) -> (Tensor out, Tensor lse)",
     lambda *arguments: _attention(dense_call(*arguments)),
     lambda *arguments: _attention_fake(dense_call(*arguments)),
-    formula_for=lambda *_: _dense_formula,
+    formula_for=lambda *arguments: dense_call(*arguments).without_backward or _dense_formula,
 )
 attention_into_op = define_op(
     f"attention_into(Tensor(a!) out, Tensor q, Tensor k, Tensor v, {DENSE_OPTIONS}) -> Tensor",
@@ -171,7 +176,7 @@ ragged_attention_op = define_op(
     f"ragged_attention(Tensor q, Tensor k, Tensor v, {RAGGED_OPTIONS}) -> (Tensor out, Tensor lse)",
     lambda *arguments: _attention(ragged_call(*arguments)),
     lambda *arguments: _attention_fake(ragged_call(*arguments)),
-    formula_for=_ragged_formula_for,
+    formula_for=lambda *arguments: ragged_call(*arguments).without_backward or _ragged_formula,
 )
 append_op = define_op(
     "append_to_cache(Tensor k, Tensor v, Tensor? rotary_cos, Tensor? rotary_sin, bool rotary_interleaved, "

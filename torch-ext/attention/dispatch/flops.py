@@ -34,6 +34,8 @@ def _scores(call: Call) -> int:
     """Count the scores of one head. A cache counts as full."""
     if not call.varlen:
         return call.sequences * call.queries * call.capacity
+    if call.cu_seqlens_k is None:
+        return call.queries * call.capacity
     if type(call.cu_seqlens_q) is Tensor and not call.cu_seqlens_q.is_meta:
         return int((call.cu_seqlens_q.diff().long() * call.cu_seqlens_k.diff()).sum())
     queries = call.queries if call.max_seqlen_q == UNKNOWN else call.max_seqlen_q

@@ -17,7 +17,7 @@ from .route import Origin, Recorder, dispatch
 
 _ARGUMENTS = (
     "Tensor q_nope, Tensor q_pe, Tensor ckv_cache, Tensor kpe_cache, Tensor? qo_indptr, Tensor kv_indptr, "
-    "Tensor kv_indices, Tensor? kv_lens, float? sm_scale, bool causal, str strategy"
+    "Tensor kv_indices, Tensor? kv_lens, float? sm_scale, bool causal, str strategy, SymInt sm_margin=0"
 )
 _INPUTS = Call._fields.index("out")
 
@@ -39,7 +39,7 @@ def _mla(*arguments: Any, out: Tensor | None = None, lse: Tensor | None = None) 
 
 
 def _mla_fake(*arguments: Any, out: Tensor | None = None, lse: Tensor | None = None) -> tuple[Tensor, ...]:
-    call = Call._make((*arguments[:_INPUTS], out, lse, *arguments[_INPUTS:]))
+    call = Call(*(*arguments[:_INPUTS], out, lse, *arguments[_INPUTS:]))
     call.check()
     return call.q_nope.new_empty(call.q_nope.shape), call.q_nope.new_empty(call.q_nope.shape[:2], dtype=torch.float32)
 

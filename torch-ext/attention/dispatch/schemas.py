@@ -10,11 +10,12 @@ from ..exact.call import Call
 from ..exact.masks.prepared import Facts
 from .subclasses import refuse_causal_bias
 
+_SHARED = "Tensor? q_descale=None, Tensor? k_descale=None, Tensor? v_descale=None, SymInt sm_margin=0"
 DENSE_OPTIONS = (
     "float? scale=None, bool causal=False, Tensor? mask=None, SymInt window_left=-1, SymInt window_right=-1, "
     "float? softcap=None, Tensor? sinks=None, bool return_lse=False, str strategy='auto', bool top_left=False, "
     "float dropout_p=0.0, Tensor? seed=None, bool heads_first=False, "
-    "Tensor? mask_table=None, Tensor? mask_bits=None, SymInt[]? mask_facts=None"
+    f"Tensor? mask_table=None, Tensor? mask_bits=None, SymInt[]? mask_facts=None, {_SHARED}"
 )
 RAGGED_OPTIONS = (
     "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? cache_seqlens, Tensor? cache_leftpad, "
@@ -22,7 +23,8 @@ RAGGED_OPTIONS = (
     "float dropout_p, float? softmax_scale, "
     "bool causal, SymInt window_left, SymInt window_right, float softcap, SymInt max_seqlen_q, SymInt max_seqlen_k, "
     "bool cached, SymInt appended, SymInt num_splits, str strategy, bool deterministic, bool return_lse, "
-    "bool top_left=False"
+    f"bool top_left=False, {_SHARED}, Tensor? seqused_q=None, Tensor? seqused_k=None, Tensor? cu_seqlens_k_new=None, "
+    "Tensor? rotary_seqlens=None, SymInt attention_chunk=0"
 )
 
 
@@ -38,7 +40,7 @@ APPEND_FIELDS = ("new_k", "new_v", "rotary_cos", "rotary_sin", "rotary_interleav
 
 def is_dense(call: Call) -> bool:
     """Say whether the dense ops can show all of the call."""
-    ragged = call.varlen or not call.has_backward or call.alibi_slopes is not None
+    ragged = call.varlen or call.reads_cache or call.has_pieces or call.alibi_slopes is not None
     return not ragged and call.num_splits == 0 and not call.deterministic
 
 

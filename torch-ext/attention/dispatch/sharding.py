@@ -16,7 +16,7 @@ DIMS = {
     **dict.fromkeys(("q", "k", "v", "out", "grad_out"), _ROWS),
     **dict.fromkeys(("mask", "attn_mask", "mask_table"), _SCORES),
     **dict.fromkeys(("lse", "grad_lse"), _LSE),
-    **dict.fromkeys(("alibi_slopes", "sinks"), _BY_HEAD),
+    **dict.fromkeys(("alibi_slopes", "sinks", "q_descale", "k_descale", "v_descale"), _BY_HEAD),
 }
 
 

@@ -6,11 +6,11 @@ import math
 import struct
 
 from ..runtime.checks import FLOAT32
-from ..runtime.instances import FLOATS
+from ..runtime.instances import E4M3_KIND, FLOATS
 from ..runtime.operand import ALIGNMENT, Operand, dtype_name
 from ..runtime.program import Arguments
 from ..runtime.tiling import MAX_COUNT
-from .call import UNBOUNDED, Call
+from .call import E4M3, UNBOUNDED, Call
 from .dropout import drop_threshold, keep_scale
 
 SMALLEST_FLOAT32 = 2.0**-149
@@ -36,12 +36,20 @@ def view(operand: Operand) -> Arguments:
 
 
 def strided(operand: Operand | None) -> Arguments:
-    strides = (0,) * 4 if operand is None else (stride * operand.dtype.itemsize for stride in operand.strides)
+    """Packed sequences have no stride of their own."""
+    strides = (0,) * 4 if operand is None else (0, *(x * operand.dtype.itemsize for x in operand.strides))[-4:]
     return {"address": operand, **dict(zip(("sequence_stride", "row_stride", "head_stride", "column_stride"), strides))}
 
 
 def float_kind(operand: Operand) -> int:
-    return FLOATS.index(dtype_name(operand.dtype))
+    return E4M3_KIND if operand.dtype == E4M3 else FLOATS.index(dtype_name(operand.dtype))
+
+
+def descale(operand: Operand | None) -> Arguments | None:
+    if operand is None:
+        return None
+    sequence, head = (0, 0, *operand.byte_strides())[-2:]
+    return {"address": operand, "sequence_stride": sequence, "head_stride": head}
 
 
 def lse_view(lse: Operand | None, call: Call) -> Arguments:

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
+
 from ..runtime.checks import resolve_scale
 from ..runtime.operand import Array
 
 UNBOUNDED = UNKNOWN = -1
-INDICES = ("cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table")
+E4M3 = torch.float8_e4m3fn
+INDICES = (
+    *("cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table"),
+    *("seqused_q", "seqused_k", "cu_seqlens_k_new", "rotary_seqlens"),
+)
+DESCALES = ("q_descale", "k_descale", "v_descale")
 
 
 class Names(NamedTuple):
@@ -21,6 +28,7 @@ class Names(NamedTuple):
     mask: str = "attn_mask"
     sinks: str = "s_aux"
     window: str = "window_size"
+    table: str = "block_table"
 
 
 NAMES = {
@@ -29,13 +37,15 @@ NAMES = {
     "flex": Names("query", "key", "value", "scale", "block_mask"),
     "flash": Names("q", "k", "v", "softmax_scale"),
     "kvcache": Names("q", "k_cache", "v_cache", "softmax_scale"),
+    "flash3": Names("q", "k", "v", "softmax_scale"),
+    "kvcache3": Names("q", "k_cache", "v_cache", "softmax_scale", table="page_table"),
 }
 
 
 class Call(NamedTuple):
     """Q is (B, Sq, Hq, D), K is (B, Sk, Hkv, D), and V is (B, Sk, Hkv, Dv).
 
-    With offsets, Q has no B, and neither have K and V unless they have pages. The tensors come first.
+    With its offsets, Q has no B. With theirs, neither have K and V unless they have pages. The tensors come first.
     """
 
     q: Array
@@ -52,12 +62,19 @@ class Call(NamedTuple):
     cache_leftpad: Array = None
     cache_batch_idx: Array = None
     block_table: Array = None
+    seqused_q: Array = None
+    seqused_k: Array = None
+    cu_seqlens_k_new: Array = None
+    rotary_seqlens: Array = None
     new_k: Array = None  # both are appended to the cache first
     new_v: Array = None
     rotary_cos: Array = None
     rotary_sin: Array = None
     mask_table: Array = None  # both are a prepared mask's, and then `mask` is its values or None
     mask_bits: Array = None
+    q_descale: Array = None
+    k_descale: Array = None
+    v_descale: Array = None
 
     scale: float | None = None
     causal: bool = False
@@ -73,11 +90,13 @@ class Call(NamedTuple):
     max_seqlen_q: int = UNKNOWN  # both only guide the plan
     max_seqlen_k: int = UNKNOWN
     cached: bool = False  # K and V are a cache
-    appended: int = 0  # keys after each sequence's `cache_seqlens`
+    appended: int = 0  # keys after each sequence's `cache_seqlens`; with `cu_seqlens_k_new`, of all together
     rotary_interleaved: bool = True
     num_splits: int = 0
     deterministic: bool = False  # of the gradients
     mask_facts: Any = None  # a prepared mask's `Facts`
+    attention_chunk: int = 0
+    sm_margin: int = 0
 
     def with_inputs(self, q: Array, k: Array, v: Array) -> Call:
         return Call(q, k, v, *self[3:])
@@ -103,7 +122,28 @@ class Call(NamedTuple):
     @property
     def is_indexed(self) -> bool:
         without_offsets = self.cu_seqlens_q is self.cu_seqlens_k is self.block_table is None
-        return not (without_offsets and self.cache_seqlens is self.cache_leftpad is self.cache_batch_idx is None)
+        without_lengths = self.cache_seqlens is self.seqused_q is self.seqused_k is self.cu_seqlens_k_new is None
+        without_others = self.cache_leftpad is self.cache_batch_idx is self.rotary_seqlens is None
+        return not (without_offsets and without_lengths and without_others)
+
+    @property
+    def has_pieces(self) -> bool:
+        """Whether the kernels need its sequences cut into plain ones."""
+        return self.attention_chunk != 0 or not self.seqused_q is self.seqused_k is self.cu_seqlens_k_new is None
+
+    @property
+    def is_fp8(self) -> bool:
+        """Whether K and V are in e4m3, which Q may be too."""
+        return bool(self.k.dtype == E4M3)
+
+    @property
+    def descales(self) -> tuple[Array, Array, Array]:
+        return self.q_descale, self.k_descale, self.v_descale
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.q.dtype
+        return torch.bfloat16 if dtype == E4M3 else dtype
 
     @property
     def has_mask(self) -> bool:
@@ -138,6 +178,13 @@ class Call(NamedTuple):
         return keys if self.block_table is None else keys * self.block_table.shape[1]
 
     @property
+    def slot_count(self) -> int:
+        """The sequences that K and V, or else the block table, have room for."""
+        if self.block_table is not None:
+            return self.block_table.shape[0]
+        return self.k.shape[0] if len(self.k.shape) == 4 else 1
+
+    @property
     def heads(self) -> int:
         return self.q.shape[-2]
 
@@ -158,11 +205,18 @@ class Call(NamedTuple):
         return self.window_left != UNBOUNDED or self.window_right != UNBOUNDED
 
     @property
-    def has_backward(self) -> bool:
+    def reads_cache(self) -> bool:
         return (
-            not self.cached
-            and self.cache_seqlens is self.cache_leftpad is self.cache_batch_idx is self.block_table is None
+            self.cached
+            or not self.cache_seqlens is self.cache_leftpad is self.cache_batch_idx is self.block_table is None
         )
+
+    @property
+    def without_backward(self) -> str | None:
+        """Name what has no backward pass, if anything."""
+        if self.is_fp8:
+            return f"attention with {self.names.q if self.q.dtype == E4M3 else self.names.k} in float8_e4m3fn"
+        return "attention over a cache" if self.reads_cache else None
 
     def resolved_scale(self) -> float:
         return resolve_scale(self.names.scale, self.scale, self.q.shape[-1])

@@ -23,7 +23,7 @@ def explain_call(given: Call, gpu: Gpu | None, note: str = "") -> Explanation:
     program = dry_program(given[:TENSORS], gpu)
     call = Call._make((*program.inputs, *given[TENSORS:]))
     plan = choose_plan(call, gpu)
-    out = program.new(call.out_shape, call.q.dtype) if call.out is None else caller_s_out(program, call)
+    out = program.new(call.out_shape, call.out_dtype) if call.out is None else caller_s_out(program, call)
     plan.write(program, call, out, None)
     if call.out is not None and out is not call.out:
         note = "out overlaps an input, so the result is copied into it"

@@ -20,9 +20,11 @@ from .checks import check
 from .dense.choice import choose_instance, may_be_short
 from .dense.estimates import nanoseconds
 from .dense.plan import choose_dense
+from .fp8 import widened, without_fp8
 from .ragged import reference as ragged_reference
 from .ragged.append import append
 from .ragged.choice import DECODE_TILE_ROWS, MIN_DECODE_KEYS, beats_dense, packed_nanoseconds
+from .ragged.pieces import PiecesPlan
 from .ragged.plan import RaggedPlan, choose_ragged
 from .ragged.shape import shape_of
 from .ragged.spans import read_spans
@@ -57,15 +59,31 @@ class ReferencePlan(NamedTuple):
         return {"kernel": "reference: PyTorch ops", "tiles": tiles, "splits": "1", "copies": "one block at a time"}
 
 
+class WidenedPlan(NamedTuple):
+    """The plan of a call in e4m3 that has a mask."""
+
+    gpu: Gpu | None
+
+    def write(self, program: Program, call: Call, out: Operand, lse: Operand | None) -> None:
+        call = widened(program, call)
+        choose_plan(call, self.gpu).write(program, call, out, lse)
+
+    def describe(self, call: Call, out: Operand) -> dict[str, str]:
+        call = without_fp8(call, [x.like(call.out_dtype) for x in call[:3]])
+        return choose_plan(call, self.gpu).describe(call, out) | {"copies": "Q, K and V, in 16 bits, for the mask"}
+
+
 def plan_attention(program: Program, *fields: Any) -> tuple[Operand, Operand | None]:
     """Plan a `Call`, which returns the output and the lse."""
     call = Call._make(fields).by_rows()
+    program.leave_free(call.sm_margin)
     plan = choose_plan(call, program.gpu)
-    result = new_like(program, call.q, call.out_shape, call.heads_first) if call.out is None else call.out
+    result = call.out or new_like(program, call.q, call.out_shape, call.heads_first, call.out_dtype)
     out = result if call.out is None else caller_s_out(program, call)
     lse = program.new(call.lse_shape, torch.float32) if call.return_lse else None
     if call.new_k is not None:
-        call = append(program, call, in_pytorch=isinstance(plan, ReferencePlan))
+        given, call = call, append(program, call, in_pytorch=isinstance(plan, ReferencePlan))
+        plan = plan if call.q.dtype == given.q.dtype else choose_plan(call, program.gpu)
     elif call.is_indexed:
         program.check_values(read_spans, call)
     plan.write(program, call, out, lse)
@@ -105,11 +123,16 @@ def choose_plan(call: Call, gpu: Gpu | None) -> Plan:
         raise ValueError(f"{name} is {getattr(call, name)}; it must be 0 or more")
     q, k = call.q, call.k
     family = kernel_family(call.strategy, q.device, gpu)
-    dense = not call.is_indexed and call.alibi_slopes is None and k.shape[0] == q.shape[0]
+    if call.is_fp8 and call.has_mask:
+        return WidenedPlan(gpu)
+    needs_ragged = call.is_indexed or call.alibi_slopes is not None or call.attention_chunk != 0 or call.is_fp8
+    dense = not needs_ragged and k.shape[0] == q.shape[0]
     if family is None or gpu is None:
         return ReferencePlan(dense)
     if 0 in q.shape or 0 in k.shape or call.sequences == 0 or call.capacity == 0:
         return NoScores()
+    if call.has_pieces:
+        return PiecesPlan(family, gpu)
     if not dense or call.num_splits:
         return choose_ragged(shape_of(call), family, gpu)
 
@@ -152,11 +175,11 @@ def kernel_family(strategy: str, device: torch.device, gpu: Gpu | None) -> str |
     return family
 
 
-def new_like(program: Program, rows: Operand, shape: tuple[int, ...], heads_first: bool) -> Operand:
+def new_like(program: Program, rows: Operand, shape: tuple[int, ...], heads_first: bool, dtype: torch.dtype) -> Operand:
     """Allocate (B, S, H, D). In memory it is (B, H, S, D) if `rows` views a caller's tensor that is contiguous so."""
     if heads_first and rows.transpose(1, 2).is_contiguous():
-        return program.new((shape[0], shape[2], shape[1], shape[3]), rows.dtype).transpose(1, 2)
-    return program.new(shape, rows.dtype)
+        return program.new((shape[0], shape[2], shape[1], shape[3]), dtype).transpose(1, 2)
+    return program.new(shape, dtype)
 
 
 def caller_s_out(program: Program, call: Call) -> Operand:

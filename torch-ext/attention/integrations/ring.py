@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..api.arguments import optional_number, require_flag, require_tensor
+from ..api.arguments import optional_number, require_flag, require_integer, require_tensor
 from ..api.merge import merge_attention_states
 from ..dispatch.autocast import autocast_inputs
 from ..dispatch.backward import differentiate
@@ -34,6 +34,7 @@ def ring_attention(
     causal: bool = False,
     group: dist.ProcessGroup | None = None,
     layout: str = "contiguous",
+    sm_margin: int = 8,
 ) -> Tensor:
     """`attention` over the whole sequence, with gradients. Every rank calls it, with the same shapes and options.
 
@@ -46,6 +47,7 @@ def ring_attention(
         group: the default process group if None.
         layout: "contiguous" if rank r has the r-th part. "zigzag" if it has parts r and 2*ranks-1-r of 2*ranks, which
             gives all ranks the same causal work.
+        sm_margin: SMs that the kernels leave free for the transfers, if there are several ranks.
 
     Returns:
         This rank's part of the output.
@@ -53,7 +55,9 @@ def ring_attention(
     q, k, v = autocast_inputs(*(require_tensor(name, x) for name, x in zip("qkv", (q, k, v))))
     require_choice("layout", layout, LAYOUTS)
     call = Call(q, k, v, scale=optional_number("scale", scale), causal=require_flag("causal", causal))
-    check(call)
+    check(call._replace(sm_margin=require_integer("sm_margin", sm_margin)))
+    if call.is_fp8:
+        raise TypeError("k is float8_e4m3fn; ring_attention takes only 16 or 32 bits")
     if causal and k.shape[1] != q.shape[1]:
         raise ValueError(f"k has length {k.shape[1]}; with causal it must be {q.shape[1]}, like q")
     if layout == "zigzag" and q.shape[1] % 2:
@@ -64,7 +68,8 @@ def ring_attention(
         raise ValueError("group does not hold this process; only its own ranks may call ring_attention")
     if any(map(has_tangent, (q, k, v))):
         raise NotImplementedError("ring_attention has no forward-mode gradients")
-    out: Tensor = _RingAttention.apply(q, k, v, call.resolved_scale(), Ring(group, call.causal, layout))
+    ring = Ring(group, call.causal, layout, sm_margin if dist.get_world_size(group) > 1 else 0)
+    out: Tensor = _RingAttention.apply(q, k, v, call.resolved_scale(), ring)
     return out
 
 
@@ -75,10 +80,9 @@ class Part(NamedTuple):
     keys: slice
     causal: bool = False
 
-    def call(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Call:
-        return Call(
-            q[:, self.queries], k[:, self.keys], v[:, self.keys], scale=scale, causal=self.causal, return_lse=True
-        )
+    def call(self, q: Tensor, k: Tensor, v: Tensor, scale: float, sm_margin: int) -> Call:
+        inputs = (q[:, self.queries], k[:, self.keys], v[:, self.keys])
+        return Call(*inputs, scale=scale, causal=self.causal, return_lse=True, sm_margin=sm_margin)
 
 
 class Transfer:
@@ -106,6 +110,7 @@ class Ring(NamedTuple):
     group: dist.ProcessGroup | None
     causal: bool
     layout: str
+    sm_margin: int
 
     def visit(self, k: Tensor, v: Tensor) -> Iterator[tuple[Part | None, Tensor, Tensor]]:
         """Yield each rank's K and V, this one's first. The next travel while the caller works on these."""
@@ -132,7 +137,7 @@ class _RingAttention(torch.autograd.Function):
         for part, keys, values in ring.visit(k, v):
             if part is not None:
                 rows = part.queries
-                own_out, own_lse = attend(part.call(q, keys, values, scale))
+                own_out, own_lse = attend(part.call(q, keys, values, scale, ring.sm_margin))
                 with torch.autocast(q.device.type, enabled=False):
                     merged = merge_attention_states([out[:, rows], own_out.float()], [lse[:, :, rows], own_lse])
                 out[:, rows], lse[:, :, rows] = merged
@@ -152,7 +157,8 @@ class _RingAttention(torch.autograd.Function):
             if part is not None:
                 rows = part.queries
                 results = (grad_out[:, rows], None, out[:, rows], lse[:, :, rows], False, True)
-                own_q, *own = differentiate(BackwardCall(*results, part.call(q, keys, values, ctx.scale)))[:3]
+                call = part.call(q, keys, values, ctx.scale, ctx.ring.sm_margin)
+                own_q, *own = differentiate(BackwardCall(*results, call))[:3]
                 grad_q[:, rows] += own_q
             if transfer is not None:
                 sums = transfer.wait()

@@ -32,6 +32,7 @@ class Call(NamedTuple):
     sm_scale: float | None
     causal: bool
     strategy: str
+    sm_margin: int = 0
 
     def resolved_scale(self) -> float:
         return resolve_scale("sm_scale", self.sm_scale, SCALE_DIM)

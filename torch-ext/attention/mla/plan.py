@@ -77,7 +77,9 @@ class Plan(NamedTuple):
 
 def plan_mla(program: Program, *fields: Any) -> tuple[Operand, Operand]:
     """Plan a `Call`, which returns the output and the lse."""
-    call, gpu = Call._make(fields), program.gpu
+    call = Call(*fields)
+    program.leave_free(call.sm_margin)
+    gpu = program.gpu
     call.check()
     call.resolved_scale()
     q, strategy = call.q_nope, call.strategy

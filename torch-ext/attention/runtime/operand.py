@@ -41,6 +41,10 @@ class Operand:
         aligned, offset = self.aligned and skipped_bytes % ALIGNMENT == 0, self.offset + skipped_bytes
         return Operand(tuple(shape), tuple(strides), self.dtype, self.device, aligned, self.slot, offset)
 
+    def like(self, dtype: torch.dtype) -> Operand:
+        """Describe a contiguous copy that has no memory yet."""
+        return Operand(self.shape, contiguous_strides(self.shape), dtype, self.device, True, 0)
+
     def transpose(self, first: int, second: int) -> Operand:
         shape, strides = list(self.shape), list(self.strides)
         shape[first], shape[second] = shape[second], shape[first]

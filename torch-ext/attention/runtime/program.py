@@ -46,6 +46,13 @@ class Program:
         self.scratch_bytes = self._scratch_slot = self._scratch_end = 0
         self._last_steps: list[Step] = []
 
+    def leave_free(self, multiprocessors: int) -> None:
+        """Plan the rest as if the GPU had so many fewer."""
+        if self.gpu is not None and multiprocessors > 0:
+            if multiprocessors >= self.gpu.multiprocessors:
+                raise ValueError(f"sm_margin is {multiprocessors}; the GPU has only {self.gpu.multiprocessors} SMs")
+            self.gpu = self.gpu._replace(multiprocessors=self.gpu.multiprocessors - multiprocessors)
+
     def new(self, shape: Sequence[int], dtype: torch.dtype) -> Operand:
         """Allocate a tensor of its own, which can be a result and which steps in PyTorch can use."""
         layout = tuple(shape), contiguous_strides(shape), dtype

@@ -39,8 +39,8 @@ class BackwardCall(NamedTuple):
         """Raise on bad input, and view all tensors as (B, S, H, D)."""
         call = self.forward.by_rows()
         checks.check(call)
-        if not call.has_backward:
-            raise NotImplementedError("attention over a cache has no backward pass")
+        if call.without_backward:
+            raise NotImplementedError(f"{call.without_backward} has no backward pass")
         if self.mask_gradient and (call.mask is None or not call.mask.dtype.is_floating_point):
             raise ValueError("mask_gradient is True; it needs a floating mask")
         layouts = (((call.q.dtype,), self.forward.out_shape), ((torch.float32,), call.lse_shape)) * 2

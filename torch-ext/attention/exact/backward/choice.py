@@ -70,6 +70,9 @@ def choose_backward(call: Call, family: str, gpu: Gpu, mask_gradient: bool, part
         return plan._replace(deterministic=fastest_float32(call, plan.deterministic, takes_triples, plan.parts, gpu))
     # The kernel for a mask's gradient reads what the deterministic one for Q leaves.
     plan = _choose_large(call._replace(deterministic=True) if mask_gradient else call, family, gpu)
+    # Small blocks would spread over all SMs.
+    if call.sm_margin:
+        return plan
     small = faster_small_tiles(call, plan.fused or plan.deterministic, plan.parts, partial, gpu)
     return plan if small is None else BackwardPlan(None, small, plan.parts)
 
@@ -102,7 +105,9 @@ def most_blocks(call: Call, plan: BackwardPlan, gpu: Gpu) -> int:
         return STANDBY_BLOCKS[plan.deterministic.family]
     longest = max(call.max_seqlen_q, call.max_seqlen_k, *mean_lengths(call))
     instance = plan.deterministic
-    is_persistent = instance.family == "sm90" and not instance.deep and longest <= MAX_PERSISTENT_LENGTH
+    is_persistent = (
+        instance.family == "sm90" and not instance.deep and (longest <= MAX_PERSISTENT_LENGTH or call.sm_margin > 0)
+    )
     # An odd number mixes the tiles that each block takes.
     return (gpu.multiprocessors - 1) | 1 if is_persistent else MAX_COUNT
 

@@ -18,6 +18,7 @@ from ..arguments import check_count, divisor, dropout, lse_view, slope_stride, v
 from ..call import Call
 from ..masks.plan import MaskReading, skips_tiles
 from ..plan import kernel_family, new_like
+from ..ragged.pieces import cut, in_a_run, lse_in_a_run
 from . import reference
 from .call import BackwardCall, Gradients
 from .choice import BackwardPlan, choose_backward, most_blocks, sums_columns
@@ -34,19 +35,35 @@ ROW_STATS_FLOATS = 4
 def plan_backward(program: Program, *fields: Any) -> tuple[Operand | None, ...]:
     """Plan a `BackwardCall`, which returns its `Gradients`."""
     backward = BackwardCall.join(fields).by_rows()
+    program.leave_free(backward.forward.sm_margin)
     call, gpu = backward.forward, program.gpu
     family = kernel_family(call.strategy, call.q.device, gpu)
     call.resolved_scale()
-    q, k, v = (new_like(program, x, x.shape, call.heads_first) for x in call[:3])
+    q, k, v = (new_like(program, x, x.shape, call.heads_first, x.dtype) for x in call[:3])
     mask, sinks = (
         x and program.new(x.shape, x.dtype) for x in (call.mask if backward.mask_gradient else None, call.sinks)
     )
     grads = Gradients(q, k, v, mask, sinks)
     if family is None or gpu is None or 0 in (*call.q.shape, *call.k.shape, call.sequences):
         program.call(reference.differentiate, backward, grads)
+    elif call.has_pieces:
+        _write(program, *_in_pieces(program, backward, grads), family, gpu)
     else:
         _write(program, backward, grads, family, gpu)
     return (*(x.transpose(1, 2) if call.heads_first else x for x in (q, k, v)), mask, sinks)
+
+
+def _in_pieces(program: Program, backward: BackwardCall, grads: Gradients) -> tuple[BackwardCall, Gradients]:
+    given = backward.forward
+    call, pieces = cut(program, given, covers_keys=True)
+    k, v, grad_out, out, *own = (
+        in_a_run(program, x) for x in (*given[1:3], backward.grad_out, backward.out, *grads[:3])
+    )
+    grad_lse, lse = (x and lse_in_a_run(program, x, given) for x in (backward.grad_lse, backward.lse))
+    call = call._replace(k=k, v=v, cu_seqlens_k=pieces.first_keys)
+    return BackwardCall(grad_out, grad_lse, out, lse, False, backward.partial, call), Gradients._make(
+        (*own, *grads[3:])
+    )
 
 
 def _write(program: Program, backward: BackwardCall, grads: Gradients, family: str, gpu: Gpu) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..call import Call
 from ..masks.reference import part_of
-from ..ragged.spans import read_spans
+from ..ragged.spans import as_slice, read_spans
 from ..reference import RowBlock, finite, one_sequence, row_blocks, working_dtype
 from .call import BackwardCall, Gradients
 
@@ -22,29 +22,43 @@ def differentiate(backward: BackwardCall, grads: Gradients) -> None:
         x[None] if call.varlen and x is not None else x for x in (*call[:3], *sums[:3], *backward[:4])
     )
     with torch.autocast(q.device.type, enabled=False):
-        for index, own, rows, keys in _sequences(call, q, k, v) if q.numel() else ():
-            own_sums = Gradients(grad_q[:, rows], grad_k[:, keys], grad_v[:, keys], *sums[3:])
-            own_grad_lse = None if grad_lse is None else grad_lse[:, :, rows]
+        for index, own, batch, rows, keys in _sequences(call, q, k, v) if q.numel() else ():
+            own_sums = Gradients(grad_q[batch, rows], grad_k[batch, keys], grad_v[batch, keys], *sums[3:])
+            own_grad_lse = None if grad_lse is None else grad_lse[batch, :, rows]
             for block in row_blocks(own, index):
                 # The given output and lse are rounded, so they are computed again where they can be.
-                forward = _given_results(block, out, lse) if backward.partial else block.attend()
-                _add_block(block, forward, block.heads_first(grad_out[:, rows], block.rows), own_grad_lse, own_sums)
+                given = (out[batch, rows], lse[batch, :, rows])
+                forward = _given_results(block, *given) if backward.partial else block.attend()
+                _add_block(block, forward, block.heads_first(grad_out[batch, rows], block.rows), own_grad_lse, own_sums)
     grad_q.mul_(call.resolved_scale())
     for grad, own_sum in zip(grads, sums):
         if grad is not None:
             grad.copy_(own_sum)
 
 
-def _sequences(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[int, Call, slice, slice]]:
-    """Yield each sequence's number, dense call, queries and keys. Queries outside the offsets see only the sinks."""
-    if not call.varlen:
-        yield 0, call, slice(None), slice(None)
+def _sequences(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[int, Call, slice, slice, slice]]:
+    """Yield each sequence's or chunk's number, dense call, place in the batch, queries and keys."""
+    if not call.varlen and not call.has_pieces:
+        yield 0, call, slice(None), slice(None), slice(None)
         return
-    for index, span in enumerate(read_spans(call)):
-        rows, keys = (slice(x.start, x.stop) for x in (span.queries, span.keys))
-        yield index, one_sequence(call, index, q[:, rows], k[:, keys], v[:, keys]), rows, keys
-    for rows in (slice(int(call.cu_seqlens_q[0])), slice(int(call.cu_seqlens_q[-1]), None)):
-        yield 0, call.with_inputs(q[:, rows], k[:, :0], v[:, :0]), rows, slice(0)
+    ends = [0] * len(q)
+    for index, whole in enumerate(read_spans(call)):
+        place = 0 if call.varlen else index
+        batch = slice(place, place + 1)
+        for span in whole.chunks(call.attention_chunk):
+            rows, keys = as_slice(span.queries), as_slice(span.keys)
+            yield _without_keys(call, q, k, v, batch, slice(ends[place], rows.start))
+            yield index, one_sequence(call, index, q[batch, rows], k[batch, keys], v[batch, keys]), batch, rows, keys
+            ends[place] = rows.stop
+    for place, end in enumerate(ends):
+        yield _without_keys(call, q, k, v, slice(place, place + 1), slice(end, None))
+
+
+def _without_keys(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, batch: slice, rows: slice
+) -> tuple[int, Call, slice, slice, slice]:
+    """Such queries still see the sinks."""
+    return 0, call.with_inputs(q[batch, rows], k[batch, :0], v[batch, :0]), batch, rows, slice(0)
 
 
 def _given_results(block: RowBlock, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:

@@ -60,8 +60,9 @@ def _long_time(call: Call, instance: ForwardInstance, gpu: Gpu) -> float:
 
 
 def may_be_copy_bound(call: Call) -> bool:
+    """Smaller blocks would spread over all SMs, so a call with a margin never counts."""
     has_tiles = call.q.dtype.itemsize == 2 and max(call.q.shape[3], call.v.shape[3]) <= SLICE_COLUMNS
-    return has_tiles and min(call.queries, call.capacity) <= MAX_COPY_BOUND_LENGTH
+    return has_tiles and not call.sm_margin and min(call.queries, call.capacity) <= MAX_COPY_BOUND_LENGTH
 
 
 def may_be_short(call: Call, gpu: Gpu) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
 from ...runtime.instances import APPENDED_HEADS, ARCHS, Append
 from ...runtime.operand import Operand
 from ...runtime.program import Arguments, Program
 from ...runtime.staging import contiguous, copied, require_distinct_elements
-from ...runtime.tiling import MAX_COUNT, ceil_div
-from ..arguments import check_count, float_kind, strided
-from ..call import Call
+from ...runtime.tiling import ceil_div
+from ..arguments import check_count, descale, float_kind, strided
+from ..call import E4M3, Call
 from . import reference
-from .batch import batch, with_dense_indices
+from .batch import new_rows, whole_batch, with_dense_indices
 from .spans import read_spans, rotates_each_query
 
 
@@ -22,12 +24,17 @@ def append(program: Program, call: Call, in_pytorch: bool) -> Call:
     program.check_values(read_spans, call)
     program.writes(*caches)
     k, v = (copied(program, x) if program.overlaps(x, caches) else x for x in (call.new_k, call.new_v))
-    rotated = None if call.rotary_cos is None else program.new(call.q.shape, call.q.dtype)
+    rotated = None if call.rotary_cos is None else program.new(call.q.shape, call.out_dtype)
     if in_pytorch:
         program.call(reference.append, call, k, v, rotated)
     else:
         call = with_dense_indices(program, call)
-        _launch(program, call, {"q": _move(call.q, rotated), "k": _move(k, call.k), "v": _move(v, call.v)})
+        moves = {
+            "q": _move(call.q, rotated, call.cu_seqlens_q, None),
+            "k": _move(k, call.k, call.cu_seqlens_k_new, call.k_descale),
+            "v": _move(v, call.v, call.cu_seqlens_k_new, call.v_descale),
+        }
+        _launch(program, call, moves)
     return call if rotated is None else call.with_inputs(rotated, *caches)
 
 
@@ -39,21 +46,29 @@ def _launch(program: Program, call: Call, moves: dict[str, Arguments]) -> None:
     rotary = {
         "cos": cos,
         "sin": contiguous(program, call.rotary_sin),
+        "starts": call.rotary_seqlens,
         "positions": 0 if cos is None else cos.shape[0],
         "pairs": 0 if cos is None else cos.shape[1],
         "kind": 0 if cos is None else float_kind(cos),
         "interleaved": call.rotary_interleaved,
         "advancing": rotates_each_query(call),
     }
-    # The window has no bearing on where the new rows go.
-    whole = batch(call) | {"left": MAX_COUNT, "right": MAX_COUNT}
-    if blocks:
-        arguments = {"batch": whole, **moves, "rotary": rotary, "kind": float_kind(call.q)}
+    if blocks and call.sequences:
+        arguments = {"batch": whole_batch(call), **moves, "rotary": rotary}
         program.launch(Append(ARCHS[program.gpu.capability.major]).name, arguments)
 
 
-def _move(source: Operand, target: Operand | None) -> Arguments:
-    sequences, rows, heads, columns = source.shape
-    blocks = 0 if target is None else sequences * rows * ceil_div(heads, APPENDED_HEADS)
-    places = {"source": strided(source), "target": strided(target)}
-    return {**places, "rows": rows, "heads": heads, "columns": columns, "blocks": blocks}
+def _move(source: Operand, target: Operand | None, offsets: Operand | None, divisor: Operand | None) -> Arguments:
+    """Values that are in e4m3 already are not divided."""
+    *outer, heads, columns = source.shape
+    return {
+        "source": strided(source),
+        "target": strided(target),
+        "source_kind": float_kind(source),
+        "target_kind": float_kind(target or source),
+        "descale": None if source.dtype == E4M3 else descale(divisor),
+        "rows": new_rows(offsets, outer[-1]),
+        "heads": heads,
+        "columns": columns,
+        "blocks": 0 if target is None else math.prod(outer) * ceil_div(heads, APPENDED_HEADS),
+    }

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from ...runtime.operand import Operand
 from ...runtime.program import Arguments, Program
 from ...runtime.staging import copied
+from ...runtime.tiling import MAX_COUNT
 from ..arguments import divisor, window
 from ..call import Call
 
@@ -30,6 +32,7 @@ def batch(call: Call) -> Arguments:
         "queries": call.queries,
         "capacity": call.capacity,
         "stored": shape[0] if len(shape) == 4 else 1,
+        "slot_count": call.slot_count,
         "appended": call.appended,
         "top_left": call.top_left and (call.varlen or call.causal or call.windowed),
         # A mask counts keys from the first, so none may be skipped before a window.
@@ -37,3 +40,12 @@ def batch(call: Call) -> Arguments:
         "page": divisor(None if table is None else shape[1]),
         **window(call),
     }
+
+
+def whole_batch(call: Call) -> Arguments:
+    """Its spans keep the keys before the window."""
+    return batch(call) | {"left": MAX_COUNT, "right": MAX_COUNT}
+
+
+def new_rows(offsets: Operand | None, rows: int) -> Arguments:
+    return {"offsets": offsets, "rows": rows}

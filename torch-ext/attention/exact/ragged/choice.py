@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 
 from ...runtime.device import Gpu
-from ...runtime.instances import ARCHS, GENERAL, PLAIN, RAGGED, SLICE_COLUMNS, ForwardInstance
+from ...runtime.instances import ARCHS, FP8, GENERAL, PLAIN, RAGGED, SLICE_COLUMNS, SM90_FP8, ForwardInstance
 from ...runtime.operand import dtype_name
 from ...runtime.tiling import MAX_COUNT, Workload, ceil_div, round_up
 from .. import short
+from ..call import E4M3
 from ..dense.choice import smallest_fitting
 from ..dense.estimates import relative_time
 from .shape import Shape
@@ -40,20 +41,19 @@ class Division(NamedTuple):
 
 def box_rows(shape: Shape, instance: ForwardInstance) -> int:
     """Count the keys in one TMA copy. With pages that is a power of two."""
-    if not shape.page_size:
+    if not shape.page_run:
         return instance.tile_keys
-    common = math.gcd(shape.page_size, instance.tile_keys)
+    common = math.gcd(shape.page_run, instance.tile_keys)
     return common & -common
 
 
 def divide(shape: Shape, family: str, gpu: Gpu) -> Division:
     """With `num_splits`, a sequence's kernel depends on nothing but its own number of queries."""
     queries, chosen = shape.most_queries, shape.num_splits == 0
-    kind = _kind(shape, gpu)
-    packed = _candidates("sm80", GENERAL, False, *kind, shape.masked)[0]
+    packed, few = _packed(shape, gpu, decoding=False), max(DECODE_ROWS // shape.group, 1)
     if packed.dtype == "float32":
         return Division(None, packed, MAX_COUNT)
-    decode, few = _candidates("sm80", GENERAL, True, *kind, shape.masked)[0], max(DECODE_ROWS // shape.group, 1)
+    decode = _packed(shape, gpu, decoding=True)
     if queries <= few:
         return Division(None, decode, MAX_COUNT)
 
@@ -62,9 +62,9 @@ def divide(shape: Shape, family: str, gpu: Gpu) -> Division:
     if _packing_pays(shape, packed, family, gpu) if chosen else asked:
         return Division(None, packed, MAX_COUNT)
 
-    whole = _best_tiling(shape, _candidates(family, shape.scope, False, *kind), gpu)
-    if family == "sm90" and box_rows(shape, whole) < MIN_BOX_ROWS:
-        whole = _candidates("sm80", shape.scope, False, *kind)[0]
+    whole = _whole(shape, family, gpu)
+    if whole is None:
+        return Division(None, decode, MAX_COUNT)
     # Without a cache, a sequence of few queries has few keys, and is not worth two more launches.
     shortest = shape.queries - (shape.sequences - 1) * queries
     if shape.varlen and (not chosen or (shape.has_cache and shortest <= few)):
@@ -91,6 +91,30 @@ def packed_nanoseconds(shape: Shape, packed: ForwardInstance, has_values: bool, 
         UNSTAGED_SLOWDOWN if has_values else GATHERING_SLOWDOWN
     )
     return sweep.time(packed.tile_rows, packed.tile_keys, score_ns, gpu)
+
+
+def _packed(shape: Shape, gpu: Gpu, decoding: bool) -> ForwardInstance:
+    """In e4m3, the kernel for decoding is the only one on mma.sync."""
+    if shape.fp8:
+        able: list[ForwardInstance] = [x for x in FP8 if (x.family, x.arch) == ("sm80", ARCHS[gpu.capability.major])]
+        return smallest_fitting(able, shape.head_dim, shape.value_dim)[0]
+    return _candidates("sm80", GENERAL, decoding, *_kind(shape, gpu), shape.masked)[0]
+
+
+def _whole(shape: Shape, family: str, gpu: Gpu) -> ForwardInstance | None:
+    """Choose the kernel for long sequences, if there is one."""
+    kind = _kind(shape, gpu)
+    if not shape.fp8:
+        whole = _best_tiling(shape, _candidates(family, shape.scope, False, *kind), gpu)
+        has_boxes = family == "sm80" or box_rows(shape, whole) >= MIN_BOX_ROWS
+        return whole if has_boxes else _candidates("sm80", shape.scope, False, *kind)[0]
+    if family == "sm80" or (shape.dtype == E4M3 and shape.alters_weights):
+        return None
+    able: list[ForwardInstance] = [
+        x for x in SM90_FP8 if (shape.dtype == E4M3 if x.native else x.dtype == kind[1] and x.scope >= shape.scope)
+    ]
+    whole = _best_tiling(shape, smallest_fitting(able, shape.head_dim, shape.value_dim), gpu)
+    return whole if box_rows(shape, whole) >= MIN_BOX_ROWS else None
 
 
 def _kind(shape: Shape, gpu: Gpu) -> tuple[str, str, int, int]:

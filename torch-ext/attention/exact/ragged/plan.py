@@ -12,8 +12,8 @@ from ...runtime.operand import Operand, dtype_name
 from ...runtime.program import Arguments, Program
 from ...runtime.staging import contiguous, is_addressable, readable, writable
 from ...runtime.tiling import L2_SHARES, MAX_COUNT, ceil_div
-from ..arguments import check_count, divisor, dropout, lse_view, score_factors, slope_stride, view
-from ..call import Call
+from ..arguments import check_count, descale, divisor, dropout, float_kind, lse_view, score_factors, slope_stride, view
+from ..call import E4M3, Call
 from ..masks.plan import MaskReading, describe_mask
 from ..notes import copy_notes, kernel_note, padding_note
 from .batch import batch, with_dense_indices
@@ -37,9 +37,18 @@ class RaggedPlan:
         self._most_columns = min(x.value_columns for x in division[:2] if x is not None)
 
     def write(
-        self, program: Program, call: Call, out: Operand, lse: Operand | None, verdicts: Operand | None = None
+        self,
+        program: Program,
+        call: Call,
+        out: Operand,
+        lse: Operand | None,
+        verdicts: Operand | None = None,
+        owners: Operand | None = None,
     ) -> None:
-        """With the `verdicts` of the quantized kernels' guard, only the heads that they flag are written."""
+        """With the `verdicts` of the quantized kernels' guard, only the heads that they flag are written.
+
+        If the call is one of pieces, `owners` has each one's sequence.
+        """
         check_count("keys", call.capacity)
         q, k, v = readable(program, call.q), readable(program, call.k), readable(program, call.v)
         out, call = writable(program, out), with_dense_indices(program, call)
@@ -57,6 +66,10 @@ class RaggedPlan:
             "dropout": dropout(call),
             **score_factors(call),
         }
+        fp8: Arguments = {}
+        if call.is_fp8:
+            descales = {name: descale(x) for name, x in zip("qkv", call.descales)}
+            fp8 = {"descales": {**descales, "owners": owners}, "q_kind": float_kind(q)}
         columns, step = v.shape[-1], self._most_columns
         outputs = self._outputs(program, lse_view(lse, call), min(columns, step))
         for first in range(0, columns, step):
@@ -66,20 +79,20 @@ class RaggedPlan:
                     v.narrow(-1, first, min(step, columns - first)),
                     out.narrow(-1, first, min(step, columns - first)),
                 )
-            self._write_pass(program, args, own_v, {**outputs, "out": view(own_out)}, verdicts)
+            self._write_pass(program, args, own_v, {**outputs, "out": view(own_out)}, verdicts, fp8)
         if mask is not None:
             mask.add_shifts(lse)
 
     def describe(self, call: Call, out: Operand) -> dict[str, str]:
-        """`explain` meets only packed tiles."""
-        grid = self._grids.split
+        """`explain` meets no call with two kinds of tiles."""
+        grid = self._grids.split or self._grids.whole
         assert grid is not None
-        packing = f"the queries of {call.group} heads together" if call.group > 1 else "queries"
+        packing = f"the queries of {call.group} heads together" if grid.packing > 1 else "queries"
         return {
             "kernel": kernel_note(call, grid.instance),
             **({"mask": describe_mask(call, with_table=True)} if call.has_mask else {}),
             "tiles": f"of {grid.instance.tile_rows} rows, {packing}, in steps of {grid.instance.tile_keys} keys",
-            "grid": f"{grid.tile_count} blocks",
+            "grid": f"{self._attention_launch(grid)[1]['blocks']} blocks",
             "splits": f"{grid.splits}, which a second launch merges" if grid.splits > 1 else "1",
             "padding": padding_note(call, grid.instance),
             "copies": "".join(copy_notes(map(is_addressable, (*call[:3], out)))) or "none",
@@ -92,7 +105,13 @@ class RaggedPlan:
         return {"lse": lse, "parts": parts, "part_stats": stats, "heads": heads}
 
     def _write_pass(
-        self, program: Program, args: Arguments, v: Operand, outputs: Arguments, verdicts: Operand | None
+        self,
+        program: Program,
+        args: Arguments,
+        v: Operand,
+        outputs: Arguments,
+        verdicts: Operand | None,
+        fp8: Arguments,
     ) -> None:
         grids = self._grids
         whole, split, merges = self._schedule(program, args["batch"]) if grids.scheduled else (None, None, None)
@@ -103,7 +122,7 @@ class RaggedPlan:
                 own["tile_list"] = {**tile_list, "listed": listed, "verdicts": verdicts}
                 if alignment > 1:
                     own["batch"] = {**args["batch"], "alignment": alignment}
-                program.launch(name, {"args": own})
+                program.launch(name, {**fp8, "args": own})
         if grids.parts:
             name, constants = self._merge_launch
             program.launch(name, {"outputs": outputs, "merges": {**constants, "listed": merges}})
@@ -153,7 +172,7 @@ class RaggedPlan:
             "group": shape.group // grid.packing,
             "cached_keys": gpu.l2_bytes // L2_SHARES // shape.key_bytes if shape.causal and grid is grids.whole else 0,
         }
-        return instance.name, constants, tile_list, box if hopper and shape.page_size else 1
+        return instance.name, constants, tile_list, box if hopper and shape.page_run else 1
 
     @cached_property
     def _merge_launch(self) -> tuple[str, Arguments]:
@@ -170,7 +189,7 @@ class RaggedPlan:
             "fewest_bits": lane_bits,
             # The order of the sums follows the lanes, and must not depend on the batch if the splits do not.
             "most_warps": MAX_COUNT if shape.num_splits else blocks * MERGE_WARPS,
-            "kind": FLOATS.index(dtype_name(shape.dtype)),
+            "kind": FLOATS.index("bfloat16" if shape.dtype == E4M3 else dtype_name(shape.dtype)),
             "blocks": blocks,
         }
 

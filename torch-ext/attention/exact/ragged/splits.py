@@ -11,7 +11,8 @@ from ..checks import MAX_SPLITS
 from .choice import DECODE_TILE_ROWS
 from .shape import Shape
 
-# So many blocks an SM keep the memory busy, and leave room for the merge to start under them.
+# So many blocks an SM keep the memory busy, and leave room for the merge to start under them. In e4m3 their tiles
+# are half as large.
 ENOUGH_BLOCKS = 4
 # The schedule's rounding may give this many splits for each that it aims at.
 MOST_ROUNDING = 8 / 5
@@ -42,7 +43,7 @@ def choose_splits(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> SplitRul
 
 def room_for_splits(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> int:
     """Count the splits that every sequence can have, with all their blocks running at once."""
-    slots = gpu.multiprocessors * min(_most_blocks(instance, gpu), ENOUGH_BLOCKS)
+    slots = gpu.multiprocessors * min(_most_blocks(instance, gpu), ENOUGH_BLOCKS * (1 + instance.fp8))
     return slots // _even_tiles(shape, instance, shape.most_queries)
 
 
@@ -65,7 +66,7 @@ def claimed_bytes(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> int:
 
 def early_blocks(instance: ForwardInstance, gpu: Gpu) -> int:
     """Count the blocks of a decode that prefetch a step's keys."""
-    return gpu.l2_bytes // PREFETCH_SHARES // (4 * instance.tile_keys * instance.head_dim) * _decodes(instance)
+    return gpu.l2_bytes // PREFETCH_SHARES // _step_bytes(instance) * _decodes(instance)
 
 
 def evicts_first(shape: Shape, gpu: Gpu) -> bool:
@@ -85,5 +86,10 @@ def _most_blocks(instance: ForwardInstance, gpu: Gpu) -> int:
     """Count the blocks that fit one SM."""
     if not _decodes(instance):
         return instance.blocks_per_sm
-    rows = instance.tile_rows + 2 * instance.tile_keys
-    return max(min(instance.blocks_per_sm, gpu.shared_bytes // (2 * rows * instance.head_dim + RESERVED_BYTES)), 1)
+    block_bytes = 2 * instance.tile_rows * instance.head_dim + _step_bytes(instance) + RESERVED_BYTES
+    return max(min(instance.blocks_per_sm, gpu.shared_bytes // block_bytes), 1)
+
+
+def _step_bytes(instance: ForwardInstance) -> int:
+    """Count the bytes of a decode's tiles of K and V."""
+    return 2 * instance.tile_keys * instance.head_dim * (1 if instance.fp8 else 2)
