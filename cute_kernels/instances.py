@@ -13,8 +13,8 @@ SLICE_COLUMNS = 256
 MAX_CLUSTER = 8  # blocks
 # Hopper's backward kernels take a float32 as so many bfloat16, in slices of so many columns.
 TRIPLE, TRIPLE_COLUMNS = 3, 64
-# Where a dtype is known only at run time, it is a "kind": an index into FLOATS, or else this.
-E4M3_KIND = len(FLOATS)
+# Where a dtype is known only at run time, it is a "kind": an index into FLOATS, or the next number for e4m3.
+E4M3_KIND, FLOAT16_KIND = len(FLOATS), FLOATS.index("float16")
 MAX_FP8_HEAD_DIM = 256
 APPENDED_HEADS = 8  # by one block
 ROTATED_HEADS = 4  # by one thread
@@ -228,6 +228,8 @@ class Sm80Fp8(Sm80Ragged):
 
 @dataclass(frozen=True)
 class Sm90Fp8(Sm90Ragged):
+    """Computes in float16 if Q has 16 bits."""
+
     module, fp8 = "fp8.forward", True
 
     raw_stages: int = 2  # of the tiles that wait to be converted
@@ -564,18 +566,12 @@ SM80_FP8 = tuple(
 )
 
 SM90_FP8 = (
-    *(
-        instance
-        for dtype in HALVES
-        for instance in (
-            Sm90Fp8(dtype, 64, 64, 3, 128, q_stages=2, k_stages=3, v_stages=3, scope=WINDOWED),
-            Sm90Fp8(dtype, 128, 128, 3, 64, k_stages=3, v_stages=3, scope=WINDOWED),
-            Sm90Fp8(dtype, 128, 128, 2, 128, staged_output=False, scope=GENERAL),
-            Sm90Fp8(dtype, 256, 256, 2, 48, staged_output=False, scope=GENERAL),
-        )
-    ),
+    Sm90Fp8("float16", 64, 64, 3, 128, q_stages=2, k_stages=3, v_stages=3, scope=WINDOWED),
+    Sm90Fp8("float16", 128, 128, 3, 64, k_stages=3, v_stages=3, scope=WINDOWED),
+    Sm90Fp8("float16", 128, 128, 2, 128, staged_output=False, scope=GENERAL),
+    Sm90Fp8("float16", 256, 256, 2, 48, staged_output=False, scope=GENERAL),
     Sm90Fp8("bfloat16", 64, 64, 3, 128, q_stages=2, k_stages=4, v_stages=4, scope=WINDOWED, part_columns=64),
-    Sm90Fp8("bfloat16", 128, 128, 3, 128, k_stages=3, v_stages=3, scope=WINDOWED, part_columns=64),
+    Sm90Fp8("bfloat16", 128, 128, 3, 128, k_stages=3, v_stages=3, scope=WINDOWED, part_columns=128),
     Sm90Fp8("bfloat16", 256, 256, 2, 128, staged_output=False, scope=WINDOWED, part_columns=64),
 )
 

@@ -12,7 +12,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
 from ..common.access import load_shared_vector, store
-from ..common.fragments import element_type, select
+from ..common.fragments import select
 from ..common.tiles import Shared, load_matrices, store_matrices
 from ..instances import Sm90Fp8
 from ..sm90.forward_memory import CONVERTING_WARPS, Layouts, Memory
@@ -22,6 +22,7 @@ from .numbers import permute, widen
 # A warp takes 16 keys by 32 channels with each load, and has registers for so many loads.
 BLOCK_KEYS, BLOCK_CHANNELS, LOADS_AT_ONCE = 16, 32, 4
 EVEN_BYTES, ODD_BYTES = 0x6420, 0x7531
+ONES = 0x38383838
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Converter:
     @cute.jit
     def run(self) -> None:
         source, target, filled, filling = self._ends()
+        if cutlass.const_expr(self.config.native):
+            self._store_ones(target)
         done, use = Uint32(0), Uint32(0)
         work = self.memory.receive(done)
         while work.key_tiles > 0:
@@ -62,6 +65,12 @@ class Converter:
             Pipeline(addresses[3], layouts.v.stages),
         )
 
+    def _store_ones(self, values: Shared) -> None:
+        """V gets further channels of ones, whose products are the row sums."""
+        own = (self.warp * 32 + cute.arch.lane_idx()) * 16
+        for stage in range(values.layout.stages):
+            store("shared", values.in_stage(stage).from_row(self.config.value_dim).address + own, [Int32(ONES)] * 4)
+
     @cute.jit
     def _convert(self, source: Shared, target: Shared) -> None:
         keys = self.config.tile_keys
@@ -73,12 +82,12 @@ class Converter:
                 self._widen(source.from_row(key), target.from_row(key))
 
     def _widen(self, source: Shared, target: Shared) -> None:
-        lane, dtype = cute.arch.lane_idx(), element_type(self.config.dtype)
+        lane = cute.arch.lane_idx()
 
         def write(block: int, words: list[Int32]) -> None:
             for half in range(2):
                 offset = target.layout.offset(lane & 15, (lane >> 4) * 32, BLOCK_CHANNELS * block + 8 * half)
-                pairs = [x for word in words[2 * half : 2 * half + 2] for x in widen(word, self.config.arch, dtype)]
+                pairs = [x for word in words[2 * half : 2 * half + 2] for x in widen(word, self.config.arch)]
                 store("shared", target.address + offset, pairs)
 
         self._each_block(source, lambda address: load_shared_vector(address, Int32), write)
@@ -101,9 +110,9 @@ class Converter:
     def _each_block(
         self, source: Shared, read: Callable[[Int32], list[Int32]], write: Callable[[int, list[Int32]], None]
     ) -> None:
-        count, at_once = self.config.value_dim // BLOCK_CHANNELS, LOADS_AT_ONCE // (1 if self.config.native else 2)
-        for first in range(0, count, at_once):
-            blocks = range(first, min(first + at_once, count))
+        count = self.config.value_dim // BLOCK_CHANNELS
+        for first in range(0, count, LOADS_AT_ONCE):
+            blocks = range(first, min(first + LOADS_AT_ONCE, count))
             loaded = [read(source.address + source.layout.matrix_offset(0, block)) for block in blocks]
             for block, words in zip(blocks, loaded, strict=True):
                 write(block, words)

@@ -16,6 +16,6 @@ def launch(
     config: cutlass.Constexpr[Sm80Fp8 | Sm90Fp8], descales: Descales, q_kind: Int64, args: Ragged, stream: cuda.CUstream
 ) -> None:
     if cutlass.const_expr(isinstance(config, Sm90Fp8)):
-        sm90.start(config, descales, args, stream)
+        sm90.start(config, descales, q_kind, args, stream)
     else:
         sm80.start(config, descales, q_kind, args, stream)

@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common import elements
-from ..common.fragments import Dtype, pack, select, unpack
+from ..common.fragments import select
 from ..instances import E4M3_KIND
 
 LARGEST, SMALLEST_NORMAL, NAN = 448.0, 2.0**-6, 0x7F
@@ -30,8 +30,8 @@ def widened_unit(arch: str) -> float:
     return 256.0 if arch == "8.0" else 1.0
 
 
-def widen(word: Int32, arch: str, dtype: Dtype = cutlass.Float16, crossed: bool = False) -> list[Int32]:
-    """Turn four values into two pairs: the first two and the last two, or if `crossed` the even and the odd ones."""
+def widen(word: Int32, arch: str, crossed: bool = False) -> list[Int32]:
+    """Make two pairs of float16: the first two values and the last two, or if `crossed` the even and the odd ones."""
     if arch == "8.0":
         word = word if crossed else permute(word, word, 0x3120)
         return [_shifted_pair(word << 8), _shifted_pair(word)]
@@ -41,7 +41,7 @@ def widen(word: Int32, arch: str, dtype: Dtype = cutlass.Float16, crossed: bool 
         read_only_args=[permute(word, word, 0x3120) if crossed else word],
         has_side_effects=False,
     )
-    return [x if dtype is cutlass.Float16 else pack(*unpack(x, cutlass.Float16), dtype) for x in pairs]  # type: ignore[call-arg]
+    return list(pairs)
 
 
 def _shifted_pair(word: Int32) -> Int32:
@@ -49,17 +49,6 @@ def _shifted_pair(word: Int32) -> Int32:
     signs, sizes = Int32(0x80008000 - 2**32), word & 0x7F007F00
     sizes |= (sizes + 0x01000100) & signs
     return (word & signs) | Int32(cutlass.Uint32(sizes) >> 1)
-
-
-def pack_four(values: list[Float32]) -> Int32:
-    """Needs capability 8.9."""
-    steps = "cvt.rn.satfinite.e4m3x2.f32 a, {$r1}, {$r0}; cvt.rn.satfinite.e4m3x2.f32 b, {$r3}, {$r2};"
-    return cute.arch.inline_ptx(
-        f"{{ .reg .b16 a, b; {steps} mov.b32 {{$w0}}, {{a, b}}; }}",
-        write_only_types=[Int32],
-        read_only_args=values,
-        has_side_effects=False,
-    )
 
 
 def size_of(kind: Int64) -> Int64:

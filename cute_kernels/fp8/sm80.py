@@ -19,28 +19,21 @@ from cutlass import Float32, Int32, Int64
 from ..common.access import load_if, store
 from ..common.fragments import (
     ROWS,
-    across_lanes,
     by_rows,
-    element_type,
     first_column,
     first_row,
-    fold,
-    pack,
     select,
-    unpack,
 )
 from ..common.output import normalize
 from ..common.tiles import Operand, load_matrices
-from ..float32.pairs import TOP_EXPONENT, Scaling
-from ..instances import E4M3_KIND, FLOATS, Sm80Fp8
+from ..instances import E4M3_KIND, FLOAT16_KIND, Sm80Fp8
 from ..ragged.arguments import Ragged
 from ..ragged.packed import PackedTile
 from ..ragged.sm80 import RaggedBlock, launch_options_for, take_tile
 from ..sm80 import mma
 from .descales import Descales
 from .numbers import widen, widened_unit
-
-HALF = FLOATS.index("float16")
+from .queries import into_range, largest_finite, scaled_to_float16
 
 
 @dataclass(frozen=True)
@@ -49,9 +42,9 @@ class Fp8Tile(PackedTile):
 
     def rounded(self, output: cute.Tensor, factors: list[Float32]) -> cute.Tensor:
         """Only float16 queries have a float16 output."""
-        packed, others = (normalize(output, factors, element_type(name)) for name in ("bfloat16", "float16"))
+        packed, others = (normalize(output, factors, dtype) for dtype in (cutlass.BFloat16, cutlass.Float16))
         for index in range(cute.size(packed)):
-            packed[index] = select(self.q_kind == HALF, others[index], packed[index])
+            packed[index] = select(self.q_kind == FLOAT16_KIND, others[index], packed[index])
         return packed
 
 
@@ -75,7 +68,7 @@ class Fp8Block(RaggedBlock):
         self.units.fill(self.descales.of_scores(tile.span.sequence, tile.head) * widened_unit(self.config.arch))
         if self.q_kind == E4M3_KIND:
             self._store_queries("e4m3")
-        elif self.q_kind == HALF:
+        elif self.q_kind == FLOAT16_KIND:
             self._store_queries("float16")
         else:
             self._store_queries("bfloat16")
@@ -89,11 +82,9 @@ class Fp8Block(RaggedBlock):
                 words = [pair for word in words for pair in widen(word, self.config.arch)]
                 self.units[row] *= widened_unit(self.config.arch)
             elif dtype == "bfloat16":
-                values = [unpack(word, cutlass.BFloat16) for word in words]
-                largest = fold([cute.math.abs(x) for pair in values for x in pair], cute.arch.fmax)
-                size, factor = Scaling.of(across_lanes(largest, cute.arch.fmax))
-                words = [pack(low * factor, high * factor, cutlass.Float16) for low, high in values]
-                self.units[row] *= size * 2.0**-TOP_EXPONENT
+                factor, unit = into_range(largest_finite(words), lanes=4)
+                words = [scaled_to_float16(word, factor) for word in words]
+                self.units[row] *= unit
             for index, word in enumerate(words):
                 offset = target.layout.offset(first_row() + 8 * row, 2 * first_column(), 8 * index)
                 store("shared", target.address + offset, [word])

@@ -1,6 +1,6 @@
 """The Hopper kernel of `ragged/sm90.py`, for K and V in e4m3. It comes in two kinds.
 
-With Q in 16 bits, K and V are widened on their way through shared memory, and the consumers are the usual ones.
+With Q in 16 bits, K and V are widened to float16 in shared memory, and the consumers are the usual ones.
 With Q in e4m3, both products run on the FP8 tensor cores (`sm90_consumer.py`). Those need V transposed.
 
 Warps
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import GridConstant, Int32
+from cutlass import Float32, GridConstant, Int32, Int64
 from cutlass.experimental.cuda import TensorMap
 
 from ..common.access import follow_previous_kernel
@@ -30,7 +30,7 @@ from ..sm90.forward import launch_options, set_up
 from ..sm90.forward_memory import WARPS_PER_GROUP, Layouts
 from .converters import Converter
 from .descales import Descales
-from .sm90_consumer import Fp8Consumer, WidenedConsumer
+from .sm90_consumer import DescalingConsumer, Fp8Consumer, WidenedConsumer
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ def attention_fp8(
     v_map: GridConstant[TensorMap],
     out_map: GridConstant[TensorMap],
     descales: Descales,
+    q_kind: Int64,
     args: Ragged,
 ) -> None:
     warp, memory = set_up(config, (q_map, k_map, v_map))
@@ -72,17 +73,21 @@ def attention_fp8(
         Fp8Producers(config, memory, q_map, k_map, v_map, args).run(warp)
     else:
         cute.arch.setmaxregister_increase(registers_of(config)[1])
-        _consumer(config)(config, memory, out_map, args.dense(), warp - WARPS_PER_GROUP, args, descales).run()
+        q_unit = cute.make_rmem_tensor(1, Float32)
+        q_unit.fill(1.0)
+        _consumer(config)(
+            config, memory, out_map, args.dense(), warp - WARPS_PER_GROUP, args, descales, q_kind, q_unit
+        ).run()
 
 
-def _consumer(config: Sm90Fp8) -> type[WidenedConsumer]:
+def _consumer(config: Sm90Fp8) -> type[DescalingConsumer]:
     return Fp8Consumer if config.native else WidenedConsumer
 
 
-def start(config: Sm90Fp8, descales: Descales, args: Ragged, stream: cuda.CUstream) -> None:
+def start(config: Sm90Fp8, descales: Descales, q_kind: Int64, args: Ragged, stream: cuda.CUstream) -> None:
     args = args._replace(**{name: getattr(args, name).in_pairs() for name in ("qkv" if config.native else "kv")})
     layouts = Layouts.of(config)
     maps = describe_all(args, layouts._replace(k=layouts.raw_k, v=layouts.raw_v))
-    attention_fp8(config, *maps, descales, args).launch(
+    attention_fp8(config, *maps, descales, q_kind, args).launch(
         **launch_options(config, Int32(args.blocks)), stream=stream, use_pdl=True
     )

@@ -12,7 +12,7 @@ from cutlass import Boolean, Float32, GridConstant, Int32, Int64
 from cutlass.experimental.cuda import TensorMap
 
 from ..common.access import follow_previous_kernel, store
-from ..common.fragments import ELEMENT_BYTES, ROWS, WARP_ROWS, by_rows, first_column, first_row, select
+from ..common.fragments import ELEMENT_BYTES, ROWS, WARP_ROWS, by_rows, element_type, first_column, first_row, select
 from ..common.options import Alibi, Options, rescaled, sink_of
 from ..common.output import PackedStore, normalize
 from ..common.softmax import Softmax
@@ -50,14 +50,17 @@ class RaggedConsumer(Consumer):
         if (self.args.sinks != 0) | (work.broken != 0):
             factors, lses = softmax.finish_beside(spoiled(sink_of(self.args, work.head), work.broken != 0), scale)
         factors = self._output_factors(work, factors)
-        self._store_out(work, warp_row, normalize(by_rows(output), factors, softmax.dtype))
+        self._store_out(work, warp_row, by_rows(output), factors)
         if self.ragged.outputs.lse.address != 0:
             self._store_lse(work, warp_row, lses)
 
     def _output_factors(self, work: RaggedWork, factors: list[Float32]) -> list[Float32]:
         return rescaled(self.config, self.args, factors)
 
-    def _store_out(self, work: RaggedWork, warp_row: Int32, packed: cute.Tensor) -> None:
+    def _store_out(self, work: RaggedWork, warp_row: Int32, output: cute.Tensor, factors: list[Float32]) -> None:
+        self._store_rounded(work, warp_row, normalize(output, factors, element_type(self.config.dtype)))
+
+    def _store_rounded(self, work: RaggedWork, warp_row: Int32, packed: cute.Tensor) -> None:
         out, lane = self.ragged.outputs.out, PackedStore.of_lane()
         if self.config.staged_output:
             self._store_staged(packed, rows_box(out, work, warp_row, WARP_ROWS))

@@ -99,6 +99,9 @@ class Consumer:
         """A tile may have its own scale."""
         return self
 
+    def _prepare_q(self, done: Uint32) -> None:
+        """It may have to be changed where it lies."""
+
     def _receive(self, done: Uint32) -> AnyWork:
         """An idle warpgroup gets rows past the end, for which it computes one step and stores nothing."""
         work = self.memory.receive(done)
@@ -113,6 +116,7 @@ class Consumer:
         """Start a tile's first product. After the last tile it runs on stale data, which spares a branch around it."""
         if key_tiles > 0:
             self.memory.q_pipeline(self.warpgroup).wait_full(done)
+            self._prepare_q(done)
             self.memory.k_pipeline.wait_full(use)
         if cutlass.const_expr(self.config.q_in_registers):
             tile = self._shared_q(done)

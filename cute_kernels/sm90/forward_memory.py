@@ -21,6 +21,7 @@ WARPS_PER_GROUP = WARPGROUP_ROWS // WARP_ROWS
 WORK_STAGES = 2
 LOADING_WARPS = 3  # of a ragged kernel
 CONVERTING_WARPS = 2  # of those, in a kernel for e4m3
+SUM_CHANNELS = 8  # that such a kernel adds to V, for the row sums
 
 
 class Work(NamedTuple):
@@ -87,7 +88,7 @@ class Layouts(NamedTuple):
         return layouts._replace(
             q=replace(raw, rows=WARPGROUP_ROWS, stages=config.q_stages),
             k=replace(raw, stages=config.k_stages),
-            v=TileLayout(raw.dtype, config.value_dim, config.tile_keys // 2, config.v_stages),
+            v=TileLayout(raw.dtype, config.value_dim + SUM_CHANNELS, config.tile_keys // 2, config.v_stages),
             raw_k=replace(raw, stages=0),
         )
 

@@ -40,7 +40,7 @@ def test_instance(request, lib, internal, patch_plans, make_gpu, place, instance
     lengths = [(1, 1), (270 if on_hopper else 11, 330), (30, 20), (2, 600), (9, 0)]
     options = {"s_aux": randn(flash.device, 2), "window_size": (100, 30)}
     options |= {"softcap": 4.0} if instance.general or instance.native else {}
-    for q_dtype in [E4M3 if instance.native else getattr(torch, instance.dtype)] if on_hopper else Q_DTYPES:
+    for q_dtype in ([E4M3] if instance.native else Q_DTYPES[:2]) if on_hopper else Q_DTYPES:
         stored = Stored.draw(flash, lengths, 2, 1, instance.head_dim, q_dtype=q_dtype)
         stored.check("varlen", causal=True, softmax_scale=None if q_dtype == E4M3 else -0.1)
     stored.check("varlen", 16, 3 * instance.splits_keys, **options)
@@ -114,10 +114,10 @@ def test_any_scale_with_scores_that_are_all_negative(flash, scale, queries):
 
 @pytest.mark.parametrize("size", [1e-20, 1e20])
 def test_bfloat16_queries_of_any_size(flash, size):
-    stored = Stored.draw(flash, [(1, 100), (2, 70)])
+    stored = Stored.draw(flash, [(1, 100), (70, 70)])
     stored.qs = [x * size for x in stored.qs]
     stored.descales["k_descale"] /= size
-    stored.check("varlen")
+    stored.check("varlen", num_splits=1)
 
 
 @each_q_dtype
@@ -129,6 +129,22 @@ def test_a_stored_nan_reaches_its_own_sequence_alone(flash, q_dtype, queries):
     assert spoiled[0].all()
     assert spoiled[1].all(0)[0].nonzero().tolist() == [[3]]
     assert not spoiled[2].any()
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_bad_query_spoils_no_other(flash, value):
+    stored = Stored.draw(flash, [(70, 80)], 1, 1)
+    expected = stored.kvcache(num_splits=1)[0][0]
+    stored.qs[0][20, 0, 5] = value
+    out = stored.kvcache(num_splits=1)[0][0]
+    assert out[20].isnan().all()
+    assert torch.equal(out[:20], expected[:20])
+
+
+def test_the_lse_changes_no_bit_of_the_output(flash):
+    inputs = [torch.randn_like(x).to(E4M3) for x in one_head(flash, 70, 300)]
+    out = flash.lib.flash_attn_func(*inputs, num_splits=1, strategy=flash.strategy)
+    assert torch.equal(out, in_e4m3(flash, inputs)[0])
 
 
 @pytest.mark.edge

@@ -100,7 +100,7 @@ def test_vmap_takes_each_sample_s_descales(lib, device):
     ("queries", "q_dtype", "capability", "kernel"),
     [
         (4096, E4M3, (9, 0), "sm90_windowed_ragged_e4m3_d128"),
-        (4096, torch.bfloat16, (9, 0), "sm90_windowed_ragged_bfloat16_on_e4m3_d128"),
+        (4096, torch.bfloat16, (9, 0), "sm90_windowed_ragged_float16_on_e4m3_d128"),
         (1, torch.bfloat16, (9, 0), "float16_on_e4m3_d128_v128_16x64_for_90a"),
         (4096, E4M3, (8, 9), "float16_on_e4m3_d128_v128_16x64_for_80"),
     ],

@@ -112,6 +112,10 @@ Action floating(const Opcode& op) {
   if (op.is("lg2.approx.ftz")) return apply<float>([](float a) { return std::log2(flushed(a)); });
   if (op.is("rcp.approx.ftz")) return apply<float>([](float a) { return flushed(1 / flushed(a)); });
   if (op.is("cvt.rn.bf16") || op.is("cvt.rn.f16")) return apply<float>([=](float a) { return to_half(a, bfloat); });
+  if (op.is("cvt.rn.relu.f16x2")) {
+    const auto half = [](float x) { return std::isnan(x) ? 0x7fff : x > 0 ? to_half(x, false) : 0; };
+    return apply<float>([=](float a, float b) { return half(a) << 16 | half(b); });
+  }
   if (op.is("cvt.rn.bf16x2") || op.is("cvt.rn.f16x2")) {
     return apply<float>([=](float a, float b) { return uint32_t(to_half(a, bfloat)) << 16 | to_half(b, bfloat); });
   }

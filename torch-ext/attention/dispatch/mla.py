@@ -39,7 +39,8 @@ def _mla(*arguments: Any, out: Tensor | None = None, lse: Tensor | None = None) 
 
 
 def _mla_fake(*arguments: Any, out: Tensor | None = None, lse: Tensor | None = None) -> tuple[Tensor, ...]:
-    call = Call(*(*arguments[:_INPUTS], out, lse, *arguments[_INPUTS:]))
+    fields: tuple[Any, ...] = (*arguments[:_INPUTS], out, lse, *arguments[_INPUTS:])
+    call = Call(*fields)
     call.check()
     return call.q_nope.new_empty(call.q_nope.shape), call.q_nope.new_empty(call.q_nope.shape[:2], dtype=torch.float32)
 

@@ -111,7 +111,7 @@ def _whole(shape: Shape, family: str, gpu: Gpu) -> ForwardInstance | None:
     if family == "sm80" or (shape.dtype == E4M3 and shape.alters_weights):
         return None
     able: list[ForwardInstance] = [
-        x for x in SM90_FP8 if (shape.dtype == E4M3 if x.native else x.dtype == kind[1] and x.scope >= shape.scope)
+        x for x in SM90_FP8 if x.native == (shape.dtype == E4M3) and (x.native or x.scope >= shape.scope)
     ]
     whole = _best_tiling(shape, smallest_fitting(able, shape.head_dim, shape.value_dim), gpu)
     return whole if box_rows(shape, whole) >= MIN_BOX_ROWS else None

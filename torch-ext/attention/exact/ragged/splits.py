@@ -11,8 +11,7 @@ from ..checks import MAX_SPLITS
 from .choice import DECODE_TILE_ROWS
 from .shape import Shape
 
-# So many blocks an SM keep the memory busy, and leave room for the merge to start under them. In e4m3 their tiles
-# are half as large.
+# So many blocks an SM keep the memory busy, and leave room for the merge to start under them.
 ENOUGH_BLOCKS = 4
 # The schedule's rounding may give this many splits for each that it aims at.
 MOST_ROUNDING = 8 / 5
@@ -43,7 +42,7 @@ def choose_splits(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> SplitRul
 
 def room_for_splits(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> int:
     """Count the splits that every sequence can have, with all their blocks running at once."""
-    slots = gpu.multiprocessors * min(_most_blocks(instance, gpu), ENOUGH_BLOCKS * (1 + instance.fp8))
+    slots = gpu.multiprocessors * min(_most_blocks(instance, gpu), ENOUGH_BLOCKS)
     return slots // _even_tiles(shape, instance, shape.most_queries)
 
 
