@@ -1,6 +1,7 @@
-"""Compiles one CuTe DSL instance without a GPU: `python -m builder.export NAME CUDA_MAJOR DIRECTORY`.
+"""Compiles CuTe DSL instances without a GPU: `python -m builder.export CUDA_MAJOR DIRECTORY NAME...`.
 
-Writes NAME.o, NAME.json (its row of the kernel table) and NAME.d; and for the tests, NAME.cubin and NAME.ptx.
+They must have one architecture. For each it writes NAME.o, NAME.json (its row of the kernel table) and NAME.d; and for
+the tests, NAME.cubin and NAME.ptx.
 """
 
 import importlib
@@ -94,4 +95,5 @@ def export(name: str, cuda_major: str, directory: Path) -> None:
 
 
 if __name__ == "__main__":
-    export(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
+    for each in sys.argv[3:]:
+        export(each, sys.argv[1], Path(sys.argv[2]))

@@ -6,7 +6,9 @@ It holds the exported CuTe DSL kernels, and a build.toml that lists them. Our bu
 import argparse
 import json
 import sys
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import tomlkit
 
@@ -20,6 +22,8 @@ from .toolkit import find_toolkit
 
 TABLE = "exported/kernel_table.cpp"
 MARK = ".staged"
+# Importing the DSL takes half as long as compiling an instance.
+BATCH_SIZE = 10
 
 
 def exports_of(cuda: str) -> Path:
@@ -31,10 +35,11 @@ def stage(manifest: Manifest, cuda: str, archs: tuple[str, ...], tree: Path) -> 
     if tree.exists() and not (tree / MARK).exists() and (tree.is_file() or any(tree.iterdir())):
         raise BuildError(f"{tree} exists and is not a staged tree; choose a new or empty directory")
     served, exports = {ARCHS[int(arch.partition(".")[0])] for arch in archs}, exports_of(cuda)
-    names = [instance.name for instance in INSTANCES if instance.arch in served]
+    instances = [instance for instance in INSTANCES if instance.arch in served]
+    names = [instance.name for instance in instances]
     settings = {"PYTHON": sys.executable, "ROOT": ROOT, "CUDA_MAJOR": cuda.partition(".")[0]}
     settings["FATBINARY"] = find_toolkit(cuda).nvcc.with_name("fatbinary")
-    run_cmake("export", exports, {"INSTANCES": names, **{key: [value] for key, value in settings.items()}})
+    run_cmake("export", exports, {"BATCHES": _batches(instances), **{key: [value] for key, value in settings.items()}})
 
     objects = {f"exported/{name}.o": (exports / "compressed" / f"{name}.o").read_bytes() for name in names}
     rows = [json.loads((exports / f"{name}.json").read_text()) for name in names]
@@ -47,6 +52,14 @@ def stage(manifest: Manifest, cuda: str, archs: tuple[str, ...], tree: Path) -> 
         **{path.relative_to(ROOT).as_posix(): path.read_bytes() for path in copied},
     }
     _synchronize(tree, files)
+
+
+def _batches(instances: list[Any]) -> list[str]:
+    """One process exports each. Its instances have one architecture, and depend on the same files."""
+    alike = defaultdict(list)
+    for instance in instances:
+        alike[instance.arch, instance.module].append(instance.name)
+    return [",".join(x[first : first + BATCH_SIZE]) for x in alike.values() for first in range(0, len(x), BATCH_SIZE)]
 
 
 def _build_toml(generated: list[str], cuda: str, archs: tuple[str, ...]) -> str:

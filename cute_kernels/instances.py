@@ -39,6 +39,7 @@ class _Scoped:
     scope: int
     value_dim: int
     deep = False  # whether it takes heads of any size
+    tile_blocks = 1
 
     @property
     def value_columns(self) -> int:
@@ -100,6 +101,7 @@ class Sm90Forward(_Scoped):
     )
     scope: int = PLAIN
     deep: bool = False
+    tile_blocks: int = 1  # that share a tile's rows, and the loads of its keys; more than one only in FP8
 
     @property
     def value_columns(self) -> int:
@@ -107,7 +109,7 @@ class Sm90Forward(_Scoped):
 
     @property
     def tile_rows(self) -> int:
-        return self.warpgroups * WARPGROUP_ROWS
+        return self.tile_blocks * self.warpgroups * WARPGROUP_ROWS
 
     @property
     def blocks_per_sm(self) -> int:
@@ -573,6 +575,9 @@ SM90_FP8 = (
     Sm90Fp8("bfloat16", 64, 64, 3, 128, q_stages=2, k_stages=4, v_stages=4, scope=WINDOWED, part_columns=64),
     Sm90Fp8("bfloat16", 128, 128, 3, 128, k_stages=3, v_stages=3, scope=WINDOWED, part_columns=128),
     Sm90Fp8("bfloat16", 256, 256, 2, 128, staged_output=False, scope=WINDOWED, part_columns=64),
+    Sm90Fp8(
+        "bfloat16", 256, 256, 2, 128, staged_output=False, speed=2.08, scope=WINDOWED, tile_blocks=2, part_columns=64
+    ),
 )
 
 BACKWARD = (

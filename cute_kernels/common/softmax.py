@@ -15,12 +15,15 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32
 
-from .fragments import ROWS, Dtype, across_lanes, add, fold, pack, select
+from ..instances import ForwardInstance
+from .fragments import ROWS, Dtype, across_lanes, add, element_type, fold, pack, select
 
 # float16 weights must stay in range. bfloat16 ones need only leave the float32 output room for large values.
 MAX_TILE_SUM = {cutlass.Float16: 2.0**15, cutlass.BFloat16: 2.0**24}
 # Past this, the rounding of reference*scale would show beside the weights' own, so the subtraction must come first.
 MAX_FUSED_SHIFT = {cutlass.Float16: 2.0**10, cutlass.BFloat16: 2.0**13}
+# Kernels for e4m3 compute in float16 under bfloat16 queries too, whose users count on far smaller weights.
+FP8_LIFT = 8
 SAMPLED_COLUMNS = 8  # for each of a row's four lanes
 LOG2_E = math.log2(math.e)
 
@@ -65,11 +68,12 @@ class Softmax:
     reference: cute.Tensor  # times the sign of the scale
     shift: cute.Tensor  # -reference * |scale_log2|, or infinity to fail the next check
     row_sum: cute.Tensor  # this thread's part of the row sum
+    lift: int  # the reference weighs 2^lift
 
     @staticmethod
-    def create(dtype: Dtype, scale_log2: Float32) -> "Softmax":
+    def create(config: ForwardInstance, scale_log2: Float32) -> "Softmax":
         reference, shift, row_sum = (cute.make_rmem_tensor(ROWS, Float32) for _ in range(3))
-        return Softmax(dtype, scale_log2, reference, shift, row_sum)
+        return Softmax(element_type(config.dtype), scale_log2, reference, shift, row_sum, FP8_LIFT * config.fp8)
 
     def hidden_score(self) -> Float32:
         """The score that gets weight 0."""
@@ -100,20 +104,28 @@ class Softmax:
             row_sum = across_lanes(self.row_sum[row], add)
             unseen = row_sum == 0.0
             factors.append(select(unseen, Float32(0.0), cute.arch.rcp_approx(row_sum)))
-            lse = self.reference[row] * self._sign() * scale + cute.math.log2(row_sum, fastmath=True) * math.log(2)
+            lse = self.reference[row] * self._sign() * scale + cute.math.log2(
+                self._unlifted(row_sum), fastmath=True
+            ) * math.log(2)
             lses.append(select(unseen, Float32(-math.inf), lse))
         return factors, lses
 
     def close(self, sinks: Sequence[Float32], scale: Float32) -> list[Closed]:
         """Finish the rows, with one more logit in each one's denominator."""
         maxima = [select(x == -math.inf, x, x * cute.math.abs(scale)) for x in (self.reference[0], self.reference[1])]
-        return [
-            Closed.of(row_max, across_lanes(self.row_sum[row], add), sinks[row]) for row, row_max in enumerate(maxima)
-        ]
+        sums = (self._unlifted(across_lanes(self.row_sum[row], add)) for row in range(ROWS))
+        closed = [Closed.of(*row) for row in zip(maxima, sums, sinks, strict=True)]
+        return [row._replace(factor=self._unlifted(row.factor)) for row in closed]
 
     def finish_beside(self, sink: Float32, scale: Float32) -> tuple[list[Float32], list[Float32]]:
         rows = self.close([sink] * ROWS, scale)
         return [row.factor for row in rows], [row.lse() for row in rows]
+
+    def _lifted(self, exponent: Float32) -> Float32:
+        return exponent + float(self.lift) if self.lift else exponent
+
+    def _unlifted(self, value: Float32) -> Float32:
+        return value * 2.0**-self.lift if self.lift else value
 
     def _sign(self) -> Float32:
         return select(self.scale_log2 < 0.0, Float32(-1.0), Float32(1.0))
@@ -126,7 +138,9 @@ class Softmax:
     def _set_reference(self, row: int, reference: Float32) -> None:
         shift = -reference * cute.math.abs(self.scale_log2)
         self.reference[row] = reference
-        self.shift[row] = select(cute.math.abs(shift) <= MAX_FUSED_SHIFT[self.dtype], shift, Float32(math.inf))
+        self.shift[row] = select(
+            cute.math.abs(shift) <= MAX_FUSED_SHIFT[self.dtype], self._lifted(shift), Float32(math.inf)
+        )
 
     def _exp_fused(self, scores: cute.Tensor, weights: cute.Tensor, row: int) -> Float32:
         values = [
@@ -152,7 +166,8 @@ class Softmax:
             reference = cute.arch.fmax(previous, self._maximum(scores, row, range(columns)))
             self._set_reference(row, reference)
             origin = select(reference == -math.inf, Float32(0.0), -reference)
-            values = [exp2(cute.math.fma(scores[row, column], sign, origin) * magnitude) for column in range(columns)]
+            exponents = (cute.math.fma(scores[row, column], sign, origin) * magnitude for column in range(columns))
+            values = [exp2(self._lifted(exponent)) for exponent in exponents]
             factor = exp2((previous + origin) * magnitude)
             self.row_sum[row] = self.row_sum[row] * factor + self._round_and_sum(values, weights, row)
             if output is not None:

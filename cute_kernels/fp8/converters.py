@@ -6,6 +6,7 @@ keys it also brings them into the order in which a lane holds its scores, so the
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import cutlass
 import cutlass.cute as cute
@@ -54,15 +55,15 @@ class Converter:
     def _ends(self) -> tuple[Shared, Shared, Pipeline, Pipeline]:
         """K and V have the same layouts where both are converted."""
         layouts, memory = Layouts.of(self.config), self.memory
-        addresses = [memory.raw_v, memory.v, memory.raw_v_pipeline.address, memory.v_pipeline.address]
-        if not self.config.native:
-            of_keys = (memory.raw_k, memory.k, memory.raw_k_pipeline.address, memory.k_pipeline.address)
-            addresses = [select(self.warp == 0, *choices) for choices in zip(of_keys, addresses, strict=True)]
+        if self.config.native:
+            tiles = (Shared(layouts.raw_v, memory.raw_v), Shared(layouts.v, memory.v))
+            return *tiles, memory.raw_v_pipeline, memory.v_pipeline
+        own = partial(select, self.warp == 0)
         return (
-            Shared(layouts.raw_v, addresses[0]),
-            Shared(layouts.v, addresses[1]),
-            Pipeline(addresses[2], layouts.raw_v.stages),
-            Pipeline(addresses[3], layouts.v.stages),
+            Shared(layouts.raw_v, own(memory.raw_k, memory.raw_v)),
+            Shared(layouts.v, own(memory.k, memory.v)),
+            Pipeline(own(memory.raw_k_pipeline.address, memory.raw_v_pipeline.address), layouts.raw_v.stages),
+            Pipeline(own(memory.k_pipeline.address, memory.v_pipeline.address), layouts.v.stages),
         )
 
     def _store_ones(self, values: Shared) -> None:

@@ -9,7 +9,7 @@ Warps
 Shared memory
     It also has stages of V's bytes as TMA brings them, and of K's if those are converted. Each has its own `Pipeline`.
 
-TMA and the tiles' layouts count two bytes as one value.
+Two blocks may share a tile (`sm90/pair.py`). TMA and the tiles' layouts count two bytes as one value.
 """
 
 from dataclasses import dataclass
@@ -26,11 +26,12 @@ from ..instances import Sm90Fp8
 from ..ragged.arguments import Ragged
 from ..ragged.sm90 import describe_all, registers_of
 from ..ragged.sm90_producers import Producers, Stream
+from ..sm90 import cluster
 from ..sm90.forward import launch_options, set_up
-from ..sm90.forward_memory import WARPS_PER_GROUP, Layouts
+from ..sm90.forward_memory import WARPS_PER_GROUP, Layouts, Memory
 from .converters import Converter
 from .descales import Descales
-from .sm90_consumer import DescalingConsumer, Fp8Consumer, WidenedConsumer
+from .sm90_consumer import Fp8Consumer, WidenedConsumer
 
 
 @dataclass(frozen=True)
@@ -71,17 +72,25 @@ def attention_fp8(
     if warp < WARPS_PER_GROUP:
         cute.arch.setmaxregister_decrease(registers_of(config)[0])
         Fp8Producers(config, memory, q_map, k_map, v_map, args).run(warp)
+        _leave(config)
     else:
         cute.arch.setmaxregister_increase(registers_of(config)[1])
-        q_unit = cute.make_rmem_tensor(1, Float32)
-        q_unit.fill(1.0)
-        _consumer(config)(
-            config, memory, out_map, args.dense(), warp - WARPS_PER_GROUP, args, descales, q_kind, q_unit
-        ).run()
+        _consume(config, memory, out_map, args, warp - WARPS_PER_GROUP, descales, q_kind)
+        _leave(config)
 
 
-def _consumer(config: Sm90Fp8) -> type[DescalingConsumer]:
-    return Fp8Consumer if config.native else WidenedConsumer
+def _leave(config: Sm90Fp8) -> None:
+    """A block of a pair must outlive the other's arrivals at its barriers."""
+    if config.tile_blocks > 1:
+        cluster.meet()
+
+
+def _consume(
+    config: Sm90Fp8, memory: Memory, out_map: TensorMap, args: Ragged, warp: Int32, descales: Descales, q_kind: Int64
+) -> None:
+    consumer, q_unit = Fp8Consumer if config.native else WidenedConsumer, cute.make_rmem_tensor(1, Float32)
+    q_unit.fill(1.0)
+    consumer(config, memory, out_map, args.dense(), warp, args, descales, q_kind, q_unit).run()
 
 
 def start(config: Sm90Fp8, descales: Descales, q_kind: Int64, args: Ragged, stream: cuda.CUstream) -> None:

@@ -3,10 +3,10 @@
 Their range is far too small for a whole row. So each tile's weights are scaled on their own, with a row's largest at
 448, and keys far below the row's maximum count as fully as any others. The sums are kept in the latest tile's scale.
 
-Most tiles need no exponential: a weight's bits are eight times its logarithm, rounded. That errs by 3.2%, where rounding
-the true weight would by 2.7%, and it halves the softmax's time. It cannot make subnormal weights, so a tile in which a
-few keys dwarf the others, as an attention sink does, takes the true ones. The output is divided by the sum of the
-weights that were used.
+Most tiles need no exponential: a weight's bits are eight times its logarithm, rounded. That errs by 3.2%, where
+rounding the true weight would by 2.7%, and it shortens the softmax by a third. It cannot make subnormal weights, so a
+tile in which a few keys dwarf the others, as an attention sink does, takes the true ones. The output is divided by the
+sum of the weights that were used.
 """
 
 import math

@@ -20,6 +20,7 @@ from ..instances import WARPGROUP_ROWS, Sm90Ragged
 from ..sm90 import cluster, tma
 from ..sm90.forward_memory import Layouts, Memory, RaggedWork
 from ..sm90.forward_producer import fill
+from ..sm90.pair import PairPipeline, first_block_s
 from ..sm90.pipeline import Pipeline
 from . import boxes
 from .arguments import Ragged
@@ -71,7 +72,7 @@ class Producers:
     @cute.jit
     def _find_tiles(self, loads_queries: cutlass.Constexpr[bool] = False) -> None:
         config, tile_list, batch = self.config, self.args.tile_list, self.args.batch
-        tile_index = cluster.index() if cutlass.const_expr(config.deep) else cute.arch.block_idx()[0]
+        tile_index = cluster.index() if cutlass.const_expr(config.deep or config.tile_blocks > 1) else cute.arch.block_idx()[0]
         tile_count = tile_list.tile_count(config, batch)
         done = Uint32(0)
         while tile_index < tile_count:
@@ -82,7 +83,7 @@ class Producers:
                 done += 1
                 self.memory.turn_pipeline.wait_empty(done)
             # A cluster takes one tile, since its blocks could not draw the same.
-            tile_index = tile_count if cutlass.const_expr(config.deep) else self._draw_tile_index()
+            tile_index = tile_count if cutlass.const_expr(config.deep) else self._draw_tile_index(done)
         self._announce(RaggedWork(*[Int32(0)] * len(RaggedWork._fields)), done)
 
     @cute.jit
@@ -94,19 +95,24 @@ class Producers:
         cute.arch.sync_warp()
 
     @cute.jit
-    def _draw_tile_index(self) -> Int32:
-        drawn = Int32(0)
-        if cute.arch.lane_idx() == 0:
+    def _draw_tile_index(self, done: Uint32) -> Int32:
+        """A pair of blocks wants every tile that it draws."""
+        drawn, in_pairs = Int32(0), self.config.tile_blocks > 1
+        if cute.arch.lane_idx() + (cluster.rank() if cutlass.const_expr(in_pairs) else 0) == 0:
             counter = cute.make_ptr(Int32, self.args.tile_list.listed + 4, cutlass.AddressSpace.gmem)
             drawn = cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="gpu")
-        return cute.arch.grid_dim()[0] + cute.arch.make_warp_uniform(drawn)
+        drawn = cute.arch.make_warp_uniform(drawn)
+        if cutlass.const_expr(in_pairs):
+            drawn = first_block_s(drawn, self.memory.drawn, self.memory.drawn_pipeline, done - 1)
+        return (cluster.count() if cutlass.const_expr(in_pairs) else cute.arch.grid_dim()[0]) + drawn
 
     def _work(self, tile: Tile) -> RaggedWork:
         config, batch, span = self.config, self.args.batch, tile.span
         dense = self.args.dense(batch.visibility(span.queries, span.keys, span.middle))
         key_tiles = KeyTiles.of(config, dense, span.sequence, tile.head, tile.row)
+        row = tile.row + cluster.rank() * (config.tile_rows // config.tile_blocks) if config.tile_blocks > 1 else tile.row
         return RaggedWork(
-            *(span.sequence, tile.head, tile.row, key_tiles.count),
+            *(span.sequence, tile.head, row, key_tiles.count),
             *(span.first_query, span.queries, span.keys, Int32(batch.is_broken(span))),
             *(span.slot, span.first_key, self.args.group.quotient(tile.head), key_tiles.first),
         )
@@ -168,4 +174,5 @@ def _load_boxes(stream: Stream, target: Shared, at: tma.Coordinates, use: Uint32
         pipeline.expect(use, target.layout.stage_bytes)
     cute.arch.sync_warp()
     if has_box:
-        tma.load(stream.source, target.layout, at, target.in_stage(pipeline.stage(use)).address, pipeline.full(use))
+        load = tma.load_half_for_pair if cutlass.const_expr(isinstance(pipeline, PairPipeline)) else tma.load
+        load(stream.source, target.layout, at, target.in_stage(pipeline.stage(use)).address, pipeline.full(use))

@@ -74,7 +74,7 @@ class Band:
     def create(config: Sm80Forward, row: Int32, scale_log2: Float32) -> "Band":
         output = make_accumulator(config.value_dim)
         output.fill(0.0)
-        softmax = Softmax.create(element_type(config.dtype), scale_log2)
+        softmax = Softmax.create(config, scale_log2)
         return Band(row, make_accumulator(config.tile_keys), make_packed(config.tile_keys), output, softmax)
 
 

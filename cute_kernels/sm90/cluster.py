@@ -62,9 +62,18 @@ def meet() -> None:
     cute.arch.inline_ptx("barrier.cluster.wait;")
 
 
-def _in_block(address: Int32, other: Int32) -> Int32:
+def in_block(address: Int32, other: Int32) -> Int32:
     instruction = "mapa.shared::cluster.u32 {$w0}, {$r0}, {$r1};"
     return cute.arch.inline_ptx(instruction, write_only_types=[Int32], read_only_args=[address, other])
+
+
+def send_vector(target: Int32, barrier: Int32, values: list[Int32] | list[Float32], offset: int = 0) -> None:
+    """Store four words in any block's shared memory, and count their bytes on its barrier."""
+    cute.arch.inline_ptx(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
+        f"[{{$r0}} + {offset}], {{{{$r2}}, {{$r3}}, {{$r4}}, {{$r5}}}}, [{{$r1}}];",
+        read_only_args=[target, barrier, *values],
+    )
 
 
 @dataclass(frozen=True)
@@ -94,7 +103,7 @@ class Exchange:
         sends, size = (cute.arch.lane_idx() == 0) & when, 4 * WARP_ROWS * self.columns
         expect = f"mbarrier.arrive.expect_tx.shared.b64 _, [{{$r0}}], {size};"
         cute.arch.inline_ptx(expect, read_only_args=[self._barrier(0)], predicate=sends)
-        invited = _in_block(self._barrier(1 + turn), select(sends, self._partner(turn), Int32(0)))
+        invited = in_block(self._barrier(1 + turn), select(sends, self._partner(turn), Int32(0)))
         cute.arch.inline_ptx(
             "mbarrier.arrive.shared::cluster.b64 _, [{$r0}];", read_only_args=[invited], predicate=sends
         )
@@ -110,14 +119,10 @@ class Exchange:
     def _trade(self, fragments: Sequence[cute.Tensor], turn: Int32) -> None:
         vectors = [(x, first) for x in fragments for first in range(0, cute.size(x), 4)]
         own = self.buffer + cute.arch.lane_idx() * VECTOR_BYTES
-        target, full = (_in_block(x, self._partner(turn)) for x in (own, self._barrier(0)))
+        target, full = (in_block(x, self._partner(turn)) for x in (own, self._barrier(0)))
         wait_for_phase(self._barrier(1 + turn), self.counts[0] & 1)
         for place, (x, first) in enumerate(vectors):
-            cute.arch.inline_ptx(
-                "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
-                f"[{{$r0}} + {32 * VECTOR_BYTES * place}], {{{{$r2}}, {{$r3}}, {{$r4}}, {{$r5}}}}, [{{$r1}}];",
-                read_only_args=[target, full, *(x[first + each] for each in range(4))],
-            )
+            send_vector(target, full, [x[first + each] for each in range(4)], 32 * VECTOR_BYTES * place)
         wait_for_phase(self._barrier(0), self.counts[1] & 1)
         self.counts[1] += 1
         for place, (x, first) in enumerate(vectors):

@@ -49,7 +49,7 @@ def set_up(config: cutlass.Constexpr[Sm90Forward], maps: tuple[TensorMap, ...]) 
                 tma.prefetch_map(maps[index])
             memory.initialize(config)
     cute.arch.mbarrier_init_fence()
-    cluster.meet() if cutlass.const_expr(config.deep) else cute.arch.sync_threads()
+    cluster.meet() if cutlass.const_expr(config.deep or config.tile_blocks > 1) else cute.arch.sync_threads()
     return warp, memory
 
 
@@ -105,11 +105,13 @@ def _run(
 
 
 def launch_options(config: Sm90Forward, blocks: Int32, *columns: Int32 | Int64) -> dict[str, object]:
-    """`columns` are those of Q and V. A deep kernel gets a cluster for each of `blocks`."""
+    """`columns` are those of Q and V. A kernel with clusters gets one for each of `blocks`."""
     threads = (config.warpgroups + 1) * cute.arch.THREADS_PER_WARPGROUP
     sizes = {"grid": (blocks, 1, 1), "block": (threads, 1, 1), "smem": shared_bytes(config)}
     if config.deep:
         sizes |= cluster.grid_for(blocks, config.head_dim, *columns)
+    elif config.tile_blocks > 1:
+        sizes |= {"grid": (blocks * config.tile_blocks, 1, 1), "cluster": (config.tile_blocks, 1, 1)}
     return sizes | {"min_blocks_per_mp": config.blocks_per_sm, "preferred_smem_carveout": -1}
 
 

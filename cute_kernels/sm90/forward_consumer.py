@@ -13,7 +13,6 @@ from ..common.fragments import (
     ROWS,
     WARP_ROWS,
     by_rows,
-    element_type,
     make_accumulator,
     make_packed,
     scale_scores,
@@ -62,7 +61,7 @@ class Consumer:
             output = make_accumulator(config.value_dim)
             weights = make_packed(config.tile_keys)
             own = self._for_tile(work)
-            softmax = Softmax.create(element_type(config.dtype), own._scale_log2())
+            softmax = Softmax.create(config, own._scale_log2())
             tiles = self._own_tiles(work)
             own._attend(work, tiles, q, scores, weights, output, softmax, shifts, exchange, done, use)
 
@@ -284,7 +283,8 @@ class Consumer:
         """Free the key tiles that only earlier rows see. Returns the work without them, and the next use."""
         if self.config.scope != WINDOWED:
             return work, use
-        first, _ = self._visibility(work).tile_range(work.row, self.config.tile_rows, self.config.tile_keys)
+        row = work.row & -self.config.tile_rows if self.config.tile_blocks > 1 else work.row
+        first, _ = self._visibility(work).tile_range(row, self.config.tile_rows, self.config.tile_keys)
         unseen = select(work.key_tiles > 0, cutlass.max(self._own_range(work)[0] - first, 0), Int32(0))
         self._pass(use, use + Uint32(unseen))
         return work._replace(key_tiles=work.key_tiles - unseen), use + Uint32(unseen)

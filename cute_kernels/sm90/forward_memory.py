@@ -15,6 +15,7 @@ from ..instances import BIASED, SPARSE, WARPGROUP_ROWS, Sm90Forward, Sm90Fp8
 from ..masks.notes import Notes
 from ..masks.staging import buffer_bytes
 from .cluster import Exchange
+from .pair import NUMBER_BYTES, PairPipeline
 from .pipeline import Pipeline
 
 WARPS_PER_GROUP = WARPGROUP_ROWS // WARP_ROWS
@@ -106,8 +107,23 @@ def notes_at(config: Sm90Forward, address: Int32) -> Notes:
     return Notes(address, config.k_stages + 1, config.tile_rows, config.tile_keys, False, config.scope == SPARSE)
 
 
+def _pipelines(config: Sm90Forward) -> list[Pipeline]:
+    """List those of `Memory`, without their addresses."""
+    shared, raw_stages = PairPipeline if config.tile_blocks > 1 else Pipeline, _raw_stages(config)
+    kinds = (
+        (Pipeline, config.ragged),
+        (shared, config.tile_blocks > 1),
+        (Pipeline, WORK_STAGES),
+        (shared, config.k_stages),
+        (Pipeline, config.v_stages),
+        (Pipeline, raw_stages),
+        (shared, raw_stages),
+        (Pipeline, config.q_stages),
+    )
+    return [kind(0, int(stages)) for kind, stages in kinds]
+
+
 def _region_sizes(config: Sm90Forward) -> list[int]:
-    stages = (config.ragged, WORK_STAGES, config.k_stages, config.v_stages, _raw_stages(config), _raw_stages(config))
     q, k, v, out, bias, raw_k, raw_v = (layout.bytes for layout in Layouts.of(config))
     warps = config.warpgroups * WARPS_PER_GROUP
     masks = config.stages_mask * warps * buffer_bytes(config.tile_keys)
@@ -117,7 +133,8 @@ def _region_sizes(config: Sm90Forward) -> list[int]:
     return [
         *tiles,
         WORK_STAGES * _work_bytes(config.ragged),
-        *map(Pipeline.bytes, stages),
+        (config.tile_blocks > 1) * NUMBER_BYTES,
+        *(Pipeline.bytes(pipeline.stages) for pipeline in _pipelines(config)[:-1]),
         config.warpgroups * Pipeline.bytes(config.q_stages),
     ]
 
@@ -140,7 +157,9 @@ class Memory:
     masks: Int32
     exchanges: Int32
     work: Int32
+    drawn: Int32  # the next tile's index, in a pair of blocks
     turn_pipeline: Pipeline  # only in a ragged kernel
+    drawn_pipeline: Pipeline
     work_pipeline: Pipeline
     k_pipeline: Pipeline
     v_pipeline: Pipeline
@@ -151,16 +170,15 @@ class Memory:
 
     @staticmethod
     def carve(config: Sm90Forward) -> "Memory":
-        base, raw_stages = shared_base(), _raw_stages(config)
+        base, kinds = shared_base(), _pipelines(config)
         addresses = [base + offset for offset in accumulate([0, *_region_sizes(config)[:-1]])]
-        stages = (1, WORK_STAGES, config.k_stages, config.v_stages, raw_stages, raw_stages, config.q_stages)
-        pipelines = [Pipeline(*pair) for pair in zip(addresses[-len(stages) :], stages, strict=True)]
-        fields: list[Any] = [*addresses[: -len(stages)], *pipelines, config.ragged]
+        pipelines = [replace(x, address=at) for x, at in zip(kinds, addresses[-len(kinds) :], strict=True)]
+        fields: list[Any] = [*addresses[: -len(kinds)], *pipelines, config.ragged]
         return Memory(*fields)
 
     def initialize(self, config: Sm90Forward) -> None:
-        if self.ragged:
-            self.turn_pipeline.initialize(1)
+        self.turn_pipeline.initialize(1)
+        self.drawn_pipeline.initialize(1)
         self.work_pipeline.initialize(config.warpgroups * WARPS_PER_GROUP + self.ragged * LOADING_WARPS)
         sharing = CONVERTING_WARPS if _is_native(config) else 1
         self.k_pipeline.initialize(config.warpgroups * WARPS_PER_GROUP)

@@ -1,5 +1,6 @@
 """Tile copies between (B, S, H, D) tensors and shared memory. Loads fill in zeros past a tensor's end."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import cutlass
@@ -92,6 +93,13 @@ def load(
         policy=policy,
         first_column=first_column,
     )
+
+
+def load_half_for_pair(source: TensorMap, layout: TileLayout, at: Coordinates, address: Int32, barrier: Int32) -> None:
+    """Start loading this block's half of the columns, into both blocks of its cluster."""
+    half = replace(layout, columns=layout.columns // 2, sliced=True)
+    copy = "cp.async.bulk.tensor.RANK.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+    _each_panel(f"{copy} SHARED, BOX, BARRIER, 3", source, half, at, address + cluster.rank() * half.stage_bytes, barrier)
 
 
 def prefetch(source: TensorMap, layout: TileLayout, at: Coordinates, policy: Policy = None) -> None:

@@ -100,6 +100,14 @@ def test_keys_far_below_a_sink_still_count(flash_kernels, place):
     assert relative_l2(in_e4m3(flash_kernels, (q, k, v), 1.0)[0], exact) < FP8_ERROR
 
 
+@pytest.mark.parametrize("queries", [1, 65])
+def test_bfloat16_queries_keep_weights_that_are_too_small_for_float16(flash, queries):
+    q, k, v = one_head(flash, queries, 300)
+    q[..., 0], k[:, 0, :, 0], v[:, 1:] = 1, 16, 1
+    out, _ = flash.dense(q.bfloat16(), k.to(E4M3), v.to(E4M3), softmax_scale=1.0, num_splits=1)
+    assert relative_l2(out, plain_attention(q.double(), k.double(), v.double(), 1.0)[0]) < 2**-8
+
+
 @pytest.mark.parametrize("scale", [0.0, 1e-30, 0.4, -0.4, 1e20])
 @pytest.mark.parametrize("queries", [1, 65])
 def test_any_scale_with_scores_that_are_all_negative(flash, scale, queries):
@@ -134,11 +142,11 @@ def test_a_stored_nan_reaches_its_own_sequence_alone(flash, q_dtype, queries):
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_bad_query_spoils_no_other(flash, value):
     stored = Stored.draw(flash, [(70, 80)], 1, 1)
-    expected = stored.kvcache(num_splits=1)[0][0]
-    stored.qs[0][20, 0, 5] = value
-    out = stored.kvcache(num_splits=1)[0][0]
-    assert out[20].isnan().all()
-    assert torch.equal(out[:20], expected[:20])
+    stored.qs[0][0, 0, 5] = value
+    out, lse = stored.kvcache(num_splits=1)
+    assert out[0, 0].isnan().all()
+    stored.qs[0] = stored.qs[0][1:]
+    stored.assert_right((out[:, 1:], lse[..., 1:]))
 
 
 def test_the_lse_changes_no_bit_of_the_output(flash):

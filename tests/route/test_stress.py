@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from fp8_oracle import E4M3
 from mla_oracle import for_decode, make_batch
 from oracle import make_qkv, poisoned_memory, randn
 from ragged_oracle import Flash, paged
@@ -88,6 +89,19 @@ def kvcache(flash, size):
     return Call(function, tensors | {"cache_seqlens": flash.ints(lengths)})
 
 
+def in_fp8(flash, size, dim, queries=None, q_dtype=torch.bfloat16):
+    q, k, v = make_qkv(flash.device, 3, queries or size, size + 7, 16, 4, dim)
+    attend = partial(flash.lib.attention, causal=True, strategy=flash.strategy)
+    return Call(lambda q, k, v: attend(q, k, v), {"q": q.to(q_dtype), "k": k.to(E4M3), "v": v.to(E4M3)})
+
+
+def chunks(flash, size):
+    call = varlen("flash_attn_varlen_func", flash, size)
+    used = {"seqused_q": flash.ints([size, 1, 0, 0]), "seqused_k": flash.ints([2 * size, size, 3, 5])}
+    attend = partial(flash.lib.flash3.flash_attn_varlen_func, attention_chunk=size // 2, **call.function.keywords)
+    return Call(attend, call.tensors | used)
+
+
 def mla_prefill(flash, size):
     batch = make_batch(flash.device, [size, 1, 17], [size, 9 * size, 3 * size])
     return Call(partial(flash.lib.mla_paged_prefill, strategy=flash.strategy), batch)
@@ -114,11 +128,14 @@ WITH_STRATEGY = {
     "backward": backward,
     "varlen": lambda flash, size: varlen("flash_attn_varlen_func", flash, size, causal=True, strategy=flash.strategy),
     "kvcache": kvcache,
+    "FP8 decode": partial(in_fp8, dim=128, queries=1),
+    "FP8 cache": partial(in_fp8, dim=128),
+    "FP8": partial(in_fp8, dim=256, q_dtype=E4M3),
     "MLA prefill": mla_prefill,
     "MLA decode": mla_decode,
 }
 QUANTIZED = {name: partial(dense, name, tensor_layout="NHD", is_causal=True) for name in (FP16, FP8_MMA, SM90)}
-CALLS = WITH_STRATEGY | QUANTIZED | {"sageattn_varlen": partial(varlen, "sageattn_varlen")}
+CALLS = WITH_STRATEGY | QUANTIZED | {"chunks": chunks, "sageattn_varlen": partial(varlen, "sageattn_varlen")}
 CASES = [
     *((name, "cpu", "auto") for name in CALLS),
     *(pytest.param((name, "cuda", "auto"), marks=pytest.mark.gpu) for name in CALLS),
@@ -142,7 +159,10 @@ def test_repeats_bit_for_bit(call, pytestconfig):
 
 def test_threads_on_their_own_streams(call):
     queries, first = next(iter(call.tensors.items()))
-    calls = [Call(call.function, call.tensors | {queries: torch.randn_like(first)}) for _ in range(THREADS)]
+    calls = [
+        Call(call.function, call.tensors | {queries: torch.randn_like(first, dtype=torch.float).to(first.dtype)})
+        for _ in range(THREADS)
+    ]
     expected = [own() for own in calls]
     if first.is_cuda:
         torch.cuda.synchronize()

@@ -17,6 +17,7 @@ from cute_kernels.instances import (
     BACKWARD,
     FLOAT32_FORWARD,
     FLOAT32_RAGGED,
+    FP8,
     FUSED_BACKWARD,
     INSTANCES,
     MASKED_RAGGED,
@@ -140,6 +141,21 @@ def test_uses_tma_and_asynchronous_wgmma_without_spills(instance):
     assert code.count("WARPGROUP.DEPBAR") < len(products) / 2
 
 
+@each(FP8)
+def test_fp8_kernels_use_their_products(instance):
+    code, products = disassemble(cubin_of(instance)), {"HMMA.16816.F32"}
+    if instance.family == "sm90":
+        widths = (instance.tile_keys, instance.value_dim)
+        products = {f"HGMMA.64x{width}x16.F32" for width in widths}
+        if instance.native:
+            parts = [instance.part_columns] * (instance.value_dim > instance.part_columns)
+            products = {f"QGMMA.64x{x}x32.F32.E4M3.E4M3" for x in (widths[0], instance.part_columns + 8, *parts)}
+            assert code.count("WARPGROUP.DEPBAR") == 1 + instance.value_dim // instance.part_columns
+        assert ("MULTICAST" in code) == (instance.tile_blocks > 1)
+    assert set(re.findall(r"[HQ]G?MMA[.\w]+", code)) == products
+    assert spilled_bytes(instance) <= FEW_SPILLS
+
+
 @each(BACKWARD)
 def test_backward_kernels_use_their_family_s_products(instance):
     code = disassemble(cubin_of(instance))
@@ -167,7 +183,7 @@ def test_the_fused_backward_kernel_overlaps_its_products_without_spills(instance
     assert spilled_bytes(instance) <= (FEW_SPILLS if instance.masked or instance.head_dim == 48 else 0)
 
 
-@each([x for x in INSTANCES if x.module.startswith("ragged") and x.arch != "8.0"])
+@each([x for x in INSTANCES if x.module.startswith(("ragged", "fp8")) and x.arch != "8.0"])
 def test_ragged_kernels_wait_for_the_one_before_they_touch_memory(instance):
     code = disassemble(cubin_of(instance))
     # Merging and decoding first read indices that are two kernels old.

@@ -2,16 +2,27 @@
 cmake_minimum_required(VERSION 3.26)
 project(export NONE)
 
-foreach(instance IN LISTS INSTANCES)
-  set(stem ${CMAKE_CURRENT_BINARY_DIR}/${instance})
+foreach(batch IN LISTS BATCHES)
+  string(REPLACE "," ";" names ${batch})
+  list(GET names 0 first)
+  set(outputs)
+  foreach(instance IN LISTS names)
+    set(stem ${CMAKE_CURRENT_BINARY_DIR}/${instance})
+    list(APPEND outputs ${stem}.o ${stem}.json ${stem}.cubin ${stem}.ptx)
+  endforeach()
   add_custom_command(
-    OUTPUT ${stem}.o ${stem}.json ${stem}.cubin ${stem}.ptx
-    COMMAND ${PYTHON} -m builder.export ${instance} ${CUDA_MAJOR} ${CMAKE_CURRENT_BINARY_DIR}
+    OUTPUT ${outputs}
+    COMMAND ${PYTHON} -m builder.export ${CUDA_MAJOR} ${CMAKE_CURRENT_BINARY_DIR} ${names}
     DEPENDS ${ROOT}/builder/export.py
-    DEPFILE ${stem}.d
+    DEPFILE ${CMAKE_CURRENT_BINARY_DIR}/${first}.d
     WORKING_DIRECTORY ${ROOT}
-    COMMENT "Exporting ${instance}"
+    COMMENT "Exporting ${first} and its batch"
     VERBATIM)
+  list(APPEND instances ${names})
+endforeach()
+
+foreach(instance IN LISTS instances)
+  set(stem ${CMAKE_CURRENT_BINARY_DIR}/${instance})
   set(compressed ${CMAKE_CURRENT_BINARY_DIR}/compressed/${instance}.o)
   add_custom_command(
     OUTPUT ${compressed}

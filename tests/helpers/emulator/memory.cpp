@@ -54,13 +54,23 @@ struct Box {
   }
 };
 
-void load_box(Thread& t, const Operands& x) {
-  const Box box(t, x, 2, t.address(x, 0));
-  std::memset(t.block->shared(box.shared, box.bytes(), 128), kNan, box.bytes());
-  t.block->transfers.push_back([box, &block = *t.block, &barrier = barrier_at(t, t.address(x, 4 + box.map.rank))] {
+void load_box_into(Block& block, const Box& box, Word barrier_address) {
+  require(!block.has_ended, "a load goes to a block that has ended");
+  std::memset(block.shared(box.shared, box.bytes(), 128), kNan, box.bytes());
+  block.transfers.push_back([box, &block, &barrier = block.barriers.at(uint32_t(barrier_address))] {
     box.each(block, [](uint8_t* to, uint8_t* from) { from ? std::memcpy(to, from, 2) : std::memset(to, 0, 2); });
     barrier.update(0, -int64_t(box.bytes()));
   });
+}
+
+// A multicast goes to all blocks of the cluster.
+Action load_box(bool multicast) {
+  return [=](Thread& t, const Operands& x) {
+    const Box box(t, x, 2, t.address(x, 0));
+    for (Block& block : multicast ? t.block->cluster : std::span(t.block, 1)) {
+      load_box_into(block, box, t.address(x, 4 + box.map.rank));
+    }
+  };
 }
 
 void store_box(Thread& t, const Operands& x) {
@@ -106,7 +116,7 @@ Action copy(const Opcode& op) {
   if (op.is("cp.async.wait_group")) {
     return [](Thread& t, const Operands& x) { end_copies(t, t.groups - t.get<int>(x[0])); };
   }
-  if (op.is("cp.async.bulk.tensor")) return op.has("bulk_group") ? store_box : load_box;
+  if (op.is("cp.async.bulk.tensor")) return op.has("bulk_group") ? store_box : load_box(op.has("multicast::cluster"));
   if (op.is("cp.async.bulk") && op.has("mbarrier::complete_tx::bytes")) return load_bytes;
   if (op.is("cp.async.bulk.global") && op.has("bulk_group")) return store_bytes;
   return {};

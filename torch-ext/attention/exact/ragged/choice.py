@@ -142,7 +142,8 @@ def _best_tiling(shape: Shape, tilings: list[ForwardInstance], gpu: Gpu) -> Forw
         queries, keys = min(queries, mean), max(keys - max(queries - mean, 0), 1)
     causal = shape.causal and not shape.windowed
     work = Workload(shape.sequences * shape.heads, shape.group, queries, keys, causal)
-    return min(tilings, key=lambda x: relative_time(x, work, gpu))
+    workers = {x: gpu._replace(multiprocessors=gpu.multiprocessors // x.tile_blocks) for x in tilings}
+    return min((x for x in tilings if workers[x].multiprocessors), key=lambda x: relative_time(x, work, workers[x]))
 
 
 @cache

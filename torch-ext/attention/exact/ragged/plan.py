@@ -157,10 +157,11 @@ class RaggedPlan:
         shape, grids, instance, gpu = self.shape, self._grids, grid.instance, self.gpu
         check_count("tiles", grid.tile_count)
         hopper, box = instance.family == "sm90", box_rows(shape, instance)
+        most_blocks = gpu.multiprocessors // instance.tile_blocks if hopper and not instance.deep else MAX_COUNT
         constants = {
             "group": divisor(shape.group),
             "box_rows": box,
-            "blocks": min(grid.tile_count, gpu.multiprocessors) if hopper and not instance.deep else grid.tile_count,
+            "blocks": min(grid.tile_count, most_blocks),
             "claimed_bytes": claimed_bytes(shape, instance, gpu),
             "early_blocks": early_blocks(instance, gpu) if grids.scheduled and grids.whole is None else 0,
             "evicts_first": evicts_first(shape, gpu),
