@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
-from benchmarks import changes, host, options, peers, report, serving, sweep, wall_clock
+from benchmarks import changes, fp8, host, options, peers, report, serving, sweep, wall_clock
 from benchmarks.__main__ import main
 from benchmarks.shapes import GRID
 
@@ -194,6 +194,17 @@ def test_the_serving_suite_checks_each_call_and_reports_it(lib, monkeypatch):
     assert re.findall(r"(\d+)% \|", report.tables(H100 | {"serving": results}))[:3] == ["90", "90", "70"]
     with pytest.raises(RuntimeError, match="attention is wrong"):
         rows([(90, 90)], lambda lib, batch: {"attention": lambda: lib.attention(*batch.dense())})
+
+
+def test_the_fp8_suite_checks_each_call_and_reports_it(lib, monkeypatch):
+    times = {"kvcache": 10, "pages of 16": 20, peers.BASELINE: 18, "e4m3": 50, "bfloat16": 40}
+    monkeypatch.setattr(serving, "microseconds", lambda calls: {name: times[name] for name in calls})
+    prefill = fp8._prefill(lib, "N", serving.Batch([(1, 300), (70, 270)], (8, 2, 64), "cpu"))
+    decode = prefill | {"us": {name: times[name] for name in list(times)[:3]}}
+    grid = [{**asdict(x), "tflops": {"ours": 5 * x.head_dim, peers.BASELINE: 320}, "carried": []} for x in fp8.SHAPES]
+    text = report.tables(MACHINE | {"fp8": {"grid": grid, "decode": [decode], "prefill": [prefill]}})
+    parts = ("ours / cuDNN: 2.83", "ours / cuDNN: 1.00", "kvcache / cuDNN: 1.80", "e4m3 / bfloat16: 0.80")
+    assert all(part in text for part in parts)
 
 
 def test_the_host_suite_pairs_calls_that_agree(lib):

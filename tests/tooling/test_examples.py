@@ -73,6 +73,11 @@ def test_the_cache_example_appends(lib, device):
     assert torch.equal(names["k_cache"][[3, 4], [4, 8]], names["k"][:, 0])
 
 
+def test_the_fp8_example_gives_its_one_value_back(lib, device):
+    exec(example("docs/fp8.md"), names := {"lib": lib, "torch": torch, "device": device})
+    assert relative_l2(names["out"], names["v"].repeat_interleave(4, 2)) < 0.04
+
+
 def test_the_blocks_example_quantizes_close_to_exact_attention(lib, device):
     exec(example("docs/masks.md"), names := {"lib": lib, "torch": torch, "device": device})
     assert relative_l2(names["quantized"], names["out"]) < 0.08

@@ -15,6 +15,7 @@ from .api.flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_
 from .api.mla import mla_paged_decode
 from .api.sage import sageattn_qk_int8_pv_fp8_cuda, sageattn_qk_int8_pv_fp16_cuda
 from .api.sdpa import scaled_dot_product_attention
+from .exact.call import E4M3
 from .rotary import apply_rotary_emb
 from .runtime.device import NAMESPACE, Capability, extension, gpu_of
 from .runtime.instances import ARCHS, Merge
@@ -34,6 +35,7 @@ class Check(NamedTuple):
     shapes: Sequence[tuple[int, int, int, int]]
     allowed: float = HALF_ERROR
     dtype: torch.dtype = torch.bfloat16
+    in_fp8: Sequence[int] = ()  # the inputs that `ours` gets in e4m3
 
 
 def diagnose(device: torch.device | str | None = None) -> bool:
@@ -91,7 +93,10 @@ def _checks(device: torch.device) -> Iterator[Check]:
     yield Check("varlen", _by_rows(partial(_varlen, offsets)), causal, [rows] * 3)
     cache, pages = (batch, heads, 4 * length, 128), torch.arange(batch * 4 * length // PAGE, device=device).int()
     decode = _by_rows(partial(_paged_decode, pages.view(batch, -1)))
-    yield Check("paged decode", decode, builtin_sdpa, [(batch, heads, 1, 128), cache, cache])
+    step = [(batch, heads, 1, 128), cache, cache]
+    yield Check("paged decode", decode, builtin_sdpa, step)
+    yield Check("FP8 cache", decode, builtin_sdpa, step, in_fp8=(1, 2))
+    yield Check("FP8", _by_rows(flash_attn_func), builtin_sdpa, [rows] * 3, QUANTIZED_ERROR * 2 / 3, in_fp8=(0, 1, 2))
     yield Check("INT8, float16 V", sageattn_qk_int8_pv_fp16_cuda, builtin_sdpa, [rows] * 3, QUANTIZED_ERROR / 3)
     if gpu is None or gpu.capability >= Capability(8, 9):
         yield Check("INT8, FP8 V", sageattn_qk_int8_pv_fp8_cuda, builtin_sdpa, [rows] * 3, QUANTIZED_ERROR)
@@ -106,11 +111,12 @@ def _measure(check: Check, device: torch.device) -> tuple[float, float, float]:
     """Return the worst error in the last head of the last sequence, and both times in microseconds."""
     generator = torch.Generator(device).manual_seed(0)
     drawn = (torch.randn(b, s, h, d, device=device, generator=generator) for b, h, s, d in check.shapes)
-    inputs = [x.to(check.dtype).transpose(1, 2) for x in drawn]
-    found, exact = check.ours(*inputs), check.theirs(*(x[-1:, -1:].double() for x in inputs))
+    stored = [x.to(E4M3 if index in check.in_fp8 else check.dtype).transpose(1, 2) for index, x in enumerate(drawn)]
+    inputs = [x.to(check.dtype) for x in stored]
+    found, exact = check.ours(*stored), check.theirs(*(x[-1:, -1:].double() for x in inputs))
     pairs = zip(found, exact) if isinstance(found, tuple) else [(found, exact)]
     error = torch.stack([(x[-1:, -1:] - y).norm() / y.norm() for x, y in pairs]).max().item()
-    return error, _microseconds(check.ours, inputs), _microseconds(check.theirs, inputs)
+    return error, _microseconds(check.ours, stored), _microseconds(check.theirs, inputs)
 
 
 def _microseconds(function: Callable[..., Any], inputs: list[Tensor]) -> float:
