@@ -73,8 +73,8 @@ class Layouts(NamedTuple):
 
     @staticmethod
     def of(config: Sm90Forward) -> "Layouts":
-        dtype = element_type(config.dtype)
-        raw = TileLayout(cutlass.Float8E4M3FN, config.tile_keys, config.head_dim // 2, _raw_stages(config))
+        dtype, raw_columns = element_type(config.dtype), config.head_dim // (2 if config.fp8 else 1)
+        raw = TileLayout(cutlass.Float8E4M3FN, config.tile_keys, raw_columns, _raw_stages(config))
         layouts = Layouts(
             TileLayout(dtype, WARPGROUP_ROWS, config.head_dim, config.q_stages, config.deep),
             TileLayout(dtype, config.tile_keys, config.head_dim, config.k_stages, config.deep),
