@@ -51,7 +51,8 @@ class RaggedBlock(Block):
         )
 
     def store(self, softmax: ExactSoftmax) -> None:
-        tile, warp_row = self.tile, self.warp_row
+        """The main loop has no registers to keep the output's place."""
+        tile, warp_row = self.located_again().tile, self.warp_row
         tile.store(softmax.output, softmax.close(tile.sinks(warp_row)), warp_row)
 
 
