@@ -51,8 +51,8 @@ class RaggedBlock(Block):
         )
 
     def store(self, softmax: ExactSoftmax) -> None:
-        """The main loop has no registers to keep the output's place."""
-        tile, warp_row = self.located_again().tile, self.warp_row
+        """Steps of more than 16 keys leave no registers to keep the output's place."""
+        tile, warp_row = (self.located_again() if self.config.tile_keys > 16 else self).tile, self.warp_row
         tile.store(softmax.output, softmax.close(tile.sinks(warp_row)), warp_row)
 
 

@@ -58,6 +58,13 @@ def test_float32_teams_and_clusters_of_each_size(flash_kernels, dim, value_dim, 
     check_gradients(flash_kernels, *inputs, window=(300, 20))
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_each_pass_over_v_draws_all_tiles_from_the_counter(flash_kernels, patch_plans, masked):
+    patch_plans("exact.dense.plan", "_is_uneven", lambda *_: True)
+    inputs = make_qkv(flash_kernels.device, 150 if flash_kernels.device == "cuda" else 14, 100, 100, 1, 1, 64, 512)
+    check_forward(flash_kernels, *inputs, randn(flash_kernels.device, 100, 100) > -1 if masked else None, causal=True)
+
+
 def test_a_learned_mask(flash):
     inputs = make_qkv(flash.device, 2, 40, 70, 1, 1, 320)
     check_gradients(flash, *inputs, ["mask"], mask=randn(flash.device, 40, 70))

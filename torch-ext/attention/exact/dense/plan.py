@@ -56,8 +56,6 @@ class DensePlan(NamedTuple):
         # A single tile's bits need no list.
         if mask is not None and (keys > self.instance.tile_keys or call.has_mask_values):
             lists = mask.list_tiles(self.instance.tile_rows, self.instance.tile_keys, counter=counter)
-        if counter is not None and lists is None:
-            program.zero(counter)
         shared = {
             **_rows("q", q),
             **_rows("k", k),
@@ -88,6 +86,8 @@ class DensePlan(NamedTuple):
             parts = program.scratch((rows, min(out.shape[3], step)), torch.float32)
             part_stats = program.scratch((2, rows), torch.float32)
         for first in range(0, value_dim, step):
+            if counter is not None and (first > 0 or lists is None):
+                program.zero(counter)
             columns, stored = min(value_dim - first, step), min(out.shape[3] - first, step)
             own = {**shared, **_rows("v", v.narrow(3, first, columns)), "value_dim": columns, "out_dim": stored}
             target = out.narrow(3, first, stored)
