@@ -62,6 +62,11 @@ __device__ inline uint32_t pack_e4m3(float a, float b, float c, float d) {
 #endif
 }
 
+// The lower or the upper two of a word's e4m3.
+__device__ inline __half2 unpack_e4m3(uint32_t word, int half) {
+  return __nv_cvt_fp8x2_to_halfraw2(word >> 16 * half, __NV_E4M3);
+}
+
 // Unlike fmaxf, keeps NaN.
 __device__ inline float max_or_nan(float a, float b) {
   float larger;

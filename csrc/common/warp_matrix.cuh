@@ -31,6 +31,14 @@ __device__ inline float load_shared(uint32_t address) {
 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+// Until only so many of the committed groups are under way.
+template <int kInFlight>
+__device__ void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
+}
+
 // Four 8x8 matrices of 16-bit values; lane l gives the address of row l % 8 of matrix l / 8.
 template <bool kTransposed>
 __device__ void load_matrices(uint32_t* words, uint32_t address) {

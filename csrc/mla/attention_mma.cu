@@ -3,10 +3,11 @@
 // Warps: two bands of 16 rows, times four quarters. A warp multiplies its quarter of Q's 576 columns, kept in
 // registers.
 //   The four add their partial scores through shared memory, each takes the softmax, and each sums 128 output columns.
-// Shared memory: two stages of 32 keys, filled by cp.async | the partial scores. 89 KB.
+// Shared memory: two stages of 32 keys, filled by cp.async and widened in place | the partial scores. 89 KB.
 // Barriers: two __syncthreads a step: this stage is filled and the other free; the partial scores are written.
 #include "common/store_rows.cuh"
 #include "common/warp_matrix.cuh"
+#include "fp8_rows.cuh"
 #include "launcher/native_kernel.h"
 #include "requests.cuh"
 #include "softmax.cuh"
@@ -29,7 +30,8 @@ __device__ void load_query(const Params& p, const Work& work, int band, int quar
     for (int i = 0; i < kDepth / 8; ++i) {
       const int column = quarter * kDepth + 8 * i + threadIdx.x % 4 * 2;
       const char* source = column < kLatent ? row.latent + 2 * column : row.rope + 2 * (column - kLatent);
-      q[2 * i + half] = __ldg(reinterpret_cast<const uint32_t*>(source));
+      const bool present = column < kLatent ? column < p.latent_columns : column - kLatent < p.rope_columns;
+      q[2 * i + half] = present ? __ldg(reinterpret_cast<const uint32_t*>(source)) : 0;
     }
   }
 }
@@ -86,6 +88,54 @@ __device__ void gemm_pv(const uint32_t (&weights)[kKeys / 4], uint32_t stage, in
   }
 }
 
+// Eight lanes copy a row of the cache. In FP8, each takes 16 of every 128 channels.
+struct RowCopy {
+  static constexpr int kGroups = kLatent / kScaleGroup;
+  const Params& p;
+  const int lane = threadIdx.x % 8;
+  uint32_t scales[kGroups];
+
+  __device__ void start(uint32_t target, const Work& work, int key, int page, bool& bad) {
+    if (p.format == Format::k16Bit) {
+      const Source row = cache_row(p, work, key, page, bad);
+#pragma unroll
+      for (int i = 0; i < kLatent; i += 64)
+        copy_async(target + 2 * i + 16 * lane, row.latent + 2 * i + 16 * lane, row.present && i < p.latent_columns);
+      return copy_async(target + 2 * kLatent + 16 * lane, row.rope + 16 * lane,
+                        row.present && 8 * lane < p.rope_columns);
+    }
+    const Fp8Row row = Fp8Row::of(p, p.format, work, key, page, bad);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const int column = group * kScaleGroup + 16 * lane;
+      scales[group] = row.scale_word(p, p.format, group);
+      if (column < fp8_columns(p.format))
+        copy_async(target + 2 * column, row.latent + column, row.present && column < p.latent_columns);
+    }
+    if (p.format == Format::kRecords512)
+      copy_async(target + 2 * fp8_columns(p.format) + 16 * lane, row.tail + 16 * lane, row.present);
+    if (p.format != Format::kE4m3)
+      return copy_async(target + 2 * kLatent + 16 * lane, row.tail + 16 * lane, row.present && p.rope_columns > 0);
+    if (16 * lane < kRope)
+      copy_async(target + 2 * kLatent + 32 * lane, row.tail + 16 * lane, row.present && 16 * lane < p.rope_columns);
+  }
+
+  template <Dtype kDtype>
+  __device__ void finish(uint32_t target) const {
+    wait_for_copies();
+    if (p.format == Format::k16Bit) return;
+    const auto widen = [&](int column, float scale) {
+      widen_in_place<kDtype>(target + 2 * column, target + 2 * column + 16, scale);
+    };
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const int column = group * kScaleGroup + 16 * lane;
+      if (column < fp8_columns(p.format)) widen(column, scale_in(p.format, scales[group], lane / 4));
+    }
+    if (p.format == Format::kE4m3 && 16 * lane < kRope) widen(kLatent + 16 * lane, descale(p.rope_descale));
+  }
+};
+
 template <Dtype kDtype>
 __global__ __launch_bounds__(kThreads, 1) void mla_attention_mma(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
@@ -93,18 +143,14 @@ __global__ __launch_bounds__(kThreads, 1) void mla_attention_mma(const __grid_co
   if (blockIdx.x >= work_count(p)) return;
   const Work work = work_at(p, blockIdx.x);
   if (work.rows == 0) return;
-  const int band = threadIdx.x / 32 % 2, quarter = threadIdx.x / 64, row = threadIdx.x / 8,
-            chunk = threadIdx.x % 8 * 16;
+  const int band = threadIdx.x / 32 % 2, quarter = threadIdx.x / 64, row = threadIdx.x / 8;
   const auto stage = [&](int key) { return shared_address(memory) + key / kKeys % 2 * kStageBytes; };
 
   bool bad = false;
   int page = page_of(p, work, work.key_begin + row);
+  RowCopy copy{p};
   const auto fetch = [&](int key) {
-    const Source source = cache_row(p, work, key + row, page, bad);
-    const uint32_t target = stage(key) + row * kRowBytes + chunk;
-#pragma unroll
-    for (int i = 0; i < 2 * kLatent; i += 128) copy_async(target + i, source.latent + chunk + i, source.present);
-    copy_async(target + 2 * kLatent, source.rope + chunk, source.present);
+    copy.start(stage(key) + row * kRowBytes, work, key + row, page, bad);
     page = page_of(p, work, key + kKeys + row);
   };
   uint32_t q[kDepth / 4];
@@ -115,7 +161,7 @@ __global__ __launch_bounds__(kThreads, 1) void mla_attention_mma(const __grid_co
   Softmax softmax(p, work, band);
   float output[kColumns / 2] = {};
   for (int key = work.key_begin; key < work.key_end; key += kKeys) {
-    wait_for_copies();
+    copy.finish<kDtype>(stage(key) + row * kRowBytes);
     __syncthreads();
     if (key + kKeys < work.key_end) fetch(key + kKeys);
     const bool active = 16 * band < work.rows;
@@ -129,7 +175,8 @@ __global__ __launch_bounds__(kThreads, 1) void mla_attention_mma(const __grid_co
   }
 
   bad = __syncthreads_or(bad);
-  const float2 inverse = softmax.close();
+  const float2 inverse = softmax.close(p, work, band);
+  if (quarter * kColumns >= p.latent_columns) return;
   scale_rows(output, bad ? float2{NAN, NAN} : inverse);
   if (work.part >= 0) store_part(p, work, band, quarter * kColumns, output);
 #pragma unroll

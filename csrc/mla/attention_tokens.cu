@@ -1,5 +1,6 @@
 // MLA for few tokens on Hopper. Such a call takes as long as its longest chain of instructions, so a block has one
-// token's 16 heads, and spreads each phase of a step of 64 keys over 16 warps.
+// token's 16 heads, and spreads each phase of a step of 64 keys over 16 warps. It takes only 16-bit caches of the
+// largest sizes.
 //
 // Warp w
 //   copies row w of Q, and four rows of the cache in each step
@@ -65,7 +66,7 @@ struct Block {
       for (int i = 0; i < 2 * kLatent; i += 128) copy_async(target + i, source.latent + byte + i, source.present);
       copy_async(target + 2 * kLatent, source.rope + byte, source.present);
     }
-    asm volatile("cp.async.commit_group;");
+    commit_copies();
   }
 
   __device__ void gemm_qk(int stage, bool first) {
@@ -128,9 +129,10 @@ struct Block {
 
   __device__ void store() {
     row_sum = across_lanes<1, 32>(row_sum, Sum());
-    if (lane == 0) shared.inverses[warp] = inverse_of(row_sum);
+    const Totals totals{scaling.row_max(p, maximum), row_sum};
+    if (lane == 0) shared.inverses[warp] = totals.inverse(p, work, warp);
     bad = __syncthreads_or(bad);
-    if (lane == 0 && warp < work.rows) lse_of(p, work)[warp] = bad ? NAN : scaling.lse(p, work, maximum, row_sum);
+    if (lane == 0 && warp < work.rows) totals.store(p, work, warp, bad);
     scale_rows(output, bad ? float2{NAN, NAN} : float2{shared.inverses[own_row(0, 0)], shared.inverses[own_row(0, 1)]});
     if (work.part >= 0) return store_part(p, work, 0, warp * kColumns, output);
 #pragma unroll
@@ -152,7 +154,7 @@ struct Block {
 #pragma unroll 1
     for (int key = work.key_begin, stage = 0; key < work.key_end; key += kStepKeys, stage ^= 1) {
       const int keys = work.key_end - key, page = own_page(key + 2 * kStepKeys);
-      asm volatile("cp.async.wait_group 1;" ::: "memory");
+      wait_for_groups<1>();
       __syncthreads();
       if (group_key < keys) gemm_qk(stage, key == work.key_begin);
       __syncthreads();

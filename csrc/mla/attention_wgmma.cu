@@ -1,7 +1,7 @@
 // MLA on Hopper, on a persistent grid of one block an SM. A work has up to 64 rows, and a step 64 keys.
 //
 // Warpgroups
-//   0 is the producer: it picks work items, and gathers Q and the cache's rows by cp.async.
+//   0 is the producer: it picks work items, and gathers Q and the cache's rows by cp.async. It widens FP8 rows.
 //   1, the leader, takes S = Q·Kᵀ and the softmax, mails P, and sums the left 128 output columns. It has the right
 //     part of Q in registers, so shared memory is read less and has room for a third stage.
 //   2, the follower, sums the right 384, while the leader is at its next softmax.
@@ -80,14 +80,15 @@ struct Consumer {
   }
 
   // Whole lines are stored by way of `part`, which this warpgroup has summed and not yet released.
-  __device__ void store(const Work& work, int column, float2 inverse, bool bad, char* part) {
-    asm volatile("bar.sync %0, 128;" ::"n"(1 + kBlocks) : "memory");
+  template <int kColumn>
+  __device__ void store(const Work& work, float2 inverse, bool bad, char* part) {
+    asm volatile("bar.sync %0, 128;" ::"n"(2 + (kColumn > 0)) : "memory");
     if (16 * band >= work.rows) return;
 #pragma unroll
     for (auto& block : output) scale_rows(block, bad ? float2{NAN, NAN} : inverse);
     if (work.part >= 0) {
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) store_part(p, work, band, column + 128 * block, output[block]);
+      for (int block = 0; block < kBlocks; ++block) store_part(p, work, band, kColumn + 128 * block, output[block]);
       return;
     }
 #pragma unroll
@@ -101,7 +102,7 @@ struct Consumer {
     for (int pass = 0; pass < 4; ++pass) {
       const int row = 16 * band + 4 * pass + thread % 32 / 8, chunk = thread % 8;
       const uint4* source = reinterpret_cast<const uint4*>(part + 128 * row) + (chunk ^ row % 8);
-      uint4* target = reinterpret_cast<uint4*>(p.by_token(p.out, work.first_row + row) + 2 * column) + chunk;
+      uint4* target = reinterpret_cast<uint4*>(p.by_token(p.out, work.first_row + row) + 2 * kColumn) + chunk;
       if (row >= work.rows) break;
 #pragma unroll
       for (int panel = 0; panel < 2 * kBlocks; ++panel) __stcg(target + 8 * panel, source[panel * kPanelBytes / 16]);
@@ -110,17 +111,18 @@ struct Consumer {
   }
 };
 
-template <Dtype kDtype>
-struct Leader : Consumer<kDtype, kLeftPanels / 2> {
+template <typename I>
+struct Leader : Consumer<I::kDtype, kLeftPanels / 2> {
+  static constexpr Dtype kDtype = I::kDtype;
   using Base = Consumer<kDtype, kLeftPanels / 2>;
   using Base::Base, Base::p, Base::shared, Base::thread, Base::band, Base::mail_at, Base::right_at, Base::locate;
   Double::Position left_at;
-  uint32_t query[16 * kRightPanels];
+  uint32_t query[16 * I::kRight];
 
   __device__ void load_query() {
     shared.right_pipeline().wait_full(right_at);
 #pragma unroll
-    for (int i = 0; i < 4 * kRightPanels; ++i)
+    for (int i = 0; i < 4 * I::kRight; ++i)
       load_matrices<false>(query + 4 * i, this->matrices_at(shared.right[right_at.stage], i));
     wgmma::pin(query);
     this->free_right();
@@ -134,12 +136,12 @@ struct Leader : Consumer<kDtype, kLeftPanels / 2> {
     shared.right_pipeline().wait_full(right_at);
     wgmma::fence();
 #pragma unroll
-    for (int i = 0; i < 4 * kRightPanels; ++i)
+    for (int i = 0; i < 4 * I::kRight; ++i)
       wgmma::from_registers<kDtype>(scores, query + 4 * i, depth(shared.right[right_at.stage], i), i > 0);
     shared.left_pipeline().wait_full(left_at);
     wgmma::fence();
 #pragma unroll
-    for (int i = 0; i < 4 * (kLeftPanels + 1); ++i)
+    for (int i = 0; i < 4 * (kLeftPanels + I::kHasRope); ++i)
       wgmma::from_shared<kDtype>(scores, depth(shared.query, i), depth(shared.left[left_at.stage], i), true);
     wgmma::commit();
     right_at = right_at.following();
@@ -184,7 +186,7 @@ struct Leader : Consumer<kDtype, kLeftPanels / 2> {
         const float2 decay = softmax.softmax_step<kDtype>(p, scores, work.key_begin + step * kStepKeys, weights,
                                                           [&](float2 by) { this->shrink(by); });
         this->gemm_pv(weights, shared.left[left_at.stage], step == 0);
-        if (last) inverse = softmax.close();
+        if (last) inverse = softmax.close(p, work, band);
         mail(weights, decay, inverse);
         if (last) give_turn();
         wgmma::wait<0>();
@@ -193,16 +195,16 @@ struct Leader : Consumer<kDtype, kLeftPanels / 2> {
       }
       const Announcement next = this->receive();
       softmax.store_lse(p, work, band, next.previous_bad);
-      this->store(work, 0, inverse, next.previous_bad, shared.left[left_at.stage]);
+      this->template store<0>(work, inverse, next.previous_bad, shared.left[left_at.stage]);
       free_left();
       work = next.work;
     }
   }
 };
 
-template <Dtype kDtype>
-struct Follower : Consumer<kDtype, kRightPanels / 2> {
-  using Base = Consumer<kDtype, kRightPanels / 2>;
+template <typename I>
+struct Follower : Consumer<I::kDtype, I::kRight / 2> {
+  using Base = Consumer<I::kDtype, I::kRight / 2>;
   using Base::Base, Base::shared, Base::thread, Base::mail_at, Base::right_at;
 
   // Mail also says that the right part has landed.
@@ -238,14 +240,16 @@ struct Follower : Consumer<kDtype, kRightPanels / 2> {
         if (done + 1 < steps) this->free_right();
       }
       const Announcement next = this->receive();
-      this->store(work, 64 * kLeftPanels, {factors.z, factors.w}, next.previous_bad, shared.right[right_at.stage]);
+      if (I::has_right(this->p))
+        this->template store<64 * kLeftPanels>(work, {factors.z, factors.w}, next.previous_bad,
+                                               shared.right[right_at.stage]);
       this->free_right();
       work = next.work;
     }
   }
 };
 
-template <Dtype kDtype>
+template <typename I>
 __global__ __launch_bounds__(384, 1) void mla_attention_wgmma(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char aligned_memory[];
   Shared& shared = *reinterpret_cast<Shared*>(aligned_memory);
@@ -253,25 +257,45 @@ __global__ __launch_bounds__(384, 1) void mla_attention_wgmma(const __grid_const
   if (threadIdx.x >= 128) prefetch_pages(p, blockIdx.x * 256 + threadIdx.x - 128);
   if (threadIdx.x == 0) shared.initialize();
   __syncthreads();
+  constexpr int kConverting = I::kFormat == Format::k16Bit ? 0 : 8;  // registers
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
-    Producer{p, shared}.run();
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(32 + kConverting));
+    Producer<I>{p, shared}.run();
   } else if (warpgroup == 1) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    Leader<kDtype>(p, shared).run();
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(232 - kConverting));
+    Leader<I>(p, shared).run();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     prefetch_inputs(p, threadIdx.x % 128);
-    Follower<kDtype>(p, shared).run();
+    Follower<I>(p, shared).run();
   }
 }
 
+template <Dtype kDtype, Format kFormat>
+auto kernel_for_sizes(const Params& p) {
+  if (p.latent_columns < kLatent) return mla_attention_wgmma<Instance<kDtype, kFormat, kLatent / 2, true>>;
+  if (p.rope_columns > 0) return mla_attention_wgmma<Instance<kDtype, kFormat, kLatent, true>>;
+  return mla_attention_wgmma<Instance<kDtype, kFormat, kLatent, kFormat != Format::k16Bit>>;
+}
+
+template <Format kFormat>
+auto kernel_for_dtype(const Params& p) {
+  return p.dtype == Dtype::kBfloat16 ? kernel_for_sizes<Dtype::kBfloat16, kFormat>(p)
+                                     : kernel_for_sizes<Dtype::kFloat16, kFormat>(p);
+}
+
+auto kernel_for(const Params& p) {
+  if (p.format == Format::kRecords576)
+    return mla_attention_wgmma<Instance<Dtype::kBfloat16, Format::kRecords576, kLatent, true>>;
+  if (p.format == Format::kRecords512)
+    return mla_attention_wgmma<Instance<Dtype::kBfloat16, Format::kRecords512, kLatent, false>>;
+  return p.format == Format::kE4m3 ? kernel_for_dtype<Format::kE4m3>(p) : kernel_for_dtype<Format::k16Bit>(p);
+}
+
 cudaError_t launch(const Params& p, cudaStream_t stream) {
-  const auto kernel =
-      p.dtype == Dtype::kBfloat16 ? mla_attention_wgmma<Dtype::kBfloat16> : mla_attention_wgmma<Dtype::kFloat16>;
-  return start(kernel, std::min(p.blocks, p.slots + p.max_parts), 384, sizeof(Shared), {stream, p.counts != nullptr},
-               p);
+  return start(kernel_for(p), std::min(p.blocks, p.slots + p.max_parts), 384, sizeof(Shared),
+               {stream, p.counts || p.listed}, p);
 }
 
 const NativeKernel<Params, launch_all<launch, true>> instance("mla_sm90");

@@ -1,6 +1,6 @@
 // Merges the parts of each split tile, in the order of their keys. A warp takes a quarter of a row at a time.
 #include "launcher/native_kernel.h"
-#include "softmax.cuh"
+#include "totals.cuh"
 
 namespace attention::mla {
 namespace {
@@ -17,7 +17,7 @@ __global__ __launch_bounds__(kThreads, kBlocksForEachSm) void combine_parts(cons
     const int4 fields = __ldcg(reinterpret_cast<const int4*>(p.splits + index / part_rows));
     const Split split{fields.x, fields.y, fields.z, fields.w};
     const int row = index % part_rows, first = split.first_part * part_rows + row;
-    if (row >= split.rows) continue;
+    if (row >= split.rows || column >= p.latent_columns) continue;
     pdl_wait();
 
     float4 sum = {};
@@ -47,10 +47,12 @@ __global__ __launch_bounds__(kThreads, kBlocksForEachSm) void combine_parts(cons
         row_sum += weight;
       }
     }
-    const float inverse = inverse_of(row_sum);
+    const Totals totals{origin, row_sum};
+    const Work whole{.first_row = split.first_row, .part = -1};
+    const float inverse = totals.inverse(p, whole, row);
     reinterpret_cast<uint2*>(p.by_token(p.out, split.first_row + row))[column / 4] = {
         pack(sum.x * inverse, sum.y * inverse, p.dtype), pack(sum.z * inverse, sum.w * inverse, p.dtype)};
-    if (column == 0) p.lse[split.first_row + row] = origin * kLog2E + __log2f(row_sum);
+    if (column == 0) totals.store(p, whole, row, false);
   }
   // What follows in the stream waits for this kernel alone.
   pdl_wait();

@@ -13,6 +13,17 @@ constexpr int kRows = 64;
 constexpr int kPanelBytes = 64 * 128, kLeftPanels = 2, kRightPanels = kLatent / 64 - kLeftPanels;
 constexpr int kLeftBytes = (kLeftPanels + 1) * kPanelBytes, kRightBytes = kRightPanels * kPanelBytes;
 
+// The sizes for which a kernel is compiled. A latent of 256 fills only two panels of the right part.
+template <Dtype kDtypeOf, Format kFormatOf, int kLatentOf, bool kHasRopeOf>
+struct Instance {
+  static constexpr Dtype kDtype = kDtypeOf;
+  static constexpr Format kFormat = kFormatOf;
+  static constexpr bool kHasRope = kHasRopeOf;
+  static constexpr int kRight = kLatentOf / 64 - kLeftPanels;
+
+  __device__ static bool has_right(const Params& p) { return kLatentOf == kLatent || p.latent_columns == kLatentOf; }
+};
+
 using Single = Pipeline<1>;
 using Double = Pipeline<2>;
 using Triple = Pipeline<3>;

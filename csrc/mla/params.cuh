@@ -1,11 +1,13 @@
 #pragma once
 
+#include "common/divisor.cuh"
 #include "common/numbers.cuh"
 #include "common/tensors.cuh"
 #include "launcher/native_kernel.h"
 
 namespace attention::mla {
 
+// The largest sizes. Smaller ones are padded with zeros on chip.
 constexpr int kLatent = 512, kRope = 64;
 // The keys of a scheduled split, and of a step of the wgmma kernel, come in multiples of this.
 constexpr int kStepKeys = 64;
@@ -31,31 +33,65 @@ struct alignas(16) Split {
 
 struct Counts {
   int work_items, splits;
-  int taken;  // work items drawn after each block's first
 };
 
-// Divides numbers below 2^31 by a multiplication.
-struct Divisor {
-  int64_t value, multiplier, shift;
-  NAMED_FIELDS(value, multiplier, shift)
+// How a cache holds its rows. The last two are the records of docs/topk.md, with so many channels.
+enum class Format : int64_t { k16Bit, kE4m3, kRecords576, kRecords512 };
+constexpr int kRecordBytes576 = 656, kRecordBytes512 = 576, kScaleBytes512 = 8;
 
-  __device__ uint32_t quotient(uint32_t number) const { return __umulhi(2 * number, multiplier) >> uint32_t(shift); }
-  __device__ uint32_t remainder(uint32_t number) const { return number - quotient(number) * uint32_t(value); }
+// A cache of records. Its rows are numbered through all pages.
+struct Records {
+  char* data;
+  int64_t page_stride, rows;
+  Divisor page_size;
+  NAMED_FIELDS(data, page_stride, rows, page_size)
+
+  struct Place {
+    char *values, *scales;
+  };
+
+  __device__ Place locate(Format format, uint32_t number) const {
+    char* page = data + page_size.quotient(number) * uint64_t(page_stride);
+    const uint64_t row = page_size.remainder(number);
+    if (format == Format::kRecords576) return {page + row * kRecordBytes576, page + row * kRecordBytes576 + kLatent};
+    return {page + row * kRecordBytes512, page + page_size.value * kRecordBytes512 + row * kScaleBytes512};
+  }
+};
+
+// FlashMLA's is natural too, but leaves the sink out, and is +inf for a row without keys.
+enum class Logarithm : int64_t { kBase2, kNatural, kFlashMla };
+
+// What a row has besides its output. Both arrays are (sequences, heads, tokens), and the second may be null.
+struct Statistics {
+  float *lse, *max_scores;
+  int64_t heads;
+  Divisor tokens;
+  Logarithm logarithm;
+  NAMED_FIELDS(lse, max_scores, heads, tokens, logarithm)
 };
 
 // What all kernels take; `mla/plan.py` fills it in.
 struct Params {
   View q_latent, q_rope, out;  // a row is a token
   View latent, rope;           // a sequence is a page
-  float* lse;                  // contiguous
-  const int32_t* qo_indptr;    // null if each request has one token
-  const int32_t *kv_indptr, *kv_indices, *kv_lens;
-  int64_t requests, tokens, index_count, pages;
+  int64_t latent_columns, rope_columns;
+  Format format;
+  const float *latent_descale, *rope_descale;  // null for 1
+  Records records, extra_records;              // the second's rows follow the first's, as pages of one key
+  const float* sinks;
+  Statistics statistics;
+  const int32_t* qo_indptr;  // null if each request has `request_tokens`
+  const int32_t* kv_indptr;  // null if each request has `table_width` entries
+  const int32_t *kv_indices, *kv_lens;
+  int64_t requests, tokens, index_count, pages, request_tokens, table_width;
   Divisor heads, page_size;
+  int64_t listed;  // whether the launch just before wrote kv_indices and kv_lens
   int64_t causal;
   Dtype dtype;
   int64_t tile_rows, slots;
-  int64_t blocks;  // that run at once
+  int64_t blocks;      // that run at once
+  int* taken;          // work items drawn after each block's first; null to deal them out in a fixed order
+  int64_t prefetches;  // whether the keys come from memory, so that it pays to ask for them a step earlier
   // The schedule, or all null if tiles are taken straight from their slots, unsplit.
   Counts* counts;
   Work* work_items;  // slots + max_parts
@@ -65,9 +101,11 @@ struct Params {
 
   static constexpr int kFloats = 1;
   float scale;
-  NAMED_FIELDS(q_latent, q_rope, out, latent, rope, lse, qo_indptr, kv_indptr, kv_indices, kv_lens, requests, tokens,
-               index_count, pages, heads, page_size, causal, dtype, tile_rows, slots, blocks, counts, work_items,
-               splits, part_out, part_lse, max_parts, part_rows, scale)
+  NAMED_FIELDS(q_latent, q_rope, out, latent, rope, latent_columns, rope_columns, format, latent_descale, rope_descale,
+               records, extra_records, sinks, statistics, qo_indptr, kv_indptr, kv_indices, kv_lens, requests, tokens,
+               index_count, pages, request_tokens, table_width, heads, page_size, listed, causal, dtype, tile_rows,
+               slots, blocks, taken, prefetches, counts, work_items, splits, part_out, part_lse, max_parts, part_rows,
+               scale)
 
   // A row of Q or of the output.
   __device__ char* by_token(const View& view, uint32_t row) const {

@@ -20,7 +20,10 @@ struct Pages {
   int keys;  // -1 if its offsets or its length are bad
 
   __device__ static Pages of(const Params& p, int request) {
-    const int first = __ldg(p.kv_indptr + request), last = __ldg(p.kv_indptr + request + 1);
+    const auto offset = [&](int index) {
+      return p.kv_indptr ? __ldg(p.kv_indptr + index) : index * int(p.table_width);
+    };
+    const int first = offset(request), last = offset(request + 1);
     const int64_t room = (int64_t(last) - first) * p.page_size.value,
                   keys = p.kv_lens ? __ldg(p.kv_lens + request) : room;
     return first < 0 || last > p.index_count || keys < 0 || keys > room ? Pages{0, -1} : Pages{first, int(keys)};
@@ -41,8 +44,8 @@ __device__ inline Work tile_in(const Params& p, int slot) {
     request = low - 1, begin = span_start(p, low), end = span_start(p, low + 1);
     tile = slot - (begin >> tile_bits) - low;
   } else {
-    const int tiles = ceil_div(heads, tile_rows);
-    request = slot / tiles, tile = slot % tiles, begin = request * heads, end = begin + heads;
+    const int rows = heads * int(p.request_tokens), tiles = ceil_div(rows, tile_rows);
+    request = slot / tiles, tile = slot % tiles, begin = request * rows, end = begin + rows;
   }
   if (tile >= ceil_div(end - begin, tile_rows) || end <= begin) return {};
 
@@ -103,6 +106,11 @@ __device__ inline Source cache_row(const Params& p, const Work& work, int key, i
   bad |= wanted && !present;
   const int safe_page = present ? page : 0;
   return {p.by_page(p.latent, safe_page, key), p.by_page(p.rope, safe_page, key), present};
+}
+
+// Brings this many bytes into L2, from compute capability 9.0 on.
+__device__ inline void prefetch_bytes(const void* address, int bytes) {
+  if (bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
 // Whether this thread, of kThreads, finds a fault past the keys that the work reads. Any spoils the whole request.

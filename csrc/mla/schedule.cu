@@ -157,7 +157,7 @@ __global__ __launch_bounds__(kMaxThreads, 1) void schedule_works(const __grid_co
   });
   __syncthreads();
   const int count = starts[kClasses - 1];
-  if (threadIdx.x == 0) *p.counts = {count, splits_taken, 0};
+  if (threadIdx.x == 0) *p.counts = {count, splits_taken}, *p.taken = 0;
   // Each block's first work is read before the count.
 #pragma unroll 1
   for (int tile_index = count + threadIdx.x; tile_index < min(p.blocks, p.slots + p.max_parts);

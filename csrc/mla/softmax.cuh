@@ -5,11 +5,9 @@
 
 #include <cmath>
 
-#include "params.cuh"
+#include "totals.cuh"
 
 namespace attention::mla {
-
-constexpr float kLog2E = 1.4426950408889634f;
 
 // Within the tile, for the warp that has its `band`-th 16 rows.
 __device__ inline int own_row(int band, int half) { return 16 * band + threadIdx.x % 32 / 4 + 8 * half; }
@@ -22,18 +20,8 @@ struct Scaling {
   __device__ explicit Scaling(const Params& p)
       : comes_first(!(p.scale > 0x1p-100f && p.scale < 0x1p100f)), to_log2(comes_first ? kLog2E : p.scale * kLog2E) {}
 
-  // A part's is a natural logarithm, which cannot overflow.
-  __device__ float lse(const Params& p, const Work& work, float maximum, float row_sum) const {
-    const float row_max = maximum * (comes_first ? 1.0f : p.scale);
-    return work.part < 0 ? row_max * kLog2E + __log2f(row_sum) : row_max + __logf(row_sum);
-  }
+  __device__ float row_max(const Params& p, float maximum) const { return maximum * (comes_first ? 1.0f : p.scale); }
 };
-
-__device__ inline float* lse_of(const Params& p, const Work& work) {
-  return work.part < 0 ? p.lse + work.first_row : p.part_lse + work.part * p.part_rows;
-}
-
-__device__ inline float inverse_of(float row_sum) { return row_sum == 0 ? 0.0f : __fdividef(1.0f, row_sum); }
 
 // The maximum is exact, not lazy: the largest weight is then 1, which bfloat16 does not round.
 struct Softmax {
@@ -104,19 +92,22 @@ struct Softmax {
   }
 
   // Completes the totals, and returns what normalizes the output.
-  __device__ float2 close() {
+  __device__ float2 close(const Params& p, const Work& work, int band) {
 #pragma unroll
     for (float& sum : row_sum) sum = across_lanes<1, 4>(sum, Sum());
-    return {inverse_of(row_sum[0]), inverse_of(row_sum[1])};
+    return {totals(p, 0).inverse(p, work, own_row(band, 0)), totals(p, 1).inverse(p, work, own_row(band, 1))};
   }
 
   __device__ void store_lse(const Params& p, const Work& work, int band, bool bad) const {
-    float* target = lse_of(p, work);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float lse = scaling.lse(p, work, maximum[half], row_sum[half]);
-      if (threadIdx.x % 4 == 0 && own_row(band, half) < work.rows) target[own_row(band, half)] = bad ? NAN : lse;
+      if (threadIdx.x % 4 == 0 && own_row(band, half) < work.rows)
+        totals(p, half).store(p, work, own_row(band, half), bad);
     }
+  }
+
+  __device__ Totals totals(const Params& p, int half) const {
+    return {scaling.row_max(p, maximum[half]), row_sum[half]};
   }
 };
 

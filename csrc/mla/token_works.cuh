@@ -15,8 +15,8 @@ struct Request {
 
   __device__ static Request read(const Params& p, int index) {
     if (index >= p.requests) return {};
-    const int begin = p.qo_indptr ? __ldg(p.qo_indptr + index) : index;
-    const int end = p.qo_indptr ? __ldg(p.qo_indptr + index + 1) : index + 1;
+    const int begin = p.qo_indptr ? __ldg(p.qo_indptr + index) : index * int(p.request_tokens);
+    const int end = p.qo_indptr ? __ldg(p.qo_indptr + index + 1) : begin + int(p.request_tokens);
     const Pages pages = Pages::of(p, index);
     const int tokens = p.tokens, first = min(max(begin, 0), tokens);
     return {first, min(max(end, first), tokens) - first, pages.first, pages.keys};

@@ -103,7 +103,7 @@ def test_who_gets_the_fused_kernel(lib, emulated, patch_plans, queries, keys, op
         (1, 150, 150, 128, torch.bfloat16, "sm90_backward"),
         (8, 1000, 1000, 64, torch.float32, "sm90_backward_general_float32"),
         (8, 1000, 1000, 500, torch.float32, "sm90_backward_general_deep_float32"),
-        (8, 1000, 1000, 520, torch.float32, "sm80_backward_general_deep_float32"),
+        (8, 1000, 1000, 520, torch.float32, "sm90_backward_general_deep_float32"),
         (8, 1000, 1000, 8, torch.float32, "sm80_backward_general_float32"),
         (500, 60, 60, 128, torch.float32, "64x16"),
         (500, 15, 15, 128, torch.float32, "16x16"),

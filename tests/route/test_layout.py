@@ -10,7 +10,7 @@ from builder.manifest import ROOT
 PACKAGE = ROOT / "torch-ext" / "attention"
 # Each folder may import those of a lower rank.
 RANKS = {"_ops": 0, "runtime": 1, "exact": 2, "sage": 3, "mla": 3, "rotation": 3}
-RANKS |= {"dispatch": 4, "api": 5, "integrations": 6}
+RANKS |= {"topk": 4, "dispatch": 5, "api": 6, "integrations": 7}
 MODULES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 
 

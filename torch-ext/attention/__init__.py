@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from . import bert_padding, flash3, layers, rotary
+from . import bert_padding, flash3, flash_mla, layers, rotary
 from ._ops import ops
 from .aliases import install_aliases
 from .api import flash as _flash
@@ -28,6 +28,7 @@ from .api.sage import (
 )
 from .api.sage_helpers import per_block_int8, per_channel_fp8, per_thread_int8, per_warp_int8, sub_mean
 from .api.sdpa import scaled_dot_product_attention
+from .api.topk import indexer_logits, topk_attention
 from .diagnosis import diagnose
 from .dispatch import batching, flops, sage_attention_ops  # noqa: F401
 from .exact.masks.prepared import Mask
@@ -54,8 +55,10 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flash_mla",
     "flex_attention",
     "forward_ops",
+    "indexer_logits",
     "install_aliases",
     "layers",
     "merge_attention_states",
@@ -80,6 +83,7 @@ __all__ = [
     "select_blocks",
     "softmax_attention",
     "sub_mean",
+    "topk_attention",
     "use_attention",
     "use_sageattn",
 ]

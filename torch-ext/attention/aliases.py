@@ -9,11 +9,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from . import bert_padding, flash3, rotary
+from . import bert_padding, flash3, flash_mla, rotary
 
 
 def install_aliases() -> None:
-    """Make `flash_attn`, `flash_attn_interface` and `sageattention` import as ours, with their usual submodules.
+    """Make `flash_attn`, `flash_attn_interface`, `flash_mla` and `sageattention` import as ours, with submodules.
 
     A name whose real package is installed is left alone. No distribution is registered, so a check for one still fails.
     """
@@ -31,6 +31,8 @@ def install_aliases() -> None:
         }
     )
     _install({"flash_attn_interface": _exports(flash3, "") | version})
+    mla = _exports(flash_mla, "")
+    _install({"flash_mla": mla | version, "flash_mla.flash_mla_interface": mla})
     _install({"sageattention": sage | version, "sageattention.core": sage, "sageattention.quant": helpers})
 
 

@@ -63,7 +63,7 @@ def _attend_as_mla(call: Call, qv: Tensor) -> Sequence[Any]:
     caches = (x if x.dim() == 3 else x.squeeze(2) for x in (call.v, call.k))
     inputs: list[Any] = [qv.flatten(0, -3), call.q.flatten(0, -3), *caches, offsets, first_pages, pages]
     out, lse = mla.attend(
-        MlaCall._make((*inputs, _lengths(call), None, None, call.scale, call.causal, "auto", call.sm_margin))
+        MlaCall._make((*inputs, _lengths(call), *(None,) * 5, call.scale, call.causal, "auto", call.sm_margin))
     )
     if not call.return_lse:
         return out.view(qv.shape), None

@@ -12,7 +12,7 @@ from torch.fx import Proxy
 from ..dispatch.autocast import autocast_dtype, autocast_inputs
 from ..dispatch.mla import attend
 from ..dispatch.route import repeat
-from ..mla.call import Call
+from ..mla.call import INPUTS, Call
 from .arguments import fx_node, optional_number, optional_tensor, require_flag, require_string, require_tensor
 
 
@@ -31,14 +31,17 @@ def mla_paged_prefill(
     kv_lens: Tensor | None = None,
     causal: bool = True,
     strategy: str = "auto",
+    sinks: Tensor | None = None,
+    ckv_descale: Tensor | None = None,
+    kpe_descale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Multi-head latent attention over a paged cache. A score is (q_nope·ckv + q_pe·kpe) * sm_scale; the value is ckv.
 
     Args:
-        q_nope: (T, H, 512) in bfloat16 or float16.
-        q_pe: (T, H, 64).
-        ckv_cache: (pages, page_size, 512), shared by all heads.
-        kpe_cache: (pages, page_size, 64).
+        q_nope: (T, H, L) in bfloat16 or float16. L is 512, 256 or 128.
+        q_pe: (T, H, R). R is 64, 32 or 0.
+        ckv_cache: (pages, page_size, L), shared by all heads, in that dtype or float8_e4m3fn.
+        kpe_cache: (pages, page_size, R), in the same.
         qo_indptr: (B + 1,) in int32; request b owns queries `qo_indptr[b]:qo_indptr[b + 1]`.
         kv_indptr: (B + 1,) in int32; request b owns pages `kv_indices[kv_indptr[b]:kv_indptr[b + 1]]`.
         kv_indices: int32 page numbers.
@@ -48,14 +51,29 @@ def mla_paged_prefill(
         kv_lens: (B,) in int32, each request's keys; by default every page is full.
         causal: a request's last query sees all its keys, and each earlier query one fewer.
         strategy: "auto", "sm90", "sm80" or "reference".
+        sinks: (H,): one more logit for each head, in the denominator only.
+        ckv_descale: one float32, which multiplies a cache in float8_e4m3fn.
+        kpe_descale: likewise.
 
     Returns:
-        The output (T, H, 512), and the base-2 log of each row's denominator, (T, H) in float32.
+        The output (T, H, L), and the base-2 log of each row's denominator, (T, H) in float32.
     """
     if isinstance(q_nope, Proxy):
         return fx_node(mla_paged_prefill, locals())
     require_tensor("qo_indptr", qo_indptr)
-    inputs = (q_nope, q_pe, ckv_cache, kpe_cache, qo_indptr, kv_indptr, kv_indices, kv_lens)
+    inputs = (
+        q_nope,
+        q_pe,
+        ckv_cache,
+        kpe_cache,
+        qo_indptr,
+        kv_indptr,
+        kv_indices,
+        kv_lens,
+        sinks,
+        ckv_descale,
+        kpe_descale,
+    )
     return _run(mla_paged_prefill, Call(*inputs, out, lse, sm_scale, require_flag("causal", causal), strategy))
 
 
@@ -72,11 +90,14 @@ def mla_paged_decode(
     *,
     kv_lens: Tensor | None = None,
     strategy: str = "auto",
+    sinks: Tensor | None = None,
+    ckv_descale: Tensor | None = None,
+    kpe_descale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`mla_paged_prefill` with one query for each request."""
     if isinstance(q_nope, Proxy):
         return fx_node(mla_paged_decode, locals())
-    inputs = (q_nope, q_pe, ckv_cache, kpe_cache, None, kv_indptr, kv_indices, kv_lens)
+    inputs = (q_nope, q_pe, ckv_cache, kpe_cache, None, kv_indptr, kv_indices, kv_lens, sinks, ckv_descale, kpe_descale)
     return _run(mla_paged_decode, Call(*inputs, out, lse, sm_scale, False, strategy))
 
 
@@ -89,7 +110,7 @@ def _run(function: Callable[..., Any], given: Call) -> tuple[Tensor, Tensor]:
         *[require_tensor(name, x) for name, x in zip(Call._fields, given[:4])]
     )
     offsets, pages = require_tensor("kv_indptr", given.kv_indptr), require_tensor("kv_indices", given.kv_indices)
-    indices = (given.qo_indptr, offsets, pages, optional_tensor("kv_lens", given.kv_lens))
+    indices = (given.qo_indptr, offsets, pages, *map(optional_tensor, Call._fields[7:INPUTS], given[7:INPUTS]))
     scale, strategy = optional_number("sm_scale", given.sm_scale), require_string("strategy", given.strategy)
     out, lse = optional_tensor("out", given.out), optional_tensor("lse", given.lse)
     # Under autocast the caller's `out` keeps its own dtype, and receives the result converted.

@@ -17,9 +17,10 @@ from .route import Origin, Recorder, dispatch
 
 _ARGUMENTS = (
     "Tensor q_nope, Tensor q_pe, Tensor ckv_cache, Tensor kpe_cache, Tensor? qo_indptr, Tensor kv_indptr, "
-    "Tensor kv_indices, Tensor? kv_lens, float? sm_scale, bool causal, str strategy, SymInt sm_margin=0"
+    "Tensor kv_indices, Tensor? kv_lens, float? sm_scale, bool causal, str strategy, SymInt sm_margin=0, "
+    "Tensor? sinks=None, Tensor? ckv_descale=None, Tensor? kpe_descale=None"
 )
-_INPUTS = Call._fields.index("out")
+_FIELDS = tuple(argument.split()[1].partition("=")[0] for argument in _ARGUMENTS.split(", "))
 
 
 def attend(call: Call, origin: Origin = ()) -> Sequence[Any]:
@@ -28,19 +29,25 @@ def attend(call: Call, origin: Origin = ()) -> Sequence[Any]:
 
 
 def _through_ops(call: Call, recorder: Recorder | None) -> Sequence[Any]:
+    arguments = [getattr(call, name) for name in _FIELDS]
     if call.out is None:
-        return mla_op(*call[:_INPUTS], *call[TENSORS:])
-    mla_into_op(call.out, call.lse, *call[:_INPUTS], *call[TENSORS:])
+        return mla_op(*arguments)
+    mla_into_op(call.out, call.lse, *arguments)
     return call.out, call.lse
 
 
+def _call(arguments: tuple[Any, ...], out: Tensor | None, lse: Tensor | None) -> Call:
+    given: dict[str, Any] = dict.fromkeys(_FIELDS[-3:]) | dict(zip(_FIELDS, arguments))
+    return Call(**given, out=out, lse=lse)
+
+
 def _mla(*arguments: Any, out: Tensor | None = None, lse: Tensor | None = None) -> tuple[Tensor, ...]:
-    return execute(plan_mla, (*arguments[:_INPUTS], out, lse), arguments[_INPUTS:])
+    call = _call(arguments, out, lse)
+    return execute(plan_mla, call[:TENSORS], call[TENSORS:])
 
 
 def _mla_fake(*arguments: Any, out: Tensor | None = None, lse: Tensor | None = None) -> tuple[Tensor, ...]:
-    fields: tuple[Any, ...] = (*arguments[:_INPUTS], out, lse, *arguments[_INPUTS:])
-    call = Call(*fields)
+    call = _call(arguments, out, lse)
     call.check()
     return call.q_nope.new_empty(call.q_nope.shape), call.q_nope.new_empty(call.q_nope.shape[:2], dtype=torch.float32)
 

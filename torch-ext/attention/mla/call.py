@@ -6,18 +6,24 @@ from typing import NamedTuple
 
 import torch
 
+from ..exact.call import E4M3
+from ..exact.checks import DTYPES
 from ..runtime.checks import STRATEGIES, check_offsets, check_tensor, require_choice, resolve_scale
 from ..runtime.operand import Array
 from ..runtime.tiling import ceil_div
 
 LATENT, ROPE = 512, 64
+LATENTS, ROPES = (128, 256, LATENT), (0, 32, ROPE)
 # The default scale is that of the uncompressed heads.
 SCALE_DIM = 192
 HALVES = (torch.float16, torch.bfloat16)
 
 
 class Call(NamedTuple):
-    """The tensors come first. Without `qo_indptr`, each request has one query."""
+    """The tensors come first. Without `qo_indptr`, all requests have equally many queries.
+
+    Without `kv_indptr`, which only our own planners leave out, `kv_indices` has a row for each request.
+    """
 
     q_nope: Array
     q_pe: Array
@@ -27,6 +33,9 @@ class Call(NamedTuple):
     kv_indptr: Array
     kv_indices: Array
     kv_lens: Array
+    sinks: Array
+    ckv_descale: Array
+    kpe_descale: Array
     out: Array  # the caller's own, or None together with `lse`
     lse: Array
     sm_scale: float | None
@@ -42,16 +51,24 @@ class Call(NamedTuple):
         pages, page_size, _ = self.ckv_cache.shape
         if self.qo_indptr is not None:
             check_offsets("qo_indptr", self.qo_indptr, self.q_nope.shape[0], "queries")
-        check_offsets("kv_indptr", self.kv_indptr, self.kv_indices.shape[0], "entries of kv_indices")
-        offsets, indices = self.kv_indptr.tolist(), self.kv_indices.cpu()
+        if self.kv_indptr is not None:
+            check_offsets("kv_indptr", self.kv_indptr, self.kv_indices.shape[0], "entries of kv_indices")
+        offsets, indices = self.page_offsets(), self.kv_indices.flatten().cpu()
+        lengths, table = ("cache_seqlens", "block_table") if self.kv_indptr is None else ("kv_lens", "kv_indices")
         outside = (indices < 0) | (indices >= pages)
         for request, keys in enumerate(self.key_counts()):
             first, last = offsets[request : request + 2]
             if not 0 <= keys <= (last - first) * page_size:
                 room = f"{(last - first) * page_size}, what its pages hold"
-                raise ValueError(f"kv_lens[{request}] is {keys}; it must be from 0 to {room}")
+                raise ValueError(f"{lengths}[{request}] is {keys}; it must be from 0 to {room}")
             for index in (first + outside[first : first + ceil_div(keys, page_size)].nonzero()[:1, 0]).tolist():
-                raise ValueError(f"kv_indices[{index}] is {indices[index]}; the cache has {pages} pages, from 0")
+                entry = f"{request}, {index - first}" if self.kv_indptr is None else index
+                raise ValueError(f"{table}[{entry}] is {indices[index]}; the cache has {pages} pages, from 0")
+
+    def page_offsets(self) -> list[int]:
+        if self.kv_indptr is None:
+            return [request * self.kv_indices.shape[1] for request in range(self.requests + 1)]
+        return list(self.kv_indptr.tolist())
 
     def key_counts(self) -> list[int]:
         counts = self.kv_indptr.long().diff() * self.ckv_cache.shape[1] if self.kv_lens is None else self.kv_lens
@@ -60,15 +77,26 @@ class Call(NamedTuple):
     def check(self) -> None:
         """Raise on bad input. Sizes may be symbolic."""
         q, cache = self.q_nope, self.ckv_cache
-        for name, operand, meaning in (("q_nope", q, "T, H"), ("ckv_cache", cache, "pages, page_size")):
-            if len(operand.shape) != 3 or operand.shape[2] != LATENT:
-                raise ValueError(f"{name} has shape {tuple(operand.shape)}; it must be ({meaning}, {LATENT})")
+        for name, operand, sizes in (("q_nope", q, LATENTS), ("q_pe", self.q_pe, ROPES)):
+            if len(operand.shape) != 3 or all(operand.shape[2] != size for size in sizes):
+                raise ValueError(
+                    f"{name} has shape {tuple(operand.shape)}; it must be (T, H, {' or '.join(map(str, sizes))})"
+                )
+        if len(cache.shape) != 3 or cache.shape[2] != q.shape[2]:
+            raise ValueError(f"ckv_cache has shape {tuple(cache.shape)}; it must be (pages, page_size, {q.shape[2]})")
         if cache.shape[1] == 0:
             raise ValueError("ckv_cache has page size 0; it must be at least 1")
         check_tensor("q_nope", q, HALVES, q)
-        check_tensor("q_pe", self.q_pe, [q.dtype], q, (*q.shape[:2], ROPE))
-        check_tensor("ckv_cache", cache, [q.dtype], q)
-        check_tensor("kpe_cache", self.kpe_cache, [q.dtype], q, (*cache.shape[:2], ROPE))
+        check_tensor("q_pe", self.q_pe, [q.dtype], q, (*q.shape[:2], self.q_pe.shape[2]))
+        check_tensor("ckv_cache", cache, [q.dtype] + [E4M3] * (cache.dtype.itemsize == 1), q)
+        check_tensor("kpe_cache", self.kpe_cache, [cache.dtype], q, (*cache.shape[:2], self.q_pe.shape[2]))
+        if self.sinks is not None:
+            check_tensor("sinks", self.sinks, DTYPES, q, q.shape[1:2])
+        for name, descale in (("ckv_descale", self.ckv_descale), ("kpe_descale", self.kpe_descale)):
+            if descale is not None:
+                if cache.dtype != E4M3:
+                    raise ValueError(f"{name} was given, but ckv_cache has 16 bits; only FP8 takes one")
+                check_tensor(name, descale, [torch.float32], q, (1,) * len(descale.shape))
 
         for name, indices, least in (("qo_indptr", self.qo_indptr, 1), ("kv_indices", self.kv_indices, 0)):
             if indices is not None:
@@ -87,7 +115,15 @@ class Call(NamedTuple):
     @property
     def requests(self) -> int:
         count: int = self.q_nope.shape[0] if self.qo_indptr is None else self.qo_indptr.shape[0] - 1
+        if self.kv_indptr is None:
+            count = self.kv_indices.shape[0]
+        return count
+
+    @property
+    def request_tokens(self) -> int:
+        """The queries of each request, if there is no `qo_indptr`."""
+        count: int = self.q_nope.shape[0] // max(self.requests, 1)
         return count
 
 
-TENSORS = Call._fields.index("sm_scale")
+INPUTS, TENSORS = map(Call._fields.index, ("out", "sm_scale"))

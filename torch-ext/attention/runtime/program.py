@@ -113,6 +113,13 @@ class Program:
                 found |= meet
         return found
 
+    def start_together(self, first: Operand, second: Operand) -> bool:
+        """Say whether two inputs have the same address."""
+        distance = first.offset - second.offset
+        same = self._addresses[second.slot] - self._addresses[first.slot] == distance
+        self.overlap_guards.append((first.slot, second.slot, distance - 1, distance + 1, same))
+        return same
+
     def finish(self, results: Iterable[Operand | None]) -> list[int]:
         """Return the results' slots. A result may be a view of a whole allocation, which then gets its layout."""
         self.steps += self._last_steps

@@ -1,0 +1,1 @@
+"""Attention over each query's top-k keys, and the indexer that chooses them."""
