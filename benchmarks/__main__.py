@@ -24,6 +24,7 @@ SUITES = (
     "sm80",
     "serving",
     "fp8",
+    "topk",
     "model",
     "batching",
     "diffusion",
@@ -49,6 +50,7 @@ def measure(suites: list[str]) -> dict[str, Any]:
         quantized,
         serving,
         sweep,
+        topk,
         varlen_training,
     )
 
@@ -98,6 +100,9 @@ def measure(suites: list[str]) -> dict[str, Any]:
     if "serving" in suites:
         print("Timing decode, pages and varlen", file=sys.stderr, flush=True)
         results["serving"] = serving.measure(lib)
+    if "topk" in suites:
+        print("Timing top-k attention and FlashMLA's functions", file=sys.stderr, flush=True)
+        results["topk"] = topk.measure(lib)
     if "fp8" in suites:
         print("Timing FP8 tensors and caches", file=sys.stderr, flush=True)
         results["fp8"] = fp8.measure(lib)

@@ -53,6 +53,8 @@ def tables(results: dict[str, Any]) -> str:
     if serving := results.get("serving"):
         parts += ["## Decode", *_cached(serving["decode"], peak), *_cached(serving["decode_others"], peak)]
         parts += ["## Varlen and paged prefill", *_varlen(serving["even"], serving["uneven"], peak)]
+    if topk := results.get("topk"):
+        parts += ["## Top-k and FlashMLA", *(x for rows in topk.values() for x in _beside_flash_mla(rows))]
     if fp8 := results.get("fp8"):
         parts += ["## FP8", *_fp8(fp8, peak)]
     if model := results.get("model"):
@@ -263,6 +265,24 @@ def _times(rows: list[Row], pairs: list[tuple[str, str]], peak: Peak | None) -> 
     headline = pairs[0][0]
     rates = [(x["operations"] / x["us"][headline] / 1e6, x["cache_bytes"] / x["us"][headline] / 1e6) for x in rows]
     return [_with_shares(["Batch", *(f"{name}, µs" for name in names)], lines, peak, rates), "\n".join(summaries)]
+
+
+def _beside_flash_mla(rows: list[Row]) -> list[str]:
+    names = list(rows[0]["us"])
+    header = ["Call", *(f"{name}, µs" for name in names), "TFLOP/s", "Cache read, TB/s"]
+    lines = [
+        [
+            x["name"],
+            *(f"{x['us'][name]:.0f}" for name in names),
+            f"{x['operations'] / x['us']['ours'] / 1e6:.0f}",
+            f"{x['cache_bytes'] / x['us']['ours'] / 1e6:.2f}",
+        ]
+        for x in rows
+    ]
+    return [
+        table(header, lines),
+        *(_summary(f"ours / {name}", [x["us"][name] / x["us"]["ours"] for x in rows]) for name in names[1:]),
+    ]
 
 
 def _paged(rows: list[Row], beside: str) -> list[tuple[str, str]]:

@@ -45,7 +45,7 @@ def measure(lib: ModuleType) -> dict[str, Any]:
 
 def _row(name: str, calls: Calls, operations: int, cache_bytes: int) -> dict[str, Any]:
     if "FlashMLA" in calls:
-        compare(name, {label: lambda call=call: call()[:1] for label, call in calls.items()}, "FlashMLA")  # type: ignore[misc, index]
+        compare(name, {label: lambda call=call: call()[0] for label, call in calls.items()}, "FlashMLA")  # type: ignore[misc]
     return {"name": name, "operations": operations, "cache_bytes": cache_bytes, "us": microseconds(calls)}
 
 

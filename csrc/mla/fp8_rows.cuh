@@ -32,11 +32,15 @@ struct Fp8Row {
             key < work.key_end};
   }
 
-  __device__ void prefetch(const Params& p, Format format) const {
-    if (format != Format::kE4m3)
-      return prefetch_bytes(latent, format == Format::kRecords576 ? kRecordBytes576 : kRecordBytes512);
-    prefetch_bytes(latent, p.latent_columns);
-    prefetch_bytes(tail, p.rope_columns);
+  // Four lanes share this. A bulk prefetch would hold up the warp.
+  __device__ void prefetch(const Params& p, Format format, int lane) const {
+    const int bytes = format == Format::kE4m3         ? p.latent_columns
+                      : format == Format::kRecords576 ? kRecordBytes576
+                                                      : kRecordBytes512;
+#pragma unroll
+    for (int line = 0; line < 2 - (format == Format::kE4m3); ++line)
+      mla::prefetch(latent + min(128 * (4 * line + lane), bytes - 1));
+    if (format == Format::kE4m3 && lane == 0) mla::prefetch(tail);
   }
 
   __device__ uint32_t scale_word(const Params& p, Format format, int group) const {
@@ -47,24 +51,60 @@ struct Fp8Row {
   }
 };
 
-// The scale of the first or the second half of a group's channels.
+// The scale of the first or the second half of a group's channels. A record's is rounded to bfloat16.
 __device__ inline float scale_in(Format format, uint32_t word, int half) {
+  if (format == Format::kRecords576) return __uint_as_float(pack(0.0f, __uint_as_float(word), Dtype::kBfloat16));
   return __uint_as_float(format == Format::kRecords512 ? max((word >> 8 * half & 0xff) << 23, 1u << 22) : word);
 }
 
-// Turns the 16 e4m3 at `first`, in shared memory, into 8 values there and 8 at `second`.
-template <Dtype kDtype>
-__device__ void widen_in_place(uint32_t first, uint32_t second, float scale) {
-  const uint4 stored = *static_cast<const uint4*>(__cvta_shared_to_generic(first));
-  const auto pair = [&](uint32_t word, int half) {
-    const float2 values = __half22float2(unpack_e4m3(word, half));
-    return pack(values.x * scale, values.y * scale, kDtype);
-  };
+__device__ inline uint4 load_chunk(uint32_t address) {
+  return *static_cast<const uint4*>(__cvta_shared_to_generic(address));
+}
+
+// Stores 16 e4m3 as 8 values at `first`, in shared memory, and 8 at `second`. `pair` converts half of a word.
+template <typename Pair>
+__device__ void store_widened(const uint4& stored, uint32_t first, uint32_t second, Pair pair) {
   const auto store = [&](uint32_t target, uint32_t low, uint32_t high) {
     *static_cast<uint4*>(__cvta_shared_to_generic(target)) = {pair(low, 0), pair(low, 1), pair(high, 0), pair(high, 1)};
   };
   store(first, stored.x, stored.y);
   store(second, stored.z, stored.w);
+}
+
+template <Dtype kDtype>
+__device__ void widen_exactly(const uint4& stored, uint32_t first, uint32_t second, float scale) {
+  store_widened(stored, first, second, [&](uint32_t word, int half) {
+    const float2 values = __half22float2(unpack_e4m3(word, half));
+    return pack(values.x * scale, values.y * scale, kDtype);
+  });
+}
+
+template <Dtype kDtype>
+__device__ void widen_in_place(uint32_t first, uint32_t second, float scale) {
+  widen_exactly<kDtype>(load_chunk(first), first, second, scale);
+}
+
+// The conversion instructions are slow. An e4m3's bits, moved into a bfloat16, are its value times 2^-120, so a scale
+// below this can undo that.
+constexpr float kMaxQuickScale = 128.0f;
+
+template <Dtype kDtype, Format kFormat>
+__device__ void widen_quickly(const uint4& stored, uint32_t first, uint32_t second, float scale) {
+  if (kDtype != Dtype::kBfloat16) return widen_exactly<kDtype>(stored, first, second, scale);
+  // Adding 1 flips a byte's sign only if it is NaN. That spoils its whole key anyway.
+  uint32_t flipped = 0;
+  for (uint32_t word : {stored.x, stored.y, stored.z, stored.w}) flipped |= word ^ (word + 0x01010101);
+  const float factor = flipped & 0x80808080 ? NAN : scale * 0x1p120f;
+  const __nv_bfloat162 high = __float2bfloat162_rn(factor), low = __float2bfloat162_rn(factor - __low2float(high));
+  store_widened(stored, first, second, [&](uint32_t word, int half) {
+    uint32_t bits;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(bits) : "r"(word), "r"(half ? 0xb3a2 : 0x9180));  // extends the signs
+    bits = bits << 4 & 0x87f087f0;
+    const __nv_bfloat162 tiny = reinterpret_cast<const __nv_bfloat162&>(bits);
+    const __nv_bfloat162 pair =
+        kFormat == Format::kE4m3 ? __hfma2(tiny, high, __hmul2(tiny, low)) : __hmul2(tiny, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  });
 }
 
 }  // namespace attention::mla

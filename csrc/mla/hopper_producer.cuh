@@ -59,67 +59,68 @@ struct Producer {
     fill_left(shared.query_pipeline(), query_at, &shared.query, rows, count);
   }
 
-  __device__ void load_keys(const WarpRows& rows) {
-    fill_right(rows, kRows);
-    fill_left(shared.left_pipeline(), left_at, shared.left, rows, kRows);
-  }
-
-  __device__ void load_keys(const ThreadRows<I>& rows) {
-    constexpr int kEnd = kLeftPanels + I::kRight;
-    const char *right = shared.right[right_at.stage], *left = shared.left[left_at.stage];
-    shared.right_pipeline().wait_empty(right_at);
-    rows.copy(right, kLeftPanels, kEnd, I::has_right(p));
-    commit_copies();
-    shared.left_pipeline().wait_empty(left_at);
-    rows.copy(left, 0, kLeftPanels, true);
-    if (I::kHasRope) rows.copy_tail(left, kLeftPanels, p.rope_columns);
-    commit_copies();
-    wait_for_groups<1>();
-    rows.widen(right, kLeftPanels, kEnd);
-    wgmma::see_stores();
-    shared.right_pipeline().publish(right_at);
-    wait_for_groups<0>();
-    rows.widen(left, 0, kLeftPanels);
-    if (I::kFormat == Format::kE4m3) {
-      for (int pass : {0, 1}) rows.widen_panel(left, kLeftPanels, pass, descale(p.rope_descale));
-    }
-    wgmma::see_stores();
-    shared.left_pipeline().publish(left_at);
-    right_at = right_at.following(), left_at = left_at.following();
-  }
-
-  // Loads a work's queries and keys, and returns whether a page was bad. `draw` is called a step before the end.
+  // Both load a work's queries and keys, and return whether a page was bad. `draw` is called a step before the end.
   template <typename Draw>
-  __device__ bool load(const Work& work, bool previous_bad, Draw draw) {
-    constexpr bool kPlain = I::kFormat == Format::k16Bit;
-    const int row = kPlain ? WarpRows::own_row() : ThreadRows<I>::own_row(0);
-    int pages[ThreadRows<I>::kPasses];
-    const auto read_pages = [&](int key) {
-#pragma unroll
-      for (int pass = 0; pass < (kPlain ? 1 : 2); ++pass)
-        pages[pass] = page_of(p, work, key + row + pass * ThreadRows<I>::kRowsAtOnce);
-    };
-    read_pages(work.key_begin);
+  __device__ bool load(const Work& work, bool previous_bad, Draw draw)
+    requires(I::kFormat == Format::k16Bit)
+  {
+    int key = work.key_begin + WarpRows::own_row(), page = page_of(p, work, key);
     announce({work, previous_bad});
     load_query(WarpRows::of(query_row(p, work, WarpRows::own_row())), work.rows);
     bool bad = false;
 #pragma unroll 1
-    for (int left = work.steps(), key = work.key_begin; left > 0; --left, key += kStepKeys) {
-      std::conditional_t<kPlain, WarpRows, ThreadRows<I>> rows;
-      if constexpr (kPlain) {
-        const Source source = cache_row(p, work, key + row, pages[0], bad);
-        rows = WarpRows::of(source);
-        if (p.prefetches && source.present)
-          prefetch_bytes(reinterpret_cast<const void*>(rows.own),
-                         2 * (threadIdx.x & 16 ? p.rope_columns : p.latent_columns));
-      } else {
-        rows.find(p, work, key, pages, bad);
-      }
-      read_pages(key + kStepKeys);
+    for (int left = work.steps(); left > 0; --left, key += kStepKeys) {
+      const WarpRows rows = WarpRows::of(cache_row(p, work, key, page, bad));
+      page = page_of(p, work, key + kStepKeys);
       if (left == 1) draw();
-      load_keys(rows);
+      fill_right(rows, kRows);
+      fill_left(shared.left_pipeline(), left_at, shared.left, rows, kRows);
     }
     return bad;
+  }
+
+  // Widening leaves no time to wait for memory, so each step's rows are brought into L2 during the one before.
+  template <typename Draw>
+  __device__ bool load(const Work& work, bool previous_bad, Draw draw)
+    requires(I::kFormat != Format::k16Bit)
+  {
+    ThreadRows<I> rows;
+    bool bad = false;
+    rows.read_pages(p, work, work.key_begin);
+    announce({work, previous_bad});
+    rows.find(p, work, work.key_begin, bad);
+    load_query(WarpRows::of(query_row(p, work, WarpRows::own_row())), work.rows);
+#pragma unroll 1
+    for (int left = work.steps(), key = work.key_begin + kStepKeys; left > 0; --left, key += kStepKeys) {
+      if (left == 1) draw();
+      start_copies(rows);
+      const Widening<I> widening(rows.scales);
+      rows.find(p, work, key, bad);
+      finish_copies(widening);
+    }
+    return bad;
+  }
+
+  __device__ void start_copies(const ThreadRows<I>& rows) {
+    shared.right_pipeline().wait_empty(right_at);
+    rows.copy(shared.right[right_at.stage], kLeftPanels, kLeftPanels + I::kRight, I::has_right(p), false, 0);
+    commit_copies();
+    shared.left_pipeline().wait_empty(left_at);
+    rows.copy(shared.left[left_at.stage], 0, kLeftPanels, true, I::kHasRope, p.rope_columns);
+    commit_copies();
+  }
+
+  __device__ void finish_copies(const Widening<I>& widening) {
+    wait_for_groups<1>();
+    widening.template run<kLeftPanels, kLeftPanels + I::kRight>(shared.right[right_at.stage]);
+    wgmma::see_stores();
+    shared.right_pipeline().publish(right_at);
+    wait_for_groups<0>();
+    widening.template run<0, kLeftPanels>(shared.left[left_at.stage]);
+    if (I::kFormat == Format::kE4m3) widening.run_on_rope(p, shared.left[left_at.stage]);
+    wgmma::see_stores();
+    shared.left_pipeline().publish(left_at);
+    right_at = right_at.following(), left_at = left_at.following();
   }
 
   __device__ void announce(const Announcement& announcement) {

@@ -47,73 +47,135 @@ struct WarpRows {
   }
 };
 
-// The two FP8 rows of which a thread has a quarter of each panel. Its 16 bytes land where the first half of their
-// values belongs, so it widens them in place and waits for no other thread.
+// The two FP8 rows that a thread finds, and of which it later widens a quarter. The bytes of two panels land in the
+// first of them, and a warp copies the rows that it widens, so it waits for no other.
 template <typename I>
 struct ThreadRows {
   static constexpr int kPasses = 2, kRowsAtOnce = kRows / kPasses, kFp8Panels = fp8_columns(I::kFormat) / 64;
   Fp8Row rows[kPasses];
+  int pages[kPasses];        // of the step after theirs
   uint32_t scales[kPasses];  // of this lane's group of channels
 
   __device__ static int lane() { return threadIdx.x % 4; }
   __device__ static int own_row(int pass) { return threadIdx.x / 4 + pass * kRowsAtOnce; }
 
-  __device__ static uint32_t locate(const char* part, int panel, int pass, int chunk) {
-    return shared_address(part) + own_row(0) * 128 + 16 * (chunk ^ own_row(0) % 8) + pass * kRowsAtOnce * 128 +
-           panel * kPanelBytes;
+  __device__ static uint32_t row_at(const char* part, int panel, int row) {
+    return shared_address(part) + panel * kPanelBytes + row * 128;
   }
 
-  __device__ void find(const Params& p, const Work& work, int key, const int (&pages)[kPasses], bool& bad) {
+  __device__ void read_pages(const Params& p, const Work& work, int key) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) pages[pass] = page_of(p, work, key + own_row(pass));
+  }
+
+  __device__ void find(const Params& p, const Work& work, int key, bool& bad) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const Fp8Row& row = rows[pass] = Fp8Row::of(p, I::kFormat, work, key + own_row(pass), pages[pass], bad);
-      scales[pass] = row.scale_word(p, I::kFormat, lane());
+      rows[pass] = Fp8Row::of(p, I::kFormat, work, key + own_row(pass), pages[pass], bad);
+      scales[pass] = rows[pass].scale_word(p, I::kFormat, lane());
+      if (rows[pass].present && p.prefetches) rows[pass].prefetch(p, I::kFormat, lane());
     }
-    // The conversion leaves no time to wait for memory.
-    const Fp8Row row = lane() ? rows[1] : rows[0];
-    if (lane() < kPasses && row.present) row.prefetch(p, I::kFormat);
+    read_pages(p, work, key + kStepKeys);
   }
 
-  // Copies the latent's panels from `first` up to `end`.
-  __device__ void copy(const char* part, int first, int end, bool wanted) const {
+  // Copies the latent's panels from `first` up to `end`, and into the next the rope's if that is asked for.
+  __device__ void copy(const char* part, int first, int end, bool wanted, bool with_rope, int rope_columns) const {
+    const int chunk = threadIdx.x % 8;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const char* source = rows[pass].latent + 16 * lane();
+    for (int turn = 0; turn < 2 * kPasses; ++turn) {
+      // cp.async is slow unless eight lanes move 128 bytes that lie together on both sides.
+      const int row = threadIdx.x / 32 * 8 + threadIdx.x % 32 / 8 + turn % 2 * 4 + turn / 2 * kRowsAtOnce,
+                finder = row % 8 * 4;
+      const auto ask = [&](const char* own) {
+        return reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(own), finder)) +
+               16 * chunk;
+      };
+      const Fp8Row& own = rows[turn / 2];
+      const bool present = wanted && __ballot_sync(kWholeWarp, own.present) >> finder & 1;
+      const char* source = ask(own.latent);
+      const uint32_t raw = row_at(part, 0, row) + 16 * (chunk ^ row % 2 * 4),
+                     wide = row_at(part, 0, row) + 16 * (chunk ^ row % 8);
 #pragma unroll
-      for (int panel = first; panel < min(end, kFp8Panels); ++panel)
-        copy_async(locate(part, panel - first, pass, 2 * lane()), source + 64 * panel, wanted && rows[pass].present);
-    }
-    if (end > kFp8Panels) copy_tail(part, kFp8Panels - first, 64);
-  }
-
-  __device__ void copy_tail(const char* part, int panel, int columns) const {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const Fp8Row& row = rows[pass];
-      if constexpr (I::kFormat == Format::kE4m3) {
-        copy_async(locate(part, panel, pass, 2 * lane()), row.tail + 16 * lane(), row.present && 16 * lane() < columns);
-      } else {
-        // Neighbouring rows take different halves, and so meet different banks.
-        for (int chunk : {int(threadIdx.x % 8), int(threadIdx.x % 8 ^ 4)})
-          copy_async(locate(part, panel, pass, chunk), row.tail + 16 * chunk, row.present);
+      for (int panel = first; panel < end; panel += 2) {
+        if (panel + 1 < kFp8Panels || chunk < 4)
+          copy_async(raw + (panel - first) * kPanelBytes, source + 64 * panel, present);
+      }
+      if (end > kFp8Panels) copy_async(wide + (kFp8Panels - first) * kPanelBytes, source + 64 * kFp8Panels, present);
+      if (with_rope && I::kFormat == Format::kRecords576)
+        copy_async(wide + (end - first) * kPanelBytes, source + kLatent + 16, present);
+      if (with_rope && I::kFormat == Format::kE4m3) {
+        source = ask(own.tail);
+        if (chunk < 4) copy_async(raw + (end - first) * kPanelBytes, source, present && 16 * chunk < rope_columns);
       }
     }
   }
+};
 
-  __device__ void widen(const char* part, int first, int end) const {
+// Widens what a warp's `ThreadRows` have copied. It goes from the last panel to the first, so no byte is overwritten
+// unread.
+template <typename I>
+struct Widening {
+  using Rows = ThreadRows<I>;
+  uint32_t scales[Rows::kPasses];
+
+  __device__ explicit Widening(const uint32_t (&words)[Rows::kPasses]) : scales{words[0], words[1]} {}
+
+  // The latent's panels from kFirst up to kEnd. A turn is one panel of one row.
+  template <int kFirst, int kEnd>
+  __device__ void run(const char* part) const {
+    constexpr int kTurns = Rows::kPasses * ((kEnd < Rows::kFp8Panels ? kEnd : Rows::kFp8Panels) - kFirst);
+    const auto word = [&](int turn) {
+      const uint32_t own = turn % 2 ? scales[1] : scales[0];
+      return I::kFormat == Format::kE4m3 ? own : __shfl_sync(kWholeWarp, own, (kFirst + turn / 2) / 2, 4);
+    };
+    __syncwarp();
+    if (!has_small_scales()) {
+#pragma unroll 1
+      for (int turn = kTurns - 1; turn >= 0; --turn)
+        run_exactly(part, turn, scale_in(I::kFormat, word(turn), turn / 2 % 2));
+      return;
+    }
+    uint4 next = load(part, kTurns - 1);
+    uint32_t next_word = word(kTurns - 1);
 #pragma unroll
-    for (int panel = first; panel < min(end, kFp8Panels); ++panel) {
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const uint32_t word =
-            I::kFormat == Format::kE4m3 ? scales[pass] : __shfl_sync(kWholeWarp, scales[pass], panel / 2, 4);
-        widen_panel(part, panel - first, pass, scale_in(I::kFormat, word, panel % 2));
-      }
+    for (int turn = kTurns - 1; turn >= 0; --turn) {
+      const uint4 stored = next;
+      const float scale = scale_in(I::kFormat, next_word, turn / 2 % 2);
+      if (turn > 0) next = load(part, turn - 1), next_word = word(turn - 1);
+      __syncwarp();
+      widen_quickly<I::kDtype, I::kFormat>(stored, target(part, turn, 0), target(part, turn, 1), scale);
     }
   }
 
-  __device__ static void widen_panel(const char* part, int panel, int pass, float scale) {
-    widen_in_place<I::kDtype>(locate(part, panel, pass, 2 * lane()), locate(part, panel, pass, 2 * lane() + 1), scale);
+  __device__ static void run_on_rope(const Params& p, const char* part) {
+    for (int turn : {2 * kLeftPanels, 2 * kLeftPanels + 1}) run_exactly(part, turn, descale(p.rope_descale));
+  }
+
+ private:
+  __device__ static uint4 load(const char* part, int turn) {
+    const int chunk = (turn / 2 % 2 ^ Rows::own_row(0) % 2) * 4 + Rows::lane();
+    return load_chunk(Rows::row_at(part, turn / 4 * 2, Rows::own_row(turn % 2)) + 16 * chunk);
+  }
+
+  __device__ static uint32_t target(const char* part, int turn, int half) {
+    return Rows::row_at(part, turn / 2, Rows::own_row(turn % 2)) +
+           16 * ((2 * Rows::lane() + half) ^ Rows::own_row(0) % 8);
+  }
+
+  __device__ static void run_exactly(const char* part, int turn, float scale) {
+    const uint4 stored = load(part, turn);
+    __syncwarp();
+    widen_exactly<I::kDtype>(stored, target(part, turn, 0), target(part, turn, 1), scale);
+  }
+
+  __device__ bool has_small_scales() const {
+    bool small = true;
+    for (int i = 0; i < 4 && I::kDtype == Dtype::kBfloat16; ++i) {
+      // The last byte of a record's scales is spare.
+      const bool spare = I::kFormat == Format::kRecords512 && i % 2 && Rows::lane() == 3;
+      small &= spare || fabsf(scale_in(I::kFormat, scales[i / 2], i % 2)) < kMaxQuickScale;
+    }
+    return __all_sync(kWholeWarp, small);
   }
 };
 

@@ -10,7 +10,7 @@ from mask_oracle import as_mask, check_forward
 from oracle import head_sizes, make_qkv, randn
 from ragged_oracle import Flash
 
-from cute_kernels.instances import BACKWARD, BIASED, FORWARD, WHOLE_BACKWARD
+from cute_kernels.instances import BACKWARD, BIASED, FORWARD, WHOLE_BACKWARD, TeamBackward
 
 
 def each(instances):
@@ -24,7 +24,8 @@ def forced(lib, internal, emulated, patch_plans, make_gpu, instance):
     if not (EXPORTED / f"{instance.name}.ptx").exists():
         pytest.skip(f"needs a build for {instance.arch}")
     own = next(x for x in internal("runtime.instances").INSTANCES if x.name == instance.name)
-    gpu = make_gpu((int(instance.arch.partition(".")[0]), 0), multiprocessors=1, l2_bytes=2**20)
+    teams = isinstance(instance, TeamBackward)
+    gpu = make_gpu((int(instance.arch.partition(".")[0]), 0), multiprocessors=7 if teams else 1, l2_bytes=2**20)
     patch_plans("runtime.device", "gpu_of", lambda _: gpu)
     patch_plans("exact.plan", "beats_dense", lambda *_: False)
     patch_plans("exact.dense.choice", "may_be_copy_bound", lambda *_: False)

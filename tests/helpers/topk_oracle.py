@@ -57,5 +57,5 @@ def draw_records(device, pages, page_size, channels):
         run[0] = 255
     stored = torch.cat([x.view(pages, -1) for x in runs], 1).to(device)
     spaced = torch.nn.functional.pad(stored, (0, -stored.shape[1] % 576), value=255)[:, : stored.shape[1]]
-    exact = torch.cat([values.double() * scales.repeat_interleave(group, 1), rope], 1)
+    exact = torch.cat([(values.float() * scales.bfloat16().repeat_interleave(group, 1)).bfloat16(), rope], 1)
     return spaced.view(pages, page_size, 1, -1), exact.to(device)

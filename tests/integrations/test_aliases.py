@@ -12,6 +12,7 @@ from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_
 from flash_attn.bert_padding import index_first_axis, pad_input, unpad_input
 from flash_attn.flash_attn_interface import flash_attn_varlen_qkvpacked_func
 from flash_attn_interface import _flash_attn_forward, flash_attn_combine
+from flash_mla import flash_mla_sparse_fwd, get_mla_metadata
 from sageattention import sageattn, sageattn_varlen
 from sageattention.core import sageattn_qk_int8_pv_fp8_cuda
 from sageattention.quant import per_warp_int8
@@ -19,6 +20,7 @@ from sageattention.quant import per_warp_int8
 assert (flash_attn_varlen_func, sageattn) == (lib.flash_attn_varlen_func, lib.sageattn)
 assert flash_attn.layers.rotary.apply_rotary_emb is lib.rotary.apply_rotary_emb
 assert flash_attn_combine is lib.flash3.flash_attn_combine
+assert flash_mla_sparse_fwd is lib.flash_mla.flash_mla_sparse_fwd
 assert unpad_input is lib.bert_padding.unpad_input
 assert importlib.util.find_spec("flash_attn") and not importlib.util.find_spec("flash_attn.absent")
 assert not any(importlib.metadata.distributions(name="flash-attn"))

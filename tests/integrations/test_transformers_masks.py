@@ -245,6 +245,28 @@ def test_both_passes_drop_the_same_weights(attend, place, padding, heads, length
     torch.testing.assert_close(grad[:, :, 0, 0], out[:, -1, 0])
 
 
+@pytest.mark.parametrize("form", ["bool", "added", "bias", "none"])
+@pytest.mark.parametrize("count", [12, 200])
+def test_few_selected_keys_take_the_topk_kernels(attend, exact_calls, device, form, count):
+    (q, k, v), places = make_qkv(device, 2, 2, 300, HEADS, 2, 32), torch.arange(300, device=device)
+    indices = torch.randint(-30, 330, (2, 2, count), device=device)
+    indices[..., :2], indices[..., 2] = 7, 299
+    seen, kept = (indices[..., None] == places).any(2)[:, None], (places % 3 > 0).expand(2, 1, 2, 300)
+    added = torch.where(seen, 0, torch.finfo(q.dtype).min).to(q.dtype)
+    bias, causal = added + randn(device, 300), places <= places[-2:, None]
+    mask, plain = {
+        "bool": (kept, kept & seen),
+        "added": (added, seen),
+        "bias": (bias, bias),
+        "none": (None, seen & causal),
+    }[form]
+    out = attend(q, k, v, mask, indices=indices, is_causal=True)
+    assert_close_to(
+        out, plain_attention(q.double(), k.double(), v.double(), mask=plain)[0], plain_attention(q, k, v, mask=plain)[0]
+    )
+    assert bool(exact_calls) == (count == 200 or form == "bias")
+
+
 @pytest.mark.parametrize("form", ["bool", "added", "structure", "none"])
 def test_a_bias_selected_keys_and_offsets_all_combine(attend, device, form):
     (q, k, v), bias = make_qkv(device, 2, 30, 30, HEADS, 2, 32), randn(device, 1, HEADS, 30, 30)

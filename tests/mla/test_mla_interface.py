@@ -62,7 +62,7 @@ def test_follows_autocast_and_backward_says_why_not(lib, device, compiled, given
 @pytest.mark.parametrize(
     ("name", "change", "error", "message"),
     [
-        ("q_nope", lambda x: x[..., :128], ValueError, r"q_nope has shape \(5, 16, 128\); it must be \(T, H, 512\)"),
+        ("q_nope", lambda x: x[..., :96], ValueError, r"q_nope has shape \(5, 16, 96\); it must be \(T, H, 128 or"),
         ("q_nope", lambda x: x.float(), TypeError, "q_nope is float32; it must be float16 or bfloat16"),
         ("q_pe", lambda x: x[:, :8], ValueError, r"q_pe has shape .* \(5, 16, 64\)"),
         ("ckv_cache", lambda x: x[0], ValueError, r"ckv_cache has shape .* \(pages, page_size, 512\)"),
@@ -101,7 +101,7 @@ def plan(internal, dry_run, make_gpu):
             torch.empty(*sizes, width, device="meta").half() for sizes in ((40, 16), (pages, 1)) for width in (512, 64)
         ]
         integers = [torch.empty(size, device="meta", dtype=torch.int32) for size in (4, 4, entries)]
-        call = internal("mla.call").Call(*floats, *integers, None, None, None, None, True, strategy)
+        call = internal("mla.call").Call(*floats, *integers, *[None] * 7, True, strategy)
         return dry_run(internal("mla.plan").plan_mla, call, make_gpu(capability))
 
     return make

@@ -13,6 +13,7 @@ from mla_oracle import for_decode, make_batch
 from oracle import make_qkv, poisoned_memory, randn
 from ragged_oracle import Flash, paged
 from sage_oracle import FP8_MMA, FP16, SM90
+from topk_oracle import draw_indices, draw_records
 
 pytestmark = pytest.mark.stress
 
@@ -112,6 +113,25 @@ def mla_decode(flash, size):
     return Call(partial(flash.lib.mla_paged_decode, strategy=flash.strategy), for_decode(batch))
 
 
+def topk(flash, size):
+    q, k, _ = make_qkv(flash.device, 2, size // 4, size, 20, 1, 576)
+    tensors = {"q": q, "k": k, "indices": draw_indices(flash.device, 2, size // 4, size // 3, size)}
+    return Call(
+        lambda q, k, indices: flash.lib.topk_attention(q, k, k[..., :512], indices, strategy=flash.strategy), tensors
+    )
+
+
+def sparse_decode(flash, size):
+    cache, rows = draw_records(flash.device, size, 4, 576)
+    q, indices = (
+        randn(flash.device, size // 10, 2, 70, 576),
+        draw_indices(flash.device, size // 10, 2, size // 3, len(rows)),
+    )
+    options = {"block_table": None, "cache_seqlens": None, "head_dim_v": 512, "is_fp8_kvcache": True}
+    attend = partial(flash.lib.flash_mla.flash_mla_with_kvcache, **options, strategy=flash.strategy)
+    return Call(lambda **tensors: attend(**tensors)[0], {"q": q, "k_cache": cache.view(E4M3), "indices": indices})
+
+
 def exact(flash, size, **options):
     return dense("attention", flash, size, strategy=flash.strategy, **options)
 
@@ -133,6 +153,8 @@ WITH_STRATEGY = {
     "FP8": partial(in_fp8, dim=256, q_dtype=E4M3),
     "MLA prefill": mla_prefill,
     "MLA decode": mla_decode,
+    "top-k": topk,
+    "sparse decode": sparse_decode,
 }
 QUANTIZED = {name: partial(dense, name, tensor_layout="NHD", is_causal=True) for name in (FP16, FP8_MMA, SM90)}
 CALLS = WITH_STRATEGY | QUANTIZED | {"chunks": chunks, "sageattn_varlen": partial(varlen, "sageattn_varlen")}

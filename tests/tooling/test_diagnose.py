@@ -7,7 +7,7 @@ def test_passes_and_names_the_machine(lib, device, capsys):
     state = torch.get_rng_state()
     assert lib.diagnose(device), capsys.readouterr().out
     report = capsys.readouterr().out
-    assert report.count(" ok ") == (15 if device == "cuda" else 14)
+    assert report.count(" ok ") == (16 if device == "cuda" else 15)
     assert all(x in report for x in (torch.__version__, "compute capability 9.0" if device == "cuda" else "the CPU"))
     assert torch.equal(torch.get_rng_state(), state)
 

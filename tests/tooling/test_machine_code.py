@@ -250,7 +250,7 @@ def test_mla_kernels(tmp_path):
         kernels_of("mla/attention_wgmma.cu", "90a", tmp_path),
         kernels_of("mla/attention_mma.cu", "80", tmp_path / "mma"),
     )
-    assert (len(hopper), len(older)) == (2, 2)
+    assert (len(hopper), len(older)) == (12, 2)
     for code in hopper.values():
         assert all(instruction in code for instruction in ("HGMMA.64x64x16", "HGMMA.64x128x16", "LDGSTS", "USETMAXREG"))
         assert code.count("WARPGROUP.DEPBAR") == 3

@@ -15,7 +15,7 @@ from sage_oracle import FP8_MMA, FP16, SM90
 
 from builder.manifest import ROOT
 
-MODULES = ("layers", "rotary", "bert_padding")
+MODULES = ("layers", "rotary", "bert_padding", "flash3", "flash_mla")
 
 
 def test_the_version_is_the_wheel_s(lib):
@@ -44,6 +44,8 @@ def test_public_names(lib):
         "restore_attention",
         "mla_paged_prefill",
         "mla_paged_decode",
+        "topk_attention",
+        "indexer_logits",
         *sage,
         *helpers,
     }

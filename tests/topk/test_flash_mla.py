@@ -118,8 +118,7 @@ def test_sparse_decode(lib, device, strategy, seed):
         out, lse = lib.flash_mla.flash_mla_with_kvcache(q, **arguments, **unused, attn_sink=sinks, strategy=strategy)
     k = torch.cat(rows)[None, :, None].expand(batch, -1, -1, -1)
     plain = lambda *x, sinks: plain_topk(*x, torch.cat(kept, 2))  # noqa: E731
-    # The kernels round each scaled value to bfloat16.
-    torch.testing.assert_close(*assert_right(out, lse, plain, q, k, sinks), rtol=0, atol=2**-6)
+    torch.testing.assert_close(*assert_right(out, lse, plain, q, k, sinks), rtol=LSE_TOLERANCE, atol=LSE_TOLERANCE)
 
 
 @pytest.mark.parametrize("page_size", [2, 3])
@@ -145,9 +144,24 @@ def test_the_stored_bytes(lib, device, dtype, channels, page_size):
     assert cache.flatten().tolist() == list(wanted)
 
 
+@PLACES
+@pytest.mark.parametrize("channels", [576, 512])
+def test_a_stored_nan_reaches_only_the_queries_that_select_it(lib, device, strategy, channels):
+    cache, _ = draw_records(device, 1, 8, channels)
+    cache.view(-1)[2 * (656 if channels == 576 else 576) + 300] = 0x7F
+    selection = {
+        "is_fp8_kvcache": True,
+        "indices": torch.tensor([[[1, 2], [1, 3]]], device=device),
+        "strategy": strategy,
+    }
+    out, _ = lib.flash_mla.flash_mla_with_kvcache(randn(device, 1, 2, 3, channels), cache, None, None, 512, **selection)
+    assert out[0, 0].isnan().all()
+    assert out[0, 1].isfinite().all()
+
+
 @pytest.mark.parametrize("channels", [576, 512])
 def test_what_is_written_is_read_back(lib, device, channels):
-    latents = randn(device, 37, channels) * 2.0 ** torch.randint(-4, 9, (37, 1), device=device)
+    latents = randn(device, 37, channels) * 2.0 ** torch.randint(-4, 20, (37, 1), device=device)
     cache = torch.full((5, 8, 1, 656 if channels == 576 else 584), 255, dtype=torch.uint8, device=device)
     slots, on_cpu = torch.randperm(40, device=device)[:37].int(), cache.cpu().clone()
     lib.flash_mla.write_fp8_cache(cache, latents.bfloat16(), slots)

@@ -15,6 +15,7 @@ from .api.flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_
 from .api.mla import mla_paged_decode
 from .api.sage import sageattn_qk_int8_pv_fp8_cuda, sageattn_qk_int8_pv_fp16_cuda
 from .api.sdpa import scaled_dot_product_attention
+from .api.topk import topk_attention
 from .exact.call import E4M3
 from .rotary import apply_rotary_emb
 from .runtime.device import NAMESPACE, Capability, extension, gpu_of
@@ -102,6 +103,9 @@ def _checks(device: torch.device) -> Iterator[Check]:
         yield Check("INT8, FP8 V", sageattn_qk_int8_pv_fp8_cuda, builtin_sdpa, [rows] * 3, QUANTIZED_ERROR)
     latent = partial(_mla, offsets * 4 // PAGE, pages)
     yield Check("MLA decode", latent, _mla_in_torch, [(batch, 1, 16, 576), (batch, 1, 4 * length, 576)])
+    even = torch.arange(0, length, 2, device=device).expand(batch, 64, -1)
+    both_topk = partial(_topk, even), lambda q, k: _mla_in_torch(q, k[:, :, ::2].expand(-1, q.shape[1], -1, -1))
+    yield Check("top-k", *both_topk, [(batch, 16, 64, 576), (batch, 1, length, 576)])
     angles = torch.arange(length * 64.0, device=device).view(length, 64)
     tables = {"cos": angles.cos().bfloat16(), "sin": angles.sin().bfloat16()}
     yield Check("rotary", _by_rows(apply_rotary_emb, **tables), partial(_rotary_in_torch, **tables), [rows])
@@ -156,6 +160,10 @@ def _mla(offsets: Tensor, pages: Tensor, q: Tensor, cache: Tensor) -> Tensor:
     """The heads share their keys, so torch can take them as queries."""
     (q_nope, q_pe), (latent, rotary) = q[:, 0].split(512, 2), cache.view(-1, PAGE, 576).split(512, 2)
     return mla_paged_decode(q_nope, q_pe, latent, rotary, offsets, pages, 576**-0.5)[0][:, None]
+
+
+def _topk(indices: Tensor, q: Tensor, cache: Tensor) -> Tensor:
+    return _by_rows(topk_attention, indices=indices)(q, cache, cache[..., :512])
 
 
 def _mla_in_torch(q: Tensor, cache: Tensor) -> Tensor:

@@ -13,12 +13,14 @@ from ..dispatch.autocast import autocast_dtype, autocast_inputs
 from ..dispatch.exact import attend, attend_matrices, refuse_gradients_with_out
 from ..dispatch.route import repeat
 from ..dispatch.subclasses import is_causal_bias, plain_mask
+from ..dispatch.topk import TOPK
 from ..exact.call import UNBOUNDED, Call
 from ..exact.checks import DTYPES
 from ..exact.explanation import Explanation, explain_call
 from ..exact.masks.prepared import Mask
 from ..runtime.device import HOPPER, Capability, Gpu, gpu_of
 from ..runtime.operand import dtype_name
+from ..topk.explanation import explain_topk
 from .arguments import (
     descale_fields,
     fx_node,
@@ -29,6 +31,7 @@ from .arguments import (
     require_tensor,
 )
 from .masks import is_prepared, mask_fields
+from .topk import topk_call
 
 
 def attention(
@@ -115,12 +118,13 @@ def explain(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    indices: Tensor | None = None,
     capability: tuple[int, int] = HOPPER,
 ) -> Explanation:
     """Return the printable plan of the same call to `attention`, or raise its error. No kernel runs.
 
     Tensors are planned for their own device, and meta tensors for an H100. Passing `capability` plans any tensors for
-    a GPU of that compute capability, with an H100's SM count and L2.
+    a GPU of that compute capability, with an H100's SM count and L2. With `indices`, the call is `topk_attention`'s.
     """
     descales = (q_descale, k_descale, v_descale)
     call = _call(Q, K, V, scale, causal, mask, window, softcap, sinks, return_lse, out, strategy, descales)
@@ -128,6 +132,10 @@ def explain(
         gpu = gpu_of(Q.device)
     else:
         gpu = Gpu(Capability(*integer_pair("capability", capability, "(major, minor)")))
+    if indices is not None:
+        if causal or any(x is not None for x in (mask, window, softcap, out, *descales)):
+            raise ValueError("indices were given; of the other options, topk_attention takes only scale and sinks")
+        return explain_topk(topk_call(Q, K, V, indices, sinks, scale, strategy), gpu)
     if out is None or out.dtype == call.out.dtype:
         return explain_call(call, gpu)
     return explain_call(call, gpu, f"the result is converted to {dtype_name(out.dtype)} and copied into out")
@@ -136,7 +144,7 @@ def explain(
 def forward_ops() -> list[Any]:
     """List the ops of exact attention that have gradients, so that a checkpoint's policy can save their results."""
     names = ("attention", "ragged_attention", "softmax_attention", "_attend_sequences")
-    return [getattr(ops, name).default for name in names]
+    return [*(getattr(ops, name).default for name in names), TOPK.op]
 
 
 def _call(q: Any, k: Any, v: Any, *options: Any) -> Call:

@@ -119,6 +119,6 @@ def _run(function: Callable[..., Any], given: Call) -> tuple[Tensor, Tensor]:
         out = q.new_empty(q.shape) if out is None else torch.empty_like(out, dtype=q.dtype) if converts else out
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if lse is None else lse
     result, result_lse = attend(
-        Call(q, q_pe, ckv_cache, kpe_cache, *indices, out, lse, scale, given.causal, strategy), origin
+        Call._make((q, q_pe, ckv_cache, kpe_cache, *indices, out, lse, scale, given.causal, strategy, 0)), origin
     )
     return given.out.copy_(result) if converts else result, result_lse

@@ -15,6 +15,7 @@ from .backward import attention_backward_op, ragged_attention_backward_op
 from .exact import attention_into_op, attention_op, ragged_attention_op, softmax_attention_op
 from .sage import sageattn_op
 from .schemas import dense_call, ragged_call
+from .topk import TOPK, topk_backward_op
 
 
 def count_flops(op: Any, to_call: Callable[..., Call], backward: bool = False) -> None:
@@ -47,6 +48,11 @@ def _from_sage(*arguments: Any) -> Call:
     return Call(**{name: fields[name] for name in Call._fields if name in fields})
 
 
+def _from_topk(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, *others: Any) -> Call:
+    k, v = (x.new_empty((x.shape[0], indices.shape[2], *x.shape[2:]), device="meta") for x in (k, v))
+    return Call(q, k, v)
+
+
 count_flops(attention_op, dense_call)
 count_flops(attention_into_op, lambda out, *arguments: dense_call(*arguments))
 count_flops(ragged_attention_op, ragged_call)
@@ -54,3 +60,5 @@ count_flops(softmax_attention_op, matrix_call)
 count_flops(attention_backward_op, lambda *arguments: dense_call(*arguments[6:]), backward=True)
 count_flops(ragged_attention_backward_op, lambda *arguments: ragged_call(*arguments[4:]), backward=True)
 count_flops(sageattn_op, _from_sage)
+count_flops(TOPK.op, _from_topk)
+count_flops(topk_backward_op, lambda *arguments: _from_topk(*arguments[4:]), backward=True)

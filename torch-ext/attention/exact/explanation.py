@@ -11,11 +11,15 @@ from .plan import Plan, caller_s_out, choose_plan
 
 
 class Explanation(NamedTuple):
-    plan: Plan
+    plan: Plan | None
     lines: dict[str, str]
 
     def __repr__(self) -> str:
         return "\n".join(f"{label:8} {text}" for label, text in self.lines.items())
+
+
+def device_note(gpu: Gpu | None, device: object) -> str:
+    return f"capability {gpu.capability}, {gpu.multiprocessors} SMs" if gpu else str(device)
 
 
 def explain_call(given: Call, gpu: Gpu | None, note: str = "") -> Explanation:
@@ -32,7 +36,7 @@ def explain_call(given: Call, gpu: Gpu | None, note: str = "") -> Explanation:
     options = [name for name, value in (used | {"sinks": call.sinks}).items() if value]
     lines = {
         "problem": ", ".join([f"Q {call.q}", f"K {call.k}", f"V {call.v}", *options]),
-        "device": f"capability {gpu.capability}, {gpu.multiprocessors} SMs" if gpu else str(call.q.device),
+        "device": device_note(gpu, call.q.device),
         **plan.describe(call, out),
     }
     return Explanation(plan, lines | {"note": note} if note else lines)

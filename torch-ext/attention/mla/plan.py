@@ -122,7 +122,7 @@ class Plan(NamedTuple):
 
 def plan_mla(program: Program, *fields: Any) -> tuple[Operand, Operand]:
     """Plan a `Call`, which returns the output and the lse."""
-    call = Call(*fields)
+    call, inputs = Call(*fields), fields[:INPUTS]
     program.leave_free(call.sm_margin)
     gpu = program.gpu
     call.check()
@@ -131,7 +131,7 @@ def plan_mla(program: Program, *fields: Any) -> tuple[Operand, Operand]:
     if call.out is None:
         results = out, lse = program.new(q.shape, q.dtype), program.new(q.shape[:2], torch.float32)
     else:
-        results, (out, lse) = (call.out, call.lse), outputs(program, {"out": call.out, "lse": call.lse}, call[:INPUTS])
+        results, (out, lse) = (call.out, call.lse), outputs(program, {"out": call.out, "lse": call.lse}, inputs)
     if gpu is None or in_pytorch:
         program.call(reference.attend, call, out, lse)
     else:

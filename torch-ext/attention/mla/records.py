@@ -65,14 +65,14 @@ def as_records(program: Program, cache: Operand, written: bool = False) -> Argum
 
 
 def read_rows(cache: Tensor, numbers: Tensor, channels: int) -> Tensor:
-    """Return those rows' values, in float32."""
+    """Return those rows' values, in bfloat16."""
     form = FORMATS[channels]
     values, scales, tail = (cache.view(torch.uint8)[x] for x in _places(cache, numbers, form))
     scales = (
         scales.view(torch.float32) if form.code == RECORDS_576 else scales[..., :-1].view(torch.float8_e8m0fnu).float()
     )
-    scaled = values.view(E4M3).float() * scales.repeat_interleave(form.group, -1)
-    return torch.cat([scaled, tail.view(torch.bfloat16).float()], -1)
+    scaled = values.view(E4M3).float() * scales.bfloat16().repeat_interleave(form.group, -1)
+    return torch.cat([scaled.bfloat16(), tail.view(torch.bfloat16)], -1)
 
 
 def _places(cache: Tensor, numbers: Tensor, form: Format) -> list[tuple[Any, ...]]:

@@ -1,6 +1,6 @@
 """The gradients of `topk_attention`.
 
-Some queries at a time, each becomes a sequence of its own for the backward kernels of exact attention: its group's heads
+Some queries at a time, each becomes a sequence for the backward kernels of exact attention: its group's heads
 are the rows, and its keys are gathered. Their gradients are then added up in float32.
 """
 

@@ -94,7 +94,7 @@ def is_latent(program: Program, call: Call) -> bool:
 
 
 def _as_pages(program: Program, *tensors: Operand) -> tuple[list[Operand], tuple[int, int]]:
-    """View each key as a page. Strides that leave gaps become unused pages, so that a slice of a cache is not copied."""
+    """View each key as a page. Gaps between them become unused pages, so that a slice of a cache is not copied."""
     sequences, keys = tensors[0].shape[:2]
     steps = [_steps(x) for x in tensors]
     count = (sequences - 1) * steps[0][0] + (keys - 1) * steps[0][1] + 1

@@ -18,7 +18,7 @@ from ..arguments import check_count, divisor, dropout, lse_view, slope_stride, v
 from ..call import Call
 from ..masks.plan import MaskReading, skips_tiles
 from ..plan import kernel_family, new_like
-from ..ragged.pieces import cut, in_a_run, lse_in_a_run
+from ..ragged.pieces import clear_unused_keys, cut, in_a_run, lse_in_a_run
 from . import reference
 from .call import BackwardCall, Gradients
 from .choice import BackwardPlan, choose_backward, most_blocks, sums_columns
@@ -48,6 +48,8 @@ def plan_backward(program: Program, *fields: Any) -> tuple[Operand | None, ...]:
         program.call(reference.differentiate, backward, grads)
     elif call.has_pieces:
         _write(program, *_in_pieces(program, backward, grads), family, gpu)
+        if call.seqused_k is not None:
+            program.call_last(clear_unused_keys, grads.k, call.seqused_k, call.cu_seqlens_k)
     else:
         _write(program, backward, grads, family, gpu)
     return (*(x.transpose(1, 2) if call.heads_first else x for x in (q, k, v)), mask, sinks)

@@ -95,6 +95,17 @@ def lse_in_a_run(program: Program, lse: Operand, call: Call) -> Operand:
     return joined
 
 
+def clear_unused_keys(grad_k: Tensor, used: Tensor, offsets: Tensor | None) -> None:
+    """The kernels give them 0 times what their V holds, which may be NaN. Bad counts leave their NaN."""
+    places, used = torch.arange(grad_k.shape[-3], device=used.device), used.where(used >= 0, MAX_COUNT)
+    if offsets is None:
+        unused = places >= used[:, None]
+    else:
+        owners = torch.searchsorted(offsets[1:-1].long(), places, right=True)
+        unused = places - offsets[owners] >= used[owners]
+    grad_k.masked_fill_(unused[..., None, None], 0)
+
+
 def _by_sequences(lse: Operand, call: Call) -> Operand:
     return lse.as_strided(call.lse_shape, (call.queries, lse.strides[0], 1))
 

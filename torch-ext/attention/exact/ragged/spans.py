@@ -123,7 +123,8 @@ def _read_lengths(call: Call) -> list[Span]:
         if length == EMPTY_SLOT:
             spans.append(Span(range(0), 0, range(0), empty=True))
             continue
-        if not 0 <= length <= (room := call.capacity - len(new)):
+        room = call.capacity - len(new)
+        if not 0 <= length <= room:
             after = f" beside {len(new)} new keys" * bool(new)
             raise ValueError(f"cache_seqlens[{index}] is {length}; it must be -1, or 0 to {room}, the room{after}")
         if not 0 <= pad <= length:

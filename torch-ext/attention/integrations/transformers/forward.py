@@ -21,6 +21,7 @@ from .layer import Layer, layer_pattern, score_mask
 from .paged import attend_paged
 from .pattern import NO_WINDOW, Pattern
 from .plain import attend_plainly
+from .selected import attend_selected
 from .sequence_ops import attend_sequences
 
 Result = tuple[Tensor, None]
@@ -75,7 +76,9 @@ def _attend(layer: Layer, pattern: Pattern, quantized: bool) -> Tensor:
     if pattern.keys != k.shape[1]:
         k, v = k[:, : pattern.keys], v[:, : pattern.keys]
     if layer.changes_scores:
-        return _attend_masked(Layer(module, q, k, v, options), score_mask(layer, pattern), pattern)
+        own = Layer(module, q, k, v, options)
+        selected = attend_selected(own, pattern)
+        return _attend_masked(own, score_mask(layer, pattern), pattern) if selected is None else selected
     keywords = layer.keywords(pattern.causal, pattern.window)
     trains = bool(options.dropout) or needs_gradients(q, k, v, layer.sinks)
     training: dict[str, Any] = {"dropout_p": options.dropout, "deterministic": bool(options.deterministic)}
