@@ -32,14 +32,14 @@ struct Fp8Row {
             key < work.key_end};
   }
 
-  // Four lanes share this. A bulk prefetch would hold up the warp.
+  // Two lanes share this. A bulk prefetch would hold up the warp.
   __device__ void prefetch(const Params& p, Format format, int lane) const {
     const int bytes = format == Format::kE4m3         ? p.latent_columns
                       : format == Format::kRecords576 ? kRecordBytes576
                                                       : kRecordBytes512;
 #pragma unroll
-    for (int line = 0; line < 2 - (format == Format::kE4m3); ++line)
-      mla::prefetch(latent + min(128 * (4 * line + lane), bytes - 1));
+    for (int line = 0; line < 3 - (format == Format::kE4m3); ++line)
+      mla::prefetch(latent + min(128 * (2 * line + lane), bytes - 1));
     if (format == Format::kE4m3 && lane == 0) mla::prefetch(tail);
   }
 

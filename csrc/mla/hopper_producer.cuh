@@ -86,7 +86,7 @@ struct Producer {
   {
     ThreadRows<I> rows;
     bool bad = false;
-    rows.read_pages(p, work, work.key_begin);
+    rows.read_page(p, work, work.key_begin);
     announce({work, previous_bad});
     rows.find(p, work, work.key_begin, bad);
     load_query(WarpRows::of(query_row(p, work, WarpRows::own_row())), work.rows);

@@ -47,14 +47,15 @@ struct WarpRows {
   }
 };
 
-// The two FP8 rows that a thread finds, and of which it later widens a quarter. The bytes of two panels land in the
-// first of them, and a warp copies the rows that it widens, so it waits for no other.
+// Four lanes have two FP8 rows. Each finds one of them, with half of its scales, and later widens a quarter of both.
+// The bytes of two panels land in the first of them, and a warp copies the rows that it widens, so it waits for no
+// other.
 template <typename I>
 struct ThreadRows {
   static constexpr int kPasses = 2, kRowsAtOnce = kRows / kPasses, kFp8Panels = fp8_columns(I::kFormat) / 64;
-  Fp8Row rows[kPasses];
-  int pages[kPasses];        // of the step after theirs
-  uint32_t scales[kPasses];  // of this lane's group of channels
+  Fp8Row own;
+  int page;  // of the step after its own
+  uint32_t scales[2];
 
   __device__ static int lane() { return threadIdx.x % 4; }
   __device__ static int own_row(int pass) { return threadIdx.x / 4 + pass * kRowsAtOnce; }
@@ -63,35 +64,31 @@ struct ThreadRows {
     return shared_address(part) + panel * kPanelBytes + row * 128;
   }
 
-  __device__ void read_pages(const Params& p, const Work& work, int key) {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) pages[pass] = page_of(p, work, key + own_row(pass));
+  __device__ void read_page(const Params& p, const Work& work, int key) {
+    page = page_of(p, work, key + own_row(lane() % 2));
   }
 
   __device__ void find(const Params& p, const Work& work, int key, bool& bad) {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      rows[pass] = Fp8Row::of(p, I::kFormat, work, key + own_row(pass), pages[pass], bad);
-      scales[pass] = rows[pass].scale_word(p, I::kFormat, lane());
-      if (rows[pass].present && p.prefetches) rows[pass].prefetch(p, I::kFormat, lane());
-    }
-    read_pages(p, work, key + kStepKeys);
+    own = Fp8Row::of(p, I::kFormat, work, key + own_row(lane() % 2), page, bad);
+    for (int i : {0, 1}) scales[i] = own.scale_word(p, I::kFormat, (lane() & 2) + i);
+    if (own.present) own.prefetch(p, I::kFormat, lane() / 2);
+    read_page(p, work, key + kStepKeys);
   }
 
   // Copies the latent's panels from `first` up to `end`, and into the next the rope's if that is asked for.
   __device__ void copy(const char* part, int first, int end, bool wanted, bool with_rope, int rope_columns) const {
     const int chunk = threadIdx.x % 8;
+    const uint32_t found = __ballot_sync(kWholeWarp, wanted && own.present);
 #pragma unroll
     for (int turn = 0; turn < 2 * kPasses; ++turn) {
       // cp.async is slow unless eight lanes move 128 bytes that lie together on both sides.
       const int row = threadIdx.x / 32 * 8 + threadIdx.x % 32 / 8 + turn % 2 * 4 + turn / 2 * kRowsAtOnce,
-                finder = row % 8 * 4;
-      const auto ask = [&](const char* own) {
-        return reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(own), finder)) +
+                finder = row % 8 * 4 + turn / 2;
+      const auto ask = [&](const char* address) {
+        return reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(address), finder)) +
                16 * chunk;
       };
-      const Fp8Row& own = rows[turn / 2];
-      const bool present = wanted && __ballot_sync(kWholeWarp, own.present) >> finder & 1;
+      const bool present = found >> finder & 1;
       const char* source = ask(own.latent);
       const uint32_t raw = row_at(part, 0, row) + 16 * (chunk ^ row % 2 * 4),
                      wide = row_at(part, 0, row) + 16 * (chunk ^ row % 8);
@@ -116,17 +113,18 @@ struct ThreadRows {
 template <typename I>
 struct Widening {
   using Rows = ThreadRows<I>;
-  uint32_t scales[Rows::kPasses];
+  uint32_t scales[2];
 
-  __device__ explicit Widening(const uint32_t (&words)[Rows::kPasses]) : scales{words[0], words[1]} {}
+  __device__ explicit Widening(const uint32_t (&words)[2]) : scales{words[0], words[1]} {}
 
   // The latent's panels from kFirst up to kEnd. A turn is one panel of one row.
   template <int kFirst, int kEnd>
   __device__ void run(const char* part) const {
     constexpr int kTurns = Rows::kPasses * ((kEnd < Rows::kFp8Panels ? kEnd : Rows::kFp8Panels) - kFirst);
     const auto word = [&](int turn) {
-      const uint32_t own = turn % 2 ? scales[1] : scales[0];
-      return I::kFormat == Format::kE4m3 ? own : __shfl_sync(kWholeWarp, own, (kFirst + turn / 2) / 2, 4);
+      const int group = (kFirst + turn / 2) / 2;
+      const uint32_t own = group % 2 ? scales[1] : scales[0];
+      return I::kFormat == Format::kE4m3 ? own : __shfl_sync(kWholeWarp, own, (group & 2) + turn % 2, 4);
     };
     __syncwarp();
     if (!has_small_scales()) {
@@ -172,7 +170,7 @@ struct Widening {
     bool small = true;
     for (int i = 0; i < 4 && I::kDtype == Dtype::kBfloat16; ++i) {
       // The last byte of a record's scales is spare.
-      const bool spare = I::kFormat == Format::kRecords512 && i % 2 && Rows::lane() == 3;
+      const bool spare = I::kFormat == Format::kRecords512 && i == 3 && Rows::lane() >= 2;
       small &= spare || fabsf(scale_in(I::kFormat, scales[i / 2], i % 2)) < kMaxQuickScale;
     }
     return __all_sync(kWholeWarp, small);

@@ -89,9 +89,8 @@ struct Params {
   int64_t causal;
   Dtype dtype;
   int64_t tile_rows, slots;
-  int64_t blocks;      // that run at once
-  int* taken;          // work items drawn after each block's first; null to deal them out in a fixed order
-  int64_t prefetches;  // whether the keys come from memory, so that it pays to ask for them a step earlier
+  int64_t blocks;  // that run at once
+  int* taken;      // work items drawn after each block's first; null to deal them out in a fixed order
   // The schedule, or all null if tiles are taken straight from their slots, unsplit.
   Counts* counts;
   Work* work_items;  // slots + max_parts
@@ -104,8 +103,7 @@ struct Params {
   NAMED_FIELDS(q_latent, q_rope, out, latent, rope, latent_columns, rope_columns, format, latent_descale, rope_descale,
                records, extra_records, sinks, statistics, qo_indptr, kv_indptr, kv_indices, kv_lens, requests, tokens,
                index_count, pages, request_tokens, table_width, heads, page_size, listed, causal, dtype, tile_rows,
-               slots, blocks, taken, prefetches, counts, work_items, splits, part_out, part_lse, max_parts, part_rows,
-               scale)
+               slots, blocks, taken, counts, work_items, splits, part_out, part_lse, max_parts, part_rows, scale)
 
   // A row of Q or of the output.
   __device__ char* by_token(const View& view, uint32_t row) const {

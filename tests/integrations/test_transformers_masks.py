@@ -247,7 +247,8 @@ def test_both_passes_drop_the_same_weights(attend, place, padding, heads, length
 
 @pytest.mark.parametrize("form", ["bool", "added", "bias", "none"])
 @pytest.mark.parametrize("count", [12, 200])
-def test_few_selected_keys_take_the_topk_kernels(attend, exact_calls, device, form, count):
+def test_few_selected_keys_take_the_topk_kernels(attend, patch_plans, exact_calls, device, form, count):
+    patch_plans("integrations.transformers.selected", "MIN_SAVED_BYTES", 0)
     (q, k, v), places = make_qkv(device, 2, 2, 300, HEADS, 2, 32), torch.arange(300, device=device)
     indices = torch.randint(-30, 330, (2, 2, count), device=device)
     indices[..., :2], indices[..., 2] = 7, 299

@@ -207,6 +207,13 @@ def test_the_fp8_suite_checks_each_call_and_reports_it(lib, monkeypatch):
     assert all(part in text for part in parts)
 
 
+def test_topk_is_reported_with_its_peer_or_without():
+    row = {"name": "N", "operations": 6e9, "cache_bytes": 2e7}
+    rows = {"prefill": [row | {"us": {"ours": 10, "FlashMLA": 12}}], "indexer": [row | {"us": {"ours": 20}}]}
+    text = report.tables(MACHINE | {"topk": rows})
+    assert all(x in text for x in ("| N | 10 | 12 | 600 | 2.00 |", "ours / FlashMLA: 1.20", "| N | 20 | 300 | 1.00 |"))
+
+
 def test_the_host_suite_pairs_calls_that_agree(lib):
     pairs = host.contenders(lib, "cpu")
     for ours, theirs in pairs.values():

@@ -78,6 +78,12 @@ def test_the_fp8_example_gives_its_one_value_back(lib, device):
     assert relative_l2(names["out"], names["v"].repeat_interleave(4, 2)) < 0.04
 
 
+def test_the_topk_example_is_causal_attention_while_keys_are_few(lib, device):
+    exec(example("docs/topk.md"), names := {"lib": lib, "torch": torch, "device": device})
+    q, k = names["q"][:, :32], names["latents"][:, :32]
+    assert relative_l2(names["out"][:, :32], lib.attention(q, k, k[..., :512], causal=True)) < 0.01
+
+
 def test_the_blocks_example_quantizes_close_to_exact_attention(lib, device):
     exec(example("docs/masks.md"), names := {"lib": lib, "torch": torch, "device": device})
     assert relative_l2(names["quantized"], names["out"]) < 0.08

@@ -258,6 +258,12 @@ def test_mla_kernels(tmp_path):
         assert not re.search(r"\b(STL|LDL)\b", between_products(code)), "registers spill"
 
 
+def test_the_indexer_multiplies_in_fp8_on_hopper(tmp_path):
+    (code,) = kernels_of("indexer/logits_wgmma.cu", "90a", tmp_path).values()
+    assert code.count("QGMMA.64x64x32.F32.E4M3.E4M3") == 4
+    assert not re.search(r"\b(STL|LDL)\b", code)
+
+
 def test_the_few_token_mla_kernels_do_not_spill(tmp_path):
     kernels = kernels_of("mla/attention_tokens.cu", "90a", tmp_path)
     assert len(kernels) == 4

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from typing import Any, NamedTuple
 
 import torch
@@ -111,7 +110,6 @@ class Plan(NamedTuple):
             "slots": self.slots,
             "blocks": program.gpu.multiprocessors,
             "taken": program.scratch((1,), torch.int32) if rows else extras.counter,
-            "prefetches": int(os.environ.get("PF", 0)),
             **{name: program.scratch((x,), torch.uint8) if rows else None for name, x in scratch_bytes.items()},
             "max_parts": self.max_parts,
             "part_rows": self.part_rows,

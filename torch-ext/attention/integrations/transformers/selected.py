@@ -14,12 +14,14 @@ from .pattern import NO_WINDOW, Pattern, can_read
 ROWS_FOR_EACH_READ = 150
 # The top-k kernels read a query's keys once for each so many heads of a group. A gathered key costs as much as two.
 GATHERED_HEADS, GATHER_COST = 64, 2
+# Preparing the indices takes about as long as reading this much.
+MIN_SAVED_BYTES = 2**29
 
 
 def attend_selected(layer: Layer, pattern: Pattern) -> Tensor | None:
     """Return None if the layer needs the dense kernels, or is faster on them."""
     _, q, k, v, options = layer
-    if options.indices is None or not (_takes(layer, pattern) and _pays(q, k, options.indices.shape[-1])):
+    if options.indices is None or not (_takes(layer, pattern) and _pays(q, k, v, options.indices.shape[-1])):
         return None
     # A mask counts a repeated index once.
     indices = options.indices.expand(*q.shape[:2], -1).sort().values.long()
@@ -48,7 +50,9 @@ def _takes(layer: Layer, pattern: Pattern) -> bool:
     return pattern.window == NO_WINDOW and not (by_head or has_others or changes_weights or trains)
 
 
-def _pays(q: Tensor, k: Tensor, count: int) -> bool:
+def _pays(q: Tensor, k: Tensor, v: Tensor, count: int) -> bool:
     queries, group = q.shape[1], q.shape[2] // k.shape[2]
     gathered = GATHER_COST * queries * count * -(-group // GATHERED_HEADS)
-    return 0 < gathered * ROWS_FOR_EACH_READ <= k.shape[1] * max(ROWS_FOR_EACH_READ, queries * group)
+    read = k.shape[1] * max(ROWS_FOR_EACH_READ, queries * group) // ROWS_FOR_EACH_READ
+    key_bytes = k.shape[0] * k.shape[2] * (k.shape[3] + v.shape[3]) * k.dtype.itemsize
+    return count > 0 and (read - gathered) * key_bytes >= MIN_SAVED_BYTES
