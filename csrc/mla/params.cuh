@@ -61,7 +61,8 @@ struct Records {
 // FlashMLA's is natural too, but leaves the sink out, and is +inf for a row without keys.
 enum class Logarithm : int64_t { kBase2, kNatural, kFlashMla };
 
-// What a row has besides its output. Both arrays are (sequences, heads, tokens), and the second may be null.
+// What a row has besides its output. Both arrays are (sequences, heads, tokens), and the second may be null. In base 2
+// it is, and `tokens` is 1.
 struct Statistics {
   float *lse, *max_scores;
   int64_t heads;
@@ -72,12 +73,14 @@ struct Statistics {
 
 // What all kernels take; `mla/plan.py` fills it in.
 struct Params {
-  View q_latent, q_rope, out;  // a row is a token
-  View latent, rope;           // a sequence is a page
+  // A short call waits for each cache line of these that it reads, so those that it does not need lie together.
   int64_t latent_columns, rope_columns;
   Format format;
   const float *latent_descale, *rope_descale;  // null for 1
   Records records, extra_records;              // the second's rows follow the first's, as pages of one key
+
+  View q_latent, q_rope, out;  // a row is a token
+  View latent, rope;           // a sequence is a page
   const float* sinks;
   Statistics statistics;
   const int32_t* qo_indptr;  // null if each request has `request_tokens`
@@ -100,10 +103,11 @@ struct Params {
 
   static constexpr int kFloats = 1;
   float scale;
-  NAMED_FIELDS(q_latent, q_rope, out, latent, rope, latent_columns, rope_columns, format, latent_descale, rope_descale,
-               records, extra_records, sinks, statistics, qo_indptr, kv_indptr, kv_indices, kv_lens, requests, tokens,
-               index_count, pages, request_tokens, table_width, heads, page_size, listed, causal, dtype, tile_rows,
-               slots, blocks, taken, counts, work_items, splits, part_out, part_lse, max_parts, part_rows, scale)
+  NAMED_FIELDS(latent_columns, rope_columns, format, latent_descale, rope_descale, records, extra_records, q_latent,
+               q_rope, out, latent, rope, sinks, statistics, qo_indptr, kv_indptr, kv_indices, kv_lens, requests,
+               tokens, index_count, pages, request_tokens, table_width, heads, page_size, listed, causal, dtype,
+               tile_rows, slots, blocks, taken, counts, work_items, splits, part_out, part_lse, max_parts, part_rows,
+               scale)
 
   // A row of Q or of the output.
   __device__ char* by_token(const View& view, uint32_t row) const {

@@ -26,6 +26,10 @@ struct Totals {
       return;
     }
     const Statistics& target = p.statistics;
+    if (target.logarithm == Logarithm::kBase2 && !p.sinks) {
+      target.lse[work.first_row + row] = lse * kLog2E;
+      return;
+    }
     const uint32_t number = work.first_row + row, token = p.heads.quotient(number);
     const uint32_t head = target.tokens.quotient(token) * uint32_t(target.heads) + p.heads.remainder(number);
     const uint32_t index = head * uint32_t(target.tokens.value) + target.tokens.remainder(token);

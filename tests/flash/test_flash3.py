@@ -81,17 +81,17 @@ def test_chunks_and_used_lengths_in_both_passes(flash, flash3, seed):
     assert_gradients(ours, plain, inputs)
 
 
-@pytest.mark.parametrize("varlen", [False, True])
-def test_unused_rows_may_hold_nan(flash, flash3, varlen):
-    inputs, used = [randn(flash.device, 2, 40, 1, 64) for _ in range(3)], flash.ints([30, 0])
+@pytest.mark.parametrize(("varlen", "dim"), [(False, 64), (True, 20)])
+def test_unused_rows_may_hold_nan(flash, flash3, varlen, dim):
+    inputs, used = [randn(flash.device, 2, 40, 1, dim) for _ in range(3)], flash.ints([30, 0])
     for x in inputs:
         x[0, 30:] = x[1] = math.nan
     inputs = [(x.flatten(0, 1) if varlen else x).requires_grad_() for x in inputs]
     offsets = [flash.ints([0, 40, 80]) if varlen else None] * 2
     out = flash3.flash_attn_varlen_func(*inputs, *offsets, 40, 40, used, used)
     for result in (out, *torch.autograd.grad(out, inputs, torch.randn_like(out))):
-        assert result.view(80, 64)[:30].isfinite().all()
-        assert not result.view(80, 64)[30:].any()
+        assert result.view(80, dim)[:30].isfinite().all()
+        assert not result.view(80, dim)[30:].any()
 
 
 def test_more_sequences_than_one_block_has_threads(flash, flash3):

@@ -47,9 +47,9 @@ def plan_backward(program: Program, *fields: Any) -> tuple[Operand | None, ...]:
     if family is None or gpu is None or 0 in (*call.q.shape, *call.k.shape, call.sequences):
         program.call(reference.differentiate, backward, grads)
     elif call.has_pieces:
-        _write(program, *_in_pieces(program, backward, grads), family, gpu)
         if call.seqused_k is not None:
-            program.call_last(clear_unused_keys, grads.k, call.seqused_k, call.cu_seqlens_k)
+            program.call_last(clear_unused_keys, k, v, call.seqused_k, call.cu_seqlens_k)
+        _write(program, *_in_pieces(program, backward, grads), family, gpu)
     else:
         _write(program, backward, grads, family, gpu)
     return (*(x.transpose(1, 2) if call.heads_first else x for x in (q, k, v)), mask, sinks)

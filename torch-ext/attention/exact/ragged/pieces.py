@@ -95,15 +95,15 @@ def lse_in_a_run(program: Program, lse: Operand, call: Call) -> Operand:
     return joined
 
 
-def clear_unused_keys(grad_k: Tensor, used: Tensor, offsets: Tensor | None) -> None:
-    """The kernels give them 0 times what their V holds, which may be NaN. Bad counts leave their NaN."""
-    places, used = torch.arange(grad_k.shape[-3], device=used.device), used.where(used >= 0, MAX_COUNT)
+def clear_unused_keys(grad_k: Tensor, grad_v: Tensor, used: Tensor, offsets: Tensor | None) -> None:
+    """The kernels give them 0 times their V, which may hold NaN. V's own gradient is 0, or NaN for a bad index."""
+    places = torch.arange(grad_k.shape[-3], device=used.device)
     if offsets is None:
         unused = places >= used[:, None]
     else:
         owners = torch.searchsorted(offsets[1:-1].long(), places, right=True)
         unused = places - offsets[owners] >= used[owners]
-    grad_k.masked_fill_(unused[..., None, None], 0)
+    torch.where(unused[..., None, None], grad_v[..., :1], grad_k, out=grad_k)
 
 
 def _by_sequences(lse: Operand, call: Call) -> Operand:
