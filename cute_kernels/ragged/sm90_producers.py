@@ -72,7 +72,9 @@ class Producers:
     @cute.jit
     def _find_tiles(self, loads_queries: cutlass.Constexpr[bool] = False) -> None:
         config, tile_list, batch = self.config, self.args.tile_list, self.args.batch
-        tile_index = cluster.index() if cutlass.const_expr(config.deep or config.tile_blocks > 1) else cute.arch.block_idx()[0]
+        tile_index = (
+            cluster.index() if cutlass.const_expr(config.deep or config.tile_blocks > 1) else cute.arch.block_idx()[0]
+        )
         tile_count = tile_list.tile_count(config, batch)
         done = Uint32(0)
         while tile_index < tile_count:
@@ -110,7 +112,9 @@ class Producers:
         config, batch, span = self.config, self.args.batch, tile.span
         dense = self.args.dense(batch.visibility(span.queries, span.keys, span.middle))
         key_tiles = KeyTiles.of(config, dense, span.sequence, tile.head, tile.row)
-        row = tile.row + cluster.rank() * (config.tile_rows // config.tile_blocks) if config.tile_blocks > 1 else tile.row
+        row = (
+            tile.row + cluster.rank() * (config.tile_rows // config.tile_blocks) if config.tile_blocks > 1 else tile.row
+        )
         return RaggedWork(
             *(span.sequence, tile.head, row, key_tiles.count),
             *(span.first_query, span.queries, span.keys, Int32(batch.is_broken(span))),

@@ -99,7 +99,9 @@ def load_half_for_pair(source: TensorMap, layout: TileLayout, at: Coordinates, a
     """Start loading this block's half of the columns, into both blocks of its cluster."""
     half = replace(layout, columns=layout.columns // 2, sliced=True)
     copy = "cp.async.bulk.tensor.RANK.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-    _each_panel(f"{copy} SHARED, BOX, BARRIER, 3", source, half, at, address + cluster.rank() * half.stage_bytes, barrier)
+    _each_panel(
+        f"{copy} SHARED, BOX, BARRIER, 3", source, half, at, address + cluster.rank() * half.stage_bytes, barrier
+    )
 
 
 def prefetch(source: TensorMap, layout: TileLayout, at: Coordinates, policy: Policy = None) -> None:
