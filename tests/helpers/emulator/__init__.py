@@ -33,10 +33,10 @@ def _pointers(*values):
 def _compiled():
     library, sources = CACHE / "emulator.so", [*HERE.glob("*.cpp"), *HERE.glob("*.h")]
     if not library.exists() or library.stat().st_mtime < max(path.stat().st_mtime for path in sources):
-        flags = ["-O3", "-std=c++20", "-fwrapv", "-fno-strict-aliasing", "-shared", "-fPIC"]
+        flags = ["-O3", "-march=native", "-ffp-contract=off", "-std=c++20", "-fwrapv", "-fno-strict-aliasing"]
         # Several test processes may get here at once.
         own = library.with_suffix(f".{os.getpid()}")
-        subprocess.run(["c++", *flags, *HERE.glob("*.cpp"), "-o", own], check=True)
+        subprocess.run(["c++", *flags, "-shared", "-fPIC", *HERE.glob("*.cpp"), "-o", own], check=True)
         own.replace(library)
     return library
 

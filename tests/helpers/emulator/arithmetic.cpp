@@ -1,21 +1,20 @@
 // Instructions that touch only a thread's registers. Approximate ones are computed by the C library.
 #include <cfloat>
 #include <cmath>
+#include <utility>
 
 #include "machine.h"
 
 namespace {
 
 template <typename T, typename Function>
-Action apply(Function function) {
-  return [function](Thread& t, const Operands& x) {
-    if constexpr (std::is_invocable_v<Function, T>) {
-      t.set(x[0], function(t.get<T>(x[1])));
-    } else if constexpr (std::is_invocable_v<Function, T, T>) {
-      t.set(x[0], function(t.get<T>(x[1]), t.get<T>(x[2])));
-    } else {
-      t.set(x[0], function(t.get<T>(x[1]), t.get<T>(x[2]), t.get<T>(x[3])));
-    }
+Arithmetic apply(Function function) {
+  return [function](Thread& t, const Operands& x, int lanes) {
+    constexpr int kInputs = std::is_invocable_v<Function, T> ? 1 : std::is_invocable_v<Function, T, T> ? 2 : 3;
+    [&]<int... kEach>(std::integer_sequence<int, kEach...>) {
+      Word *result = t.place(x[0]), *inputs[] = {t.place(x[1 + kEach])...};
+      for (int lane = 0; lane < lanes; ++lane) result[lane] = to_word(function(from_word<T>(inputs[kEach][lane])...));
+    }(std::make_integer_sequence<int, kInputs>());
   };
 }
 
@@ -46,21 +45,20 @@ float fma_upward(float a, float b, float c) {
 float flushed(float value) { return std::fabs(value) < FLT_MIN ? std::copysign(0.0f, value) : value; }
 
 template <typename T>
-Action comparison(const Opcode& op) {
+Arithmetic comparison(const Opcode& op) {
   const auto any = [&](std::initializer_list<std::string> names) {
     return std::ranges::any_of(names, [&](const std::string& name) { return op.has(name) || op.has(name + "u"); });
   };
   const bool less = any({"lt", "le", "ne", "num"}), equal = any({"eq", "le", "ge", "num"});
   const bool greater = any({"gt", "ge", "ne", "num"}), joined = op.has("and");
   const bool unordered = any({"ltu", "leu", "gtu", "geu", "equ", "neu", "nan"});
-  return [=](Thread& t, const Operands& x) {
-    const T a = t.get<T>(x[1]), b = t.get<T>(x[2]);
-    t.set(x[0], (a < b ? less : a > b ? greater : a == b ? equal : unordered) && (!joined || t.get<bool>(x[3])));
-  };
+  const auto holds = [=](T a, T b) { return a < b ? less : a > b ? greater : a == b ? equal : unordered; };
+  if (!joined) return apply<T>(holds);
+  return apply<Word>([=](Word a, Word b, Word also) { return holds(from_word<T>(a), from_word<T>(b)) && also & 1; });
 }
 
 template <typename T>
-Action integer(const Opcode& op) {
+Arithmetic integer(const Opcode& op) {
   using Wide = std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>;
   constexpr uint32_t kBits = 8 * sizeof(T);
   const T floor = op.has("relu") ? 0 : std::numeric_limits<T>::min();
@@ -92,7 +90,7 @@ Action integer(const Opcode& op) {
   return {};
 }
 
-Action floating(const Opcode& op) {
+Arithmetic floating(const Opcode& op) {
   const bool bfloat = op.has("bf16") || op.has("bf16x2");
   if (op.is("setp")) return comparison<float>(op);
   if (op.is("add")) return apply<float>([](float a, float b) { return a + b; });
@@ -124,7 +122,7 @@ Action floating(const Opcode& op) {
 
 }  // namespace
 
-Action arithmetic(const Opcode& op) {
+Arithmetic arithmetic(const Opcode& op) {
   const std::string type = op.type();
   if (op.is("mov") || op.is("ld.param") || op.is("cvta.param")) return apply<Word>([](Word a) { return a; });
   if (op.is("selp")) return apply<Word>([](Word a, Word b, Word first) { return first & 1 ? a : b; });
@@ -139,9 +137,11 @@ Action arithmetic(const Opcode& op) {
   const Word low = (Word(1) << half_bits) - 1;
   if (op.is("pack")) return apply<Word>([=](Word a, Word b) { return (a & low) | b << half_bits; });
   if (op.is("unpack")) {
-    return [=](Thread& t, const Operands& x) {
-      const Word both = t.get(x[2]);
-      t.set(x[0], both & low), t.set(x[1], both >> half_bits & low);
+    return [=](Thread& t, const Operands& x, int lanes) {
+      for (Thread& lane : std::span(&t, lanes)) {
+        const Word both = lane.get(x[2]);
+        lane.set(x[0], both & low), lane.set(x[1], both >> half_bits & low);
+      }
     };
   }
   if (op.is("not.pred")) return apply<bool>([](bool a) { return !a; });

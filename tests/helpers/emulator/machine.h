@@ -14,6 +14,7 @@
 #include <vector>
 
 using Word = uint64_t;
+constexpr int kLanes = 32;
 // Indices of registers. Constants and parameters lie in registers too, and an address is a base and an offset.
 using Operands = std::vector<int>;
 
@@ -80,9 +81,23 @@ struct Block {
   }
 };
 
+template <typename T>
+T from_word(Word word) {
+  T value;
+  std::memcpy(&value, &word, sizeof(T));
+  return value;
+}
+
+template <typename T>
+Word to_word(T value) {
+  Word word = 0;
+  std::memcpy(&word, &value, sizeof(T));
+  return word;
+}
+
 struct Thread {
   Block* block;
-  Word* registers;
+  Word* registers;  // a warp's lanes lie side by side in each
   int index;
   size_t pc = 0;
   bool waiting = false;  // set by an instruction that must be tried again
@@ -90,18 +105,16 @@ struct Thread {
   int groups = 0;
   int counts_seen = -1;
 
+  Word* place(int slot) const { return registers + slot * kLanes; }
+
   template <typename T = Word>
   T get(int slot) const {
-    T value;
-    std::memcpy(&value, registers + slot, sizeof(T));
-    return value;
+    return from_word<T>(*place(slot));
   }
 
   template <typename T>
   void set(int slot, T value) {
-    Word word = 0;
-    std::memcpy(&word, &value, sizeof(T));
-    registers[slot] = word;
+    *place(slot) = to_word(value);
   }
 
   Word address(const Operands& x, int at) const { return get(x[at]) + get(x[at + 1]); }
@@ -118,18 +131,15 @@ struct Opcode {
 
 // Gets one thread, or a warp's first. It is empty if the opcode is of another kind.
 using Action = std::function<void(Thread&, const Operands&)>;
+// Gets a thread, and works on so many lanes from that one on.
+using Arithmetic = std::function<void(Thread&, const Operands&, int lanes)>;
 
-Action arithmetic(const Opcode& opcode);
+Arithmetic arithmetic(const Opcode& opcode);
 Action memory_access(const Opcode& opcode);
 Action warp_collective(const Opcode& opcode);
 
 inline float from_half(uint16_t bits, bool bfloat) {
-  static const std::vector<float> table = [] {
-    std::vector<float> values;
-    for (int code = 0; code < 65536; ++code) values.push_back(std::bit_cast<_Float16>(uint16_t(code)));
-    return values;
-  }();
-  return bfloat ? std::bit_cast<float>(uint32_t(bits) << 16) : table[bits];
+  return bfloat ? std::bit_cast<float>(uint32_t(bits) << 16) : float(std::bit_cast<_Float16>(bits));
 }
 
 inline float from_e4m3(uint8_t code) {

@@ -97,7 +97,7 @@ void store_bytes(Thread& t, const Operands& x) {
 // It lands at once, so a buffer that is reused too soon spoils the result.
 void store_in_cluster(Thread& t, const Operands& x) {
   const auto [block, address] = t.block->in_cluster(t.address(x, 0));
-  for (int i = 0; i < 4; ++i) std::memcpy(block.shared(address, 16, 16) + 4 * i, t.registers + x[2 + i], 4);
+  for (int i = 0; i < 4; ++i) std::memcpy(block.shared(address, 16, 16) + 4 * i, t.place(x[2 + i]), 4);
   block.barriers.at(t.block->in_cluster(t.address(x, 6)).second).update(0, -16);
 }
 
@@ -172,13 +172,13 @@ Action memory_access(const Opcode& op) {
   if (op.is("ld") && op.type()[0] != 's') {
     return [=](Thread& t, const Operands& x) {
       const uint8_t* source = find(t, shared, t.address(x, count), size * count);
-      for (size_t i = 0; i < count; ++i) std::memcpy(&(t.registers[x[i]] = 0), source + i * size, size);
+      for (size_t i = 0; i < count; ++i) std::memcpy(&(*t.place(x[i]) = 0), source + i * size, size);
     };
   }
   if (op.is("st")) {
     return [=](Thread& t, const Operands& x) {
       uint8_t* target = find(t, shared, t.address(x, 0), size * count);
-      for (size_t i = 0; i < count; ++i) std::memcpy(target + i * size, t.registers + x[2 + i], size);
+      for (size_t i = 0; i < count; ++i) std::memcpy(target + i * size, t.place(x[2 + i]), size);
     };
   }
   if (op.is("red.global.add") && op.has("f32")) {

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 CLUSTER_SPECIALS = ("%cluster_ctarank", "%cluster_nctarank", "%clusterid.x", "%nclusterid.x")
-# In the order of `Special` in runtime.cpp.
+# In the order in which `run_cluster` of runtime.cpp sets them.
 SPECIALS = ("%tid.x", "%laneid", "%ctaid.x", "%ntid.x", "%nctaid.x", *CLUSTER_SPECIALS)
 CONSTANTS = {"%tid.y": "0", "%tid.z": "0", "%ntid.y": "1", "__dynamic_shmem__0": "1024"}
 UNSET = 0x7FC0DEAD7FC0DEAD

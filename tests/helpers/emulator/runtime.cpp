@@ -10,30 +10,28 @@
 
 namespace {
 
-enum class Kind { kThread, kWarp, kBranch, kBlockBarrier, kClusterBarrier, kExit };
+enum class Kind { kArithmetic, kMemory, kWarp, kBranch, kBlockBarrier, kClusterBarrier, kExit };
+
+// What all instructions with one opcode share.
+struct Operation {
+  std::string text;
+  Kind kind;
+  Action action;
+  Arithmetic compute;
+};
 
 struct Instruction {
-  Opcode opcode;
+  const Operation* operation;
+  Kind kind;
   int guard;
   bool negated;
   Operands operands;
-  Kind kind = Kind::kThread;
-  Action action;
+
+  bool is_skipped_by(const Thread& thread) const { return guard >= 0 && thread.get<bool>(guard) == negated; }
 };
 
-// The first registers, as `ptx.py` numbers them. The parameters follow.
-enum Special {
-  kThreadIndex,
-  kLane,
-  kBlockIndex,
-  kThreads,
-  kBlocks,
-  kRank,
-  kRanks,
-  kClusterIndex,
-  kClusters,
-  kSpecials
-};
+// The first registers are the `SPECIALS` of `ptx.py`. The parameters follow.
+constexpr int kSpecials = 9;
 
 struct Program {
   std::vector<Word> registers;
@@ -70,6 +68,7 @@ struct LaunchConfig {
 
 // The DSL cuts long names short, so kernels may share one. It stands for the newest, and the others live on.
 std::map<std::string, std::list<Program>> programs;
+std::map<std::string, Operation> operations;
 Allocations allocations;
 std::string fault;
 std::mt19937 generator;
@@ -80,27 +79,25 @@ bool has_no_effect(const Opcode& op) {
          op.is("cp.async.bulk.prefetch") || op.is("cp.async.bulk.commit_group") || op.is("cp.async.bulk.wait_group");
 }
 
-void decode(Instruction& instruction) {
-  const Opcode& op = instruction.opcode;
-  if (op.is("bra") || op.is("ret") || op.is("bar.sync")) {
-    instruction.kind = op.is("bra") ? Kind::kBranch : op.is("ret") ? Kind::kExit : Kind::kBlockBarrier;
-  } else if (op.is("barrier.cluster.wait")) {
-    instruction.kind = Kind::kClusterBarrier;
-  } else if (has_no_effect(op) || op.is("barrier.cluster.arrive")) {
-    instruction.action = [](Thread&, const Operands&) {};
-  } else if ((instruction.action = warp_collective(op))) {
-    instruction.kind = Kind::kWarp;
-  } else if (!(instruction.action = memory_access(op)) && !(instruction.action = arithmetic(op))) {
-    fault = "the emulator lacks " + op.text;
+Operation decode(const Opcode& op) {
+  if (op.is("bra")) return {op.text, Kind::kBranch};
+  if (op.is("ret")) return {op.text, Kind::kExit};
+  if (op.is("bar.sync")) return {op.text, Kind::kBlockBarrier};
+  if (op.is("barrier.cluster.wait")) return {op.text, Kind::kClusterBarrier};
+  if (has_no_effect(op) || op.is("barrier.cluster.arrive")) {
+    return {op.text, Kind::kArithmetic, {}, [](Thread&, const Operands&, int) {}};
   }
+  if (const Action action = warp_collective(op)) return {op.text, Kind::kWarp, action};
+  if (const Action action = memory_access(op)) return {op.text, Kind::kMemory, action};
+  return {op.text, Kind::kArithmetic, {}, arithmetic(op)};
 }
 
 void perform(const Instruction& instruction, Thread& thread) {
   try {
-    instruction.action(thread, instruction.operands);
+    instruction.operation->action(thread, instruction.operands);
   } catch (const std::runtime_error& error) {
     throw std::runtime_error(std::string(error.what()) + " at instruction " + std::to_string(thread.pc) + ", " +
-                             instruction.opcode.text + ", in thread " + std::to_string(thread.index));
+                             instruction.operation->text + ", in thread " + std::to_string(thread.index));
   }
 }
 
@@ -108,11 +105,14 @@ void perform(const Instruction& instruction, Thread& thread) {
 bool run_thread(const Program& program, Thread& thread) {
   for (bool moved = false;; moved = true) {
     const Instruction& next = program.instructions[thread.pc];
-    if (next.guard >= 0 && thread.get<bool>(next.guard) == next.negated) {
+    if (next.is_skipped_by(thread)) {
       ++thread.pc;
     } else if (next.kind == Kind::kBranch) {
       thread.pc = next.operands[0];
-    } else if (next.kind == Kind::kThread) {
+    } else if (next.kind == Kind::kArithmetic) {
+      next.operation->compute(thread, next.operands, 1);
+      ++thread.pc;
+    } else if (next.kind == Kind::kMemory) {
       perform(next, thread);
       if (std::exchange(thread.waiting, false)) return moved;
       ++thread.pc;
@@ -122,14 +122,33 @@ bool run_thread(const Program& program, Thread& thread) {
   }
 }
 
-bool run_warp(const Program& program, Thread* lanes) {
+// For lanes that are at one instruction. It ends where they part, and before a lane's own access to memory: from there
+// they run one after another, so that a missing wait within the warp spoils the result. Returns whether they moved.
+bool run_in_step(const Program& program, std::span<Thread> lanes) {
+  Thread& first = lanes[0];
   for (bool moved = false;; moved = true) {
-    for (int lane = 0; lane < 32; ++lane) moved |= run_thread(program, lanes[lane]);
-    const Instruction& next = program.instructions[lanes->pc];
-    const bool together = std::all_of(lanes, lanes + 32, [&](const Thread& other) { return other.pc == lanes->pc; });
-    if (next.kind != Kind::kWarp || !together) return moved;
-    perform(next, *lanes);
-    for (int lane = 0; lane < 32; ++lane) ++lanes[lane].pc;
+    const Instruction& next = program.instructions[first.pc];
+    const bool skipped = next.is_skipped_by(first);
+    const auto differs = [&](const Thread& lane) { return next.is_skipped_by(lane) != skipped; };
+    const bool may_go_on =
+        skipped || next.kind == Kind::kBranch || next.kind == Kind::kArithmetic || next.kind == Kind::kWarp;
+    if (!may_go_on || (next.guard >= 0 && std::ranges::any_of(lanes, differs))) {
+      for (Thread& lane : lanes) lane.pc = first.pc;
+      return moved;
+    }
+    if (!skipped && next.kind == Kind::kArithmetic) next.operation->compute(first, next.operands, kLanes);
+    if (!skipped && next.kind == Kind::kWarp) perform(next, first);
+    first.pc = !skipped && next.kind == Kind::kBranch ? next.operands[0] : first.pc + 1;
+  }
+}
+
+bool run_warp(const Program& program, std::span<Thread> lanes) {
+  const auto with_first = [&](const Thread& lane) { return lane.pc == lanes[0].pc; };
+  bool moved = false;
+  while (true) {
+    if (std::ranges::all_of(lanes, with_first)) moved |= run_in_step(program, lanes);
+    for (Thread& lane : lanes) moved |= run_thread(program, lane);
+    if (program.instructions[lanes[0].pc].kind != Kind::kWarp || !std::ranges::all_of(lanes, with_first)) return moved;
   }
 }
 
@@ -166,7 +185,7 @@ bool run_block(const Program& program, Block& block, std::vector<Thread>& thread
   for (bool has_moved = false; !std::ranges::all_of(threads, has_ended); has_moved = true) {
     bool moved = false;
     std::ranges::shuffle(warps, generator);
-    for (const int warp : warps) moved |= run_warp(program, &threads[32 * warp]);
+    for (const int warp : warps) moved |= run_warp(program, std::span(threads).subspan(kLanes * warp, kLanes));
     if (!pass_barriers(program, threads) && !moved) {
       if (block.transfers.empty()) return has_moved;
       const auto chosen = block.transfers.begin() + generator() % block.transfers.size();
@@ -185,12 +204,15 @@ void run_cluster(const Program& program, const LaunchConfig& config, uint32_t in
   for (uint32_t rank = 0; rank < size; ++rank) {
     blocks[rank].cluster = blocks;
     for (uint32_t thread = 0; thread < config.block[0]; ++thread) {
-      Word* own = registers.data() + (rank * config.block[0] + thread) * program.registers.size();
-      std::ranges::copy(program.registers, own);
-      own[kThreadIndex] = thread, own[kLane] = thread % 32, own[kBlockIndex] = index * size + rank;
-      own[kThreads] = config.block[0], own[kBlocks] = config.grid[0];
-      own[kRank] = rank, own[kRanks] = size, own[kClusterIndex] = index, own[kClusters] = config.grid[0] / size;
-      threads[rank].push_back({&blocks[rank], own, int(thread)});
+      const uint32_t lane = thread % kLanes;
+      Word* of_warp = registers.data() + (rank * config.block[0] + thread - lane) * program.registers.size();
+      Thread& own = threads[rank].emplace_back(&blocks[rank], of_warp + lane, int(thread));
+      for (size_t slot = 0; lane == 0 && slot < program.registers.size(); ++slot) {
+        std::fill_n(own.place(slot), kLanes, program.registers[slot]);
+      }
+      const Word specials[kSpecials] = {thread, lane,  index * size + rank,  config.block[0], config.grid[0], rank,
+                                        size,   index, config.grid[0] / size};
+      for (int slot = 0; slot < kSpecials; ++slot) own.set(slot, specials[slot]);
     }
   }
   while (!std::ranges::all_of(blocks, &Block::has_ended)) {
@@ -222,8 +244,11 @@ void add_program(const char* name, const Word* registers, int count, const int* 
 }
 
 void add_instruction(const char* name, const char* opcode, int guard, int negated, const int* operands, int count) {
-  decode(programs[name].back().instructions.emplace_back(Opcode{opcode}, guard, negated,
-                                                         Operands(operands, operands + count)));
+  if (!operations.contains(opcode)) operations[opcode] = decode({opcode});
+  const Operation& operation = operations[opcode];
+  if (operation.kind == Kind::kArithmetic && !operation.compute) fault = "the emulator lacks " + operation.text;
+  programs[name].back().instructions.emplace_back(&operation, operation.kind, guard, negated,
+                                                  Operands(operands, operands + count));
 }
 
 void add_allocation(Word address, Word size) { allocations[address] = address + size; }

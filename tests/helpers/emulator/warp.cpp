@@ -12,41 +12,62 @@ struct Factors {
   float a[16][kDepth], b[kDepth][kMaxColumns];
 };
 
-float half_in(const Thread& t, int slot, int half, bool bfloat) { return from_half(t.get(slot) >> 16 * half, bfloat); }
+float half_in(Word word, int half, bool bfloat) { return from_half(word >> 16 * half, bfloat); }
 
-void read_left(Thread* lanes, const int* slots, bool bfloat, Factors& factors) {
-  for (int lane = 0; lane < 32; ++lane) {
-    for (int i = 0; i < 8; ++i) {
-      factors.a[lane / 4 + (i & 2) * 4][lane % 4 * 2 + (i & 1) + (i & 4) * 2] =
-          half_in(lanes[lane], slots[i / 2], i & 1, bfloat);
+void read_left(const Thread& first, const int* slots, bool bfloat, Factors& factors) {
+  for (int i = 0; i < 4; ++i) {
+    const Word* words = first.place(slots[i]);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      float* pair = &factors.a[lane / 4 + i % 2 * 8][lane % 4 * 2 + i / 2 * 8];
+      pair[0] = half_in(words[lane], 0, bfloat), pair[1] = half_in(words[lane], 1, bfloat);
     }
   }
 }
 
 // `addends` is null for zeros.
-void multiply(Thread* lanes, const Factors& factors, int columns, const int* sums, const int* addends) {
-  float product[16][kMaxColumns];
-  for (int row = 0; row < 16; ++row) {
-    std::fill_n(product[row], columns, 0.0f);
-    for (int k = 0; k < kDepth; ++k) {
-      for (int column = 0; column < columns; ++column) product[row][column] += factors.a[row][k] * factors.b[k][column];
-    }
-  }
-  for (int lane = 0; lane < 32; ++lane) {
-    for (int i = 0; i < columns / 2; ++i) {
-      const float value = product[lane / 4 + (i & 2) * 4][i / 4 * 8 + lane % 4 * 2 + (i & 1)];
-      lanes[lane].set(sums[i], value + (addends ? lanes[lane].get<float>(addends[i]) : 0.0f));
+void multiply(const Thread& first, const Factors& factors, int columns, const int* sums, const int* addends) {
+  using Eight = float __attribute__((vector_size(32)));
+  for (int start = 0; start < columns; start += 8) {
+    for (int band = 0; band < 2; ++band) {
+      Eight product[8] = {}, right;
+      for (int k = 0; k < kDepth; ++k) {
+        std::memcpy(&right, &factors.b[k][start], sizeof(right));
+        for (int row = 0; row < 8; ++row) product[row] += factors.a[8 * band + row][k] * right;
+      }
+      float pairs[kLanes][2];
+      std::memcpy(pairs, product, sizeof(pairs));
+      for (int half = 0; half < 2; ++half) {
+        const int i = start / 2 + 2 * band + half;
+        Word *sum = first.place(sums[i]), *addend = addends ? first.place(addends[i]) : nullptr;
+        for (int lane = 0; lane < kLanes; ++lane) {
+          sum[lane] = to_word(pairs[lane][half] + (addend ? from_word<float>(addend[lane]) : 0.0f));
+        }
+      }
     }
   }
 }
 
+// The first of eight elements that lie together: along `index` if it is transposed, and else along `k`.
 uint16_t* described(Block& block, Word descriptor, bool transposed, int index, int k) {
   const auto field = [&](int bit) { return (descriptor >> bit & 0x3fff) << 4; };
   const Word span = 256 >> (descriptor >> 62), width = span / 2;
   const Word offset = transposed ? index / width * field(16) + index % width * 2 + k / 8 * field(32) + k % 8 * span
                                  : index / 8 * field(32) + index % 8 * span + 2 * k;
-  return reinterpret_cast<uint16_t*>(block.shared(swizzled(field(0) + offset, span), 2, 2));
+  return reinterpret_cast<uint16_t*>(block.shared(swizzled(field(0) + offset, span), 16, 16));
 }
+
+// Visits so many rows of A, or columns of B, from `start` on.
+template <typename Visit>
+void read_shared(Block& block, Word descriptor, bool transposed, int start, int count, Visit visit) {
+  for (int index = 0; index < count; index += transposed ? 8 : 1) {
+    for (int k = 0; k < kDepth; k += transposed ? 1 : 8) {
+      const uint16_t* eight = described(block, descriptor, transposed, start + index, k);
+      for (int i = 0; i < 8; ++i) transposed ? visit(index + i, k, eight[i]) : visit(index, k + i, eight[i]);
+    }
+  }
+}
+
+int first_row(const Thread& t) { return t.index / kLanes % 4 * 16; }
 
 Action wgmma(int columns, bool bfloat) {
   return [=](Thread& t, const Operands& x) {
@@ -54,17 +75,15 @@ Action wgmma(int columns, bool bfloat) {
     const bool in_registers = x.size() - columns / 2 == 9;
     const int* right = after_sums + (in_registers ? 4 : 1);
     Factors factors;
-    if (in_registers) read_left(&t, after_sums, bfloat, factors);
-    for (int k = 0; k < kDepth; ++k) {
-      for (int row = 0; row < 16 && !in_registers; ++row) {
-        const int index = t.index / 32 % 4 * 16 + row;
-        factors.a[row][k] = from_half(*described(*t.block, t.get(after_sums[0]), t.get(right[4]), index, k), bfloat);
-      }
-      for (int column = 0; column < columns; ++column) {
-        factors.b[k][column] = from_half(*described(*t.block, t.get(right[0]), t.get(x.back()), column, k), bfloat);
-      }
+    if (in_registers) {
+      read_left(t, after_sums, bfloat, factors);
+    } else {
+      read_shared(*t.block, t.get(after_sums[0]), t.get(right[4]), first_row(t), 16,
+                  [&](int row, int k, uint16_t bits) { factors.a[row][k] = from_half(bits, bfloat); });
     }
-    multiply(&t, factors, columns, x.data(), t.get<bool>(right[1]) ? x.data() : nullptr);
+    read_shared(*t.block, t.get(right[0]), t.get(x.back()), 0, columns,
+                [&](int column, int k, uint16_t bits) { factors.b[k][column] = from_half(bits, bfloat); });
+    multiply(t, factors, columns, x.data(), t.get<bool>(right[1]) ? x.data() : nullptr);
   };
 }
 
@@ -75,18 +94,19 @@ Action wgmma_e4m3(int columns) {
     const int* after_sums = x.data() + columns / 2;
     const bool in_registers = x.size() - columns / 2 == 8;
     const int* right = after_sums + (in_registers ? 4 : 1);
-    const auto shared = [&](int slot, int index, int k) {
-      return from_e4m3(*described(*t.block, t.get(slot), false, index, k / 2) >> k % 2 * 8);
-    };
     float a[16][kDeep], b[kMaxColumns][kDeep];
-    for (int k = 0; k < kDeep; ++k) {
-      for (int row = 0; row < 16; ++row) {
-        a[row][k] = in_registers
-                        ? from_e4m3((&t)[row % 8 * 4 + k / 4 % 4].get(after_sums[row / 8 + k / 16 * 2]) >> k % 4 * 8)
-                        : shared(after_sums[0], t.index / 32 % 4 * 16 + row, k);
+    const auto read = [&](int slot, int start, int count, float (*into)[kDeep]) {
+      read_shared(*t.block, t.get(slot), false, start, count, [&](int index, int k, uint16_t bits) {
+        into[index][2 * k] = from_e4m3(bits), into[index][2 * k + 1] = from_e4m3(bits >> 8);
+      });
+    };
+    for (int row = 0; row < 16 && in_registers; ++row) {
+      for (int k = 0; k < kDeep; ++k) {
+        a[row][k] = from_e4m3((&t)[row % 8 * 4 + k / 4 % 4].get(after_sums[row / 8 + k / 16 * 2]) >> k % 4 * 8);
       }
-      for (int column = 0; column < columns; ++column) b[column][k] = shared(right[0], column, k);
     }
+    if (!in_registers) read(after_sums[0], first_row(t), 16, a);
+    read(right[0], 0, columns, b);
     for (int lane = 0; lane < 32; ++lane) {
       for (int i = 0; i < columns / 2; ++i) {
         const float *row = a[lane / 4 + (i & 2) * 4], *column = b[i / 4 * 8 + lane % 4 * 2 + (i & 1)];
@@ -101,18 +121,22 @@ Action wgmma_e4m3(int columns) {
 Action mma(bool bfloat) {
   return [=](Thread& t, const Operands& x) {
     Factors factors;
-    read_left(&t, &x[4], bfloat, factors);
+    read_left(t, &x[4], bfloat, factors);
     for (int lane = 0; lane < 32; ++lane) {
       for (int i = 0; i < 4; ++i) {
-        factors.b[lane % 4 * 2 + (i & 1) + (i & 2) * 4][lane / 4] = half_in((&t)[lane], x[8 + i / 2], i & 1, bfloat);
+        factors.b[lane % 4 * 2 + (i & 1) + (i & 2) * 4][lane / 4] = half_in(t.place(x[8 + i / 2])[lane], i & 1, bfloat);
       }
     }
-    multiply(&t, factors, 8, &x[0], &x[10]);
+    multiply(t, factors, 8, &x[0], &x[10]);
   };
 }
 
 void mma_tf32(Thread& t, const Operands& x) {
-  Factors factors{};
+  Factors factors;
+  for (int k = 8; k < kDepth; ++k) {
+    for (auto& row : factors.a) row[k] = 0;
+    std::fill_n(factors.b[k], 8, 0);
+  }
   const auto value = [&](int lane, int slot) {
     return std::bit_cast<float>((&t)[lane].get<uint32_t>(x[slot]) & ~0x1fffu);
   };
@@ -120,7 +144,7 @@ void mma_tf32(Thread& t, const Operands& x) {
     for (int i = 0; i < 4; ++i) factors.a[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4] = value(lane, 4 + i);
     for (int i = 0; i < 2; ++i) factors.b[lane % 4 + i * 4][lane / 4] = value(lane, 8 + i);
   }
-  multiply(&t, factors, 8, &x[0], &x[10]);
+  multiply(t, factors, 8, &x[0], &x[10]);
 }
 
 Action move_matrices(bool storing, bool transposed) {
@@ -129,12 +153,18 @@ Action move_matrices(bool storing, bool transposed) {
     for (int lane = 0; lane < 32; ++lane) {
       rows[lane] = reinterpret_cast<uint16_t*>(t.block->shared((&t)[lane].address(x, storing ? 0 : 4), 16, 16));
     }
-    for (int lane = 0; lane < 32; ++lane) {
-      for (int i = 0; i < 8; ++i) {
-        const int matrix = i / 2, row = lane / 4, column = lane % 4 * 2 + i % 2;
-        uint16_t& element = transposed ? rows[8 * matrix + column][row] : rows[8 * matrix + row][column];
-        auto* half = reinterpret_cast<char*>((&t)[lane].registers + x[2 * storing + matrix]) + i % 2 * 2;
-        storing ? std::memcpy(&element, half, 2) : std::memcpy(half, &element, 2);
+    for (int matrix = 0; matrix < 4; ++matrix) {
+      Word* words = t.place(x[2 * storing + matrix]);
+      uint16_t* const* own = rows + 8 * matrix;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const int row = lane / 4, column = lane % 4 * 2;
+        uint16_t& low = transposed ? own[column][row] : own[row][column];
+        uint16_t& high = transposed ? own[column + 1][row] : own[row][column + 1];
+        if (storing) {
+          low = words[lane], high = words[lane] >> 16;
+        } else {
+          words[lane] = low | uint32_t(high) << 16;
+        }
       }
     }
   };
