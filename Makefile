@@ -28,7 +28,8 @@ sanitize = $(call in_parts,env PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync \
 demo: build
 	$(BIN)/python examples/demo.py
 
-test: lint $(OLDEST)/.installed
+test:
+	$(MAKE) --jobs 2 --output-sync lint $(OLDEST)/.installed
 	$(BUILDER)
 	$(TEST_ENV) $(BIN)/python $(PYTEST)
 	$(TEST_ENV) $(OLDEST)/bin/python $(PYTEST) -m "not gpu" $(OLDEST_TESTS)

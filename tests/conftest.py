@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib
 import subprocess
 import sys
@@ -19,6 +20,13 @@ STRESS_SEED_FACTOR = 6
 def pytest_addoption(parser):
     parser.addoption("--stress", action="store_true", help="more seeds for property tests, and 1000 repeats")
     parser.addoption("--part", default="1/1", metavar="K/N", help="run every Nth test, from the Kth on")
+
+
+def pytest_collection_finish():
+    """Looking for cycles would take a tenth of the time. On a GPU it must go on, since they can hold large tensors."""
+    if not torch.cuda.is_available():
+        gc.freeze()
+        gc.set_threshold(50_000)
 
 
 def pytest_generate_tests(metafunc):
