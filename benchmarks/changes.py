@@ -21,7 +21,7 @@ _ROW_LABELS = (
     *(field.name for field in fields(Shape)),
 )
 # Rows without a table of contenders hold our time under one of these.
-_TIMES = ("ours", "us", "window", "switched", "sageattn")
+_TIMES = ("ours", "window", "switched", "sageattn")
 
 
 def table_of_changes(earlier: dict[str, Any], later: dict[str, Any]) -> str:
@@ -61,6 +61,6 @@ def _our_speeds(row: Row) -> dict[str, float]:
     if isinstance(row.get("tflops"), dict):
         speeds = row["tflops"]
     else:
-        times = row["us"] if isinstance(row.get("us"), dict) else {key: row[key] for key in _TIMES if key in row}
+        times = row.get("us") or {key: row[key] for key in _TIMES if key in row}
         speeds = {name: 1 / time for name, time in times.items()}
     return {name: speed for name, speed in speeds.items() if name not in PEERS}

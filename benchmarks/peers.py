@@ -28,8 +28,9 @@ class Contender(NamedTuple):
 
 BASELINE = "cuDNN"
 SAGE = "Sage2"
+FLASHINFER, FLASHMLA = "FlashInfer", "FlashMLA"
 _OPTIONAL_MODULES = {"FA3": "flash_attn_interface", "FA4": "flash_attn.cute"}
-PEERS = (BASELINE, "FA2", SAGE, "sdpa", "flex", *_OPTIONAL_MODULES)
+PEERS = (BASELINE, "FA2", SAGE, FLASHINFER, FLASHMLA, "sdpa", "flex", *_OPTIONAL_MODULES)
 
 
 def available_peers() -> dict[str, Contender]:

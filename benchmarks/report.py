@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from .peaks import PEAKS, Peak
-from .peers import BASELINE, SAGE
+from .peers import BASELINE, FLASHINFER, SAGE
 
 Row = dict[str, Any]
 
@@ -325,28 +325,28 @@ def _model(rows: list[Row], ours: str) -> str:
 
 
 def _mla(workloads: list[Row], serving: list[Row], peak: Peak | None) -> list[str]:
-    ratios = [row["peer_us"] / row["us"] for row in workloads]
-    sizes = ("requests", "queries", "keys")
-    timed = [
-        [
-            *(str(row[size]) for size in sizes),
-            f"{row['us']:.1f}",
-            f"{row['peer_us']}*",
-            f"{ratio:.2f}",
-            f"{row['tflops']:.0f}",
-        ]
-        for row, ratio in zip(workloads, ratios)
-    ]
+    sizes, lines, ratios = ("requests", "queries", "keys"), [], []
+    mark = "" if FLASHINFER in workloads[0]["us"] else "*"
+    for row in workloads:
+        ours, peer = row["us"]["ours"], row["us"].get(FLASHINFER, row["recorded_us"])
+        ratios.append(peer / ours)
+        figures = (f"{ours:.1f}", f"{peer:.1f}{mark}", f"{ratios[-1]:.2f}", f"{row['tflops']:.0f}")
+        lines.append([*(str(row[size]) for size in sizes), *figures])
     served = [
-        [row["name"], f"{row['us']:.0f}", f"{row['tflops']:.0f}", f"{row['cache_tb_per_s']:.2f}"] for row in serving
+        [row["name"], *(f"{x:.0f}" for x in (*row["us"].values(), row["tflops"])), f"{row['cache_tb_per_s']:.2f}"]
+        for row in serving
     ]
-    header = [*map(str.capitalize, sizes), "ours, µs", "FlashInfer, µs", "Ratio", "TFLOP/s"]
+    header = [*map(str.capitalize, sizes), "ours, µs", f"{FLASHINFER}, µs", "Ratio", "TFLOP/s"]
+    served_header = ["Batch", *(f"{name}, µs" for name in serving[0]["us"]), "TFLOP/s", "Cache read, TB/s"]
     rates = [[(row["tflops"], row["cache_tb_per_s"]) for row in rows] for rows in (workloads, serving)]
-    return [
-        _with_shares(header, timed, peak, rates[0]),
-        _summary("ours / FlashInfer*", ratios),
-        _with_shares(["Batch", "µs", "TFLOP/s", "Cache read, TB/s"], served, peak, rates[1]),
+    parts = [
+        _with_shares(header, lines, peak, rates[0]),
+        _summary(f"ours / {FLASHINFER}{mark}", ratios),
+        _with_shares(served_header, served, peak, rates[1]),
     ]
+    if not mark:
+        parts.append(_summary(f"ours / {FLASHINFER}", [row["us"][FLASHINFER] / row["us"]["ours"] for row in serving]))
+    return parts
 
 
 def _names(rows: list[Row]) -> list[str]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .passes import compare
+from .peers import FLASHMLA
 from .timing import Calls, microseconds
 
 QUERIES, PAGE_SIZE, LATENT = 4096, 64, 512
@@ -34,7 +35,7 @@ _randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 
 
 def measure(lib: ModuleType) -> dict[str, Any]:
-    modules = {"ours": lib.flash_mla} | ({"FlashMLA": import_module("flash_mla")} if find_spec("flash_mla") else {})
+    modules = {"ours": lib.flash_mla} | ({FLASHMLA: import_module("flash_mla")} if find_spec("flash_mla") else {})
     return {
         "prefill": [_prefill(modules, *sizes) for sizes in PREFILLS],
         "sparse_decode": [_sparse_decode(modules, *sizes) for sizes in SPARSE_DECODES],
@@ -44,8 +45,8 @@ def measure(lib: ModuleType) -> dict[str, Any]:
 
 
 def _row(name: str, calls: Calls, operations: int, cache_bytes: int) -> dict[str, Any]:
-    if "FlashMLA" in calls:
-        compare(name, {label: lambda call=call: call()[0] for label, call in calls.items()}, "FlashMLA")  # type: ignore[misc]
+    if FLASHMLA in calls:
+        compare(name, {label: lambda call=call: call()[0] for label, call in calls.items()}, FLASHMLA)  # type: ignore[misc]
     return {"name": name, "operations": operations, "cache_bytes": cache_bytes, "us": microseconds(calls)}
 
 

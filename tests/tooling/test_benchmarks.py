@@ -4,11 +4,12 @@ import json
 import re
 import sys
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import changes, fp8, host, options, peers, report, serving, sweep, wall_clock
+from benchmarks import changes, fp8, host, mla, options, peers, report, serving, sweep, wall_clock
 from benchmarks.__main__ import main
 from benchmarks.shapes import GRID
 
@@ -92,12 +93,16 @@ def test_a_share_of_the_peak_is_of_the_busier_of_tensor_cores_and_memory():
     speeds = {"FP8": 989, "fp16": 1, "sageattn": 1, "exact": 1, "cuDNN": 989}
     quantized = [row | {"tflops": speeds}]
     served = [
-        {"name": name, "us": 1, "tflops": 98.9, "cache_tb_per_s": x} for name, x in (("busy", 0.1), ("reading", 2.68))
+        {"name": name, "us": {"ours": 1}, "tflops": 98.9, "cache_tb_per_s": x}
+        for name, x in (("busy", 0.1), ("reading", 2.68))
     ]
     results = {
         "sm80": [row | {"tflops": {"sm80": 989 / 4, "FA2": 989 / 8}}],
         "quantized": {"grid": quantized, "models": quantized, "guard": [], "bandwidths": {"op": 2.01}, "scratch": {}},
-        "mla": {"workloads": [served[0] | {"requests": 1, "queries": 1, "keys": 1, "peer_us": 1}], "serving": served},
+        "mla": {
+            "workloads": [served[0] | {"requests": 1, "queries": 1, "keys": 1, "recorded_us": 1}],
+            "serving": served,
+        },
     }
     text = report.tables(H100 | results)
     assert re.findall(r"(\d+)% \|", text) == ["25", "50", "50", "60", "10", "10", "80"]
@@ -140,7 +145,12 @@ def run_of_every_kind_of_row(ours, theirs):
         },
         "serving": {"decode": [{"name": "N", "us": {"attention": ours, "kvcache": ours, "cuDNN": theirs}}]},
         "quantized": {"bandwidths": {"op": 1 / ours}},
-        "mla": {"workloads": [{"requests": 1, "queries": 2, "keys": 3, "us": ours, "tflops": 1 / ours}]},
+        "topk": {"decode": [{"name": "N", "us": {"ours": ours, "FlashMLA": theirs}}]},
+        "mla": {
+            "workloads": [
+                {"requests": 1, "queries": 2, "keys": 3, "us": {"ours": ours, "FlashInfer": theirs}, "tflops": 1 / ours}
+            ]
+        },
     }
 
 
@@ -150,8 +160,9 @@ def test_two_runs_are_compared_by_our_speed_alone_in_every_kind_of_table():
         **dict.fromkeys(["host calls", "host new_lengths_us", "exact grid", "shapes forward", "shapes backward"], "1"),
         **dict.fromkeys(["options windows", "options float32", "quantized bandwidths", "mla workloads"], "1"),
         "serving decode": "2",
+        "topk decode": "1",
     }
-    assert len(text.splitlines()) == 12
+    assert len(text.splitlines()) == 13
 
 
 def test_rows_are_paired_by_what_they_time_and_the_worst_is_named(monkeypatch, tmp_path, capsys):
@@ -212,6 +223,29 @@ def test_topk_is_reported_with_its_peer_or_without():
     rows = {"prefill": [row | {"us": {"ours": 10, "FlashMLA": 12}}], "indexer": [row | {"us": {"ours": 20}}]}
     text = report.tables(MACHINE | {"topk": rows})
     assert all(x in text for x in ("| N | 10 | 12 | 600 | 2.00 |", "ours / FlashMLA: 1.20", "| N | 20 | 300 | 1.00 |"))
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_flashinfer_is_timed_if_it_imports_and_else_carried_over(lib, monkeypatch, installed):
+    class Wrapper:
+        def __init__(self, workspace, backend):
+            pass
+
+        def plan(self, qo_indptr, kv_indptr, kv_indices, kv_len_arr, sm_scale, **sizes):
+            assert kv_len_arr.tolist() == [8, 40]
+            self.planned = (qo_indptr, kv_indptr, kv_indices, sm_scale)
+
+        def run(self, *tensors, return_lse):
+            return lib.mla_paged_prefill(*tensors, *self.planned)
+
+    monkeypatch.setattr(mla, "find_spec", lambda name: installed)
+    monkeypatch.setattr(mla, "import_module", lambda name: SimpleNamespace(BatchMLAPagedAttentionWrapper=Wrapper))
+    monkeypatch.setattr(mla.timing, "microseconds", lambda calls: dict(zip(calls, (10, 12))))
+    caches = [torch.randn(64, width, dtype=torch.bfloat16) for width in (512, 64)]
+    row = mla._run(lib, *caches, 0.1, [3, 1], [8, 40], 2, 4) | {"name": "N", "recorded_us": 15}
+    text = report.tables(MACHINE | {"mla": {"workloads": [row], "serving": [row]}})
+    assert re.findall(r"ours / FlashInfer(\S+ [\d.]+)", text) == ([": 1.20"] * 2 if installed else [r"\*: 1.50"])
+    assert ("| N | 10 | 12 | 0 |" if installed else "| N | 10 | 0 |") in text
 
 
 def test_the_host_suite_pairs_calls_that_agree(lib):
