@@ -1,7 +1,10 @@
 """The emulator itself: kernels that GPUs have run must be right on it, and faults must show."""
 
+from functools import partial
+
 import pytest
 import torch
+from emulator import ptx
 from oracle import check, make_qkv, randn
 
 
@@ -29,3 +32,27 @@ def test_finds_an_access_out_of_bounds(lib, emulated, emulator, monkeypatch, str
     monkeypatch.setattr(emulator, "run", with_k_a_row_late)
     with pytest.raises(RuntimeError, match="global memory out of bounds"):
         lib.attention(*make_qkv("cpu", 1, 80, 8, 1, 1, 64, dtype=torch.float16), strategy=strategy)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "queries", "opcode", "fault"),
+    [
+        ("sm80", 200, "cp.async.wait_all", AssertionError),
+        ("sm80", 200, "bar.sync", AssertionError),
+        ("sm80", 1, "bar.warp.sync", AssertionError),
+        ("sm90", 200, "mbarrier.arrive", RuntimeError),
+    ],
+)
+def test_finds_a_missing_wait(lib, emulated, emulator, monkeypatch, tmp_path, strategy, queries, opcode, fault):
+    # In a decode, the lanes pass a mask's bits to each other.
+    mask, parse = randn("cpu", 1, 600) > 0 if queries == 1 else None, ptx.parse
+    attend = partial(check, lib, *make_qkv("cpu", 1, queries, 600, 2, 1, 64), mask=mask, strategy=strategy)
+    attend()
+    # The emulator ignores a fence.
+    monkeypatch.setattr(ptx, "parse", lambda text: parse(text.replace(opcode, "fence")))
+    with monkeypatch.context() as reloading:
+        reloading.setattr(emulator, "kernels", {})
+        reloading.setattr(emulator, "directory", tmp_path)
+        with pytest.raises(fault, match="deadlock" if fault is RuntimeError else None):
+            attend()
+    attend()
