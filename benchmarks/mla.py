@@ -92,7 +92,7 @@ def _run(
 
 def _planned_by_flashinfer(
     queries: list[Tensor], caches: list[Tensor], offsets: list[Tensor], indices: Tensor, scale: float
-) -> Callable[[], object]:
+) -> Callable[[], Any]:
     workspace = indices.new_empty(PEER_WORKSPACE_BYTES, dtype=torch.uint8)
     wrapper = import_module("flashinfer.mla").BatchMLAPagedAttentionWrapper(workspace, backend="fa3")
     wrapper.plan(
