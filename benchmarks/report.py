@@ -54,7 +54,9 @@ def tables(results: dict[str, Any]) -> str:
         parts += ["## Decode", *_cached(serving["decode"], peak), *_cached(serving["decode_others"], peak)]
         parts += ["## Varlen and paged prefill", *_varlen(serving["even"], serving["uneven"], peak)]
     if topk := results.get("topk"):
-        parts += ["## Top-k and FlashMLA", *(x for rows in topk.values() for x in _beside_flash_mla(rows))]
+        parts.append("## Top-k and FlashMLA")
+        for rows in topk.values():
+            parts += _with_rates("Call", rows, [*map(_rates, rows)], None)
     if fp8 := results.get("fp8"):
         parts += ["## FP8", *_fp8(fp8, peak)]
     if model := results.get("model"):
@@ -262,27 +264,25 @@ def _times(rows: list[Row], pairs: list[tuple[str, str]], peak: Peak | None) -> 
     summaries = [
         _summary(f"{ours} / {other}", [row["us"][other] / row["us"][ours] for row in rows]) for ours, other in pairs
     ]
-    headline = pairs[0][0]
-    rates = [(x["operations"] / x["us"][headline] / 1e6, x["cache_bytes"] / x["us"][headline] / 1e6) for x in rows]
+    rates = [_rates(row, pairs[0][0]) for row in rows]
     return [_with_shares(["Batch", *(f"{name}, µs" for name in names)], lines, peak, rates), "\n".join(summaries)]
 
 
-def _beside_flash_mla(rows: list[Row]) -> list[str]:
+def _rates(row: Row, contender: str = "ours") -> tuple[float, float]:
+    """In TFLOP/s and TB/s."""
+    return row["operations"] / row["us"][contender] / 1e6, row["cache_bytes"] / row["us"][contender] / 1e6
+
+
+def _with_rates(heading: str, rows: list[Row], rates: list[tuple[float, float]], peak: Peak | None) -> list[str]:
+    """The table, and then our speed over that of each peer that was timed."""
     names = list(rows[0]["us"])
-    header = ["Call", *(f"{name}, µs" for name in names), "TFLOP/s", "Cache read, TB/s"]
+    header = [heading, *(f"{name}, µs" for name in names), "TFLOP/s", "Cache read, TB/s"]
     lines = [
-        [
-            x["name"],
-            *(f"{x['us'][name]:.0f}" for name in names),
-            f"{x['operations'] / x['us']['ours'] / 1e6:.0f}",
-            f"{x['cache_bytes'] / x['us']['ours'] / 1e6:.2f}",
-        ]
-        for x in rows
+        [row["name"], *(f"{row['us'][name]:.0f}" for name in names), f"{tflops:.0f}", f"{tb_per_s:.2f}"]
+        for row, (tflops, tb_per_s) in zip(rows, rates)
     ]
-    return [
-        table(header, lines),
-        *(_summary(f"ours / {name}", [x["us"][name] / x["us"]["ours"] for x in rows]) for name in names[1:]),
-    ]
+    summaries = (_summary(f"ours / {name}", [x["us"][name] / x["us"]["ours"] for x in rows]) for name in names[1:])
+    return [_with_shares(header, lines, peak, rates), *summaries]
 
 
 def _paged(rows: list[Row], beside: str) -> list[tuple[str, str]]:
@@ -332,21 +332,13 @@ def _mla(workloads: list[Row], serving: list[Row], peak: Peak | None) -> list[st
         ratios.append(peer / ours)
         figures = (f"{ours:.1f}", f"{peer:.1f}{mark}", f"{ratios[-1]:.2f}", f"{row['tflops']:.0f}")
         lines.append([*(str(row[size]) for size in sizes), *figures])
-    served = [
-        [row["name"], *(f"{x:.0f}" for x in (*row["us"].values(), row["tflops"])), f"{row['cache_tb_per_s']:.2f}"]
-        for row in serving
-    ]
     header = [*map(str.capitalize, sizes), "ours, µs", f"{FLASHINFER}, µs", "Ratio", "TFLOP/s"]
-    served_header = ["Batch", *(f"{name}, µs" for name in serving[0]["us"]), "TFLOP/s", "Cache read, TB/s"]
     rates = [[(row["tflops"], row["cache_tb_per_s"]) for row in rows] for rows in (workloads, serving)]
-    parts = [
+    return [
         _with_shares(header, lines, peak, rates[0]),
         _summary(f"ours / {FLASHINFER}{mark}", ratios),
-        _with_shares(served_header, served, peak, rates[1]),
+        *_with_rates("Batch", serving, rates[1], peak),
     ]
-    if not mark:
-        parts.append(_summary(f"ours / {FLASHINFER}", [row["us"][FLASHINFER] / row["us"]["ours"] for row in serving]))
-    return parts
 
 
 def _names(rows: list[Row]) -> list[str]:

@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
+from fp8_oracle import E4M3
 from oracle import plain_attention
 
-E4M3 = torch.float8_e4m3fn
 # A device and a strategy.
 PLACES = pytest.mark.parametrize(
     ("device", "strategy"),

@@ -5,9 +5,10 @@ import random
 
 import pytest
 import torch
+from fp8_oracle import E4M3
 from mla_oracle import make_batch
 from oracle import assert_matches, poisoned_memory, randn
-from topk_oracle import E4M3, PLACES
+from topk_oracle import PLACES
 
 pytestmark = [pytest.mark.edge, PLACES]
 SIZES = [(512, 64), (512, 0), (512, 32), (256, 64), (256, 32), (128, 32)]

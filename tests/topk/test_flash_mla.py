@@ -5,8 +5,9 @@ import random
 
 import pytest
 import torch
+from fp8_oracle import E4M3
 from oracle import LSE_TOLERANCE, assert_close_to, plain_attention, poisoned_memory, randn
-from topk_oracle import E4M3, PLACES, draw_indices, draw_records, plain_topk
+from topk_oracle import PLACES, draw_indices, draw_records, plain_topk
 
 pytestmark = pytest.mark.edge
 

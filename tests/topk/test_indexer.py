@@ -5,8 +5,9 @@ import random
 
 import pytest
 import torch
+from fp8_oracle import E4M3
 from oracle import poisoned_memory
-from topk_oracle import E4M3, PLACES
+from topk_oracle import PLACES
 
 pytestmark = [pytest.mark.edge, PLACES]
 # Hopper's FP8 products keep about 14 bits of their sum.

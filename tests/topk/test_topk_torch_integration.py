@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from fp8_oracle import E4M3
 from oracle import make_qkv, randn
-from topk_oracle import E4M3, draw_indices, draw_records
+from topk_oracle import draw_indices, draw_records
 from torch.utils.flop_counter import FlopCounterMode
 
 

@@ -22,11 +22,11 @@ struct Operation {
 
 struct Instruction {
   const Operation* operation;
-  Kind kind;
   int guard;
   bool negated;
   Operands operands;
 
+  Kind kind() const { return operation->kind; }
   bool is_skipped_by(const Thread& thread) const { return guard >= 0 && thread.get<bool>(guard) == negated; }
 };
 
@@ -107,12 +107,12 @@ bool run_thread(const Program& program, Thread& thread) {
     const Instruction& next = program.instructions[thread.pc];
     if (next.is_skipped_by(thread)) {
       ++thread.pc;
-    } else if (next.kind == Kind::kBranch) {
+    } else if (next.kind() == Kind::kBranch) {
       thread.pc = next.operands[0];
-    } else if (next.kind == Kind::kArithmetic) {
+    } else if (next.kind() == Kind::kArithmetic) {
       next.operation->compute(thread, next.operands, 1);
       ++thread.pc;
-    } else if (next.kind == Kind::kMemory) {
+    } else if (next.kind() == Kind::kMemory) {
       perform(next, thread);
       if (std::exchange(thread.waiting, false)) return moved;
       ++thread.pc;
@@ -131,14 +131,14 @@ bool run_in_step(const Program& program, std::span<Thread> lanes) {
     const bool skipped = next.is_skipped_by(first);
     const auto differs = [&](const Thread& lane) { return next.is_skipped_by(lane) != skipped; };
     const bool may_go_on =
-        skipped || next.kind == Kind::kBranch || next.kind == Kind::kArithmetic || next.kind == Kind::kWarp;
+        skipped || next.kind() == Kind::kBranch || next.kind() == Kind::kArithmetic || next.kind() == Kind::kWarp;
     if (!may_go_on || (next.guard >= 0 && std::ranges::any_of(lanes, differs))) {
       for (Thread& lane : lanes) lane.pc = first.pc;
       return moved;
     }
-    if (!skipped && next.kind == Kind::kArithmetic) next.operation->compute(first, next.operands, kLanes);
-    if (!skipped && next.kind == Kind::kWarp) perform(next, first);
-    first.pc = !skipped && next.kind == Kind::kBranch ? next.operands[0] : first.pc + 1;
+    if (!skipped && next.kind() == Kind::kArithmetic) next.operation->compute(first, next.operands, kLanes);
+    if (!skipped && next.kind() == Kind::kWarp) perform(next, first);
+    first.pc = !skipped && next.kind() == Kind::kBranch ? next.operands[0] : first.pc + 1;
   }
 }
 
@@ -148,7 +148,8 @@ bool run_warp(const Program& program, std::span<Thread> lanes) {
   while (true) {
     if (std::ranges::all_of(lanes, with_first)) moved |= run_in_step(program, lanes);
     for (Thread& lane : lanes) moved |= run_thread(program, lane);
-    if (program.instructions[lanes[0].pc].kind != Kind::kWarp || !std::ranges::all_of(lanes, with_first)) return moved;
+    if (program.instructions[lanes[0].pc].kind() != Kind::kWarp || !std::ranges::all_of(lanes, with_first))
+      return moved;
   }
 }
 
@@ -157,7 +158,7 @@ bool pass_barriers(const Program& program, std::vector<Thread>& threads) {
   std::map<uint32_t, std::vector<Thread*>> waiting;
   for (Thread& thread : threads) {
     const Instruction& next = program.instructions[thread.pc];
-    if (next.kind == Kind::kBlockBarrier) waiting[thread.get<uint32_t>(next.operands[0])].push_back(&thread);
+    if (next.kind() == Kind::kBlockBarrier) waiting[thread.get<uint32_t>(next.operands[0])].push_back(&thread);
   }
   for (const auto& [number, arrived] : waiting) {
     const Operands& x = program.instructions[arrived[0]->pc].operands;
@@ -171,7 +172,7 @@ bool pass_barriers(const Program& program, std::vector<Thread>& threads) {
 // Returns whether the barrier opened.
 bool pass_cluster_barrier(const Program& program, std::vector<std::vector<Thread>>& blocks) {
   auto threads = blocks | std::views::join;
-  const auto waits = [&](const Thread& t) { return program.instructions[t.pc].kind == Kind::kClusterBarrier; };
+  const auto waits = [&](const Thread& t) { return program.instructions[t.pc].kind() == Kind::kClusterBarrier; };
   if (!std::ranges::all_of(threads, waits)) return false;
   for (Thread& thread : threads) ++thread.pc;
   return true;
@@ -179,7 +180,7 @@ bool pass_cluster_barrier(const Program& program, std::vector<std::vector<Thread
 
 // Runs the block until it must wait for another. Returns whether it moved.
 bool run_block(const Program& program, Block& block, std::vector<Thread>& threads) {
-  const auto has_ended = [&](const Thread& t) { return program.instructions[t.pc].kind == Kind::kExit; };
+  const auto has_ended = [&](const Thread& t) { return program.instructions[t.pc].kind() == Kind::kExit; };
   std::vector<int> warps(threads.size() / 32);
   std::iota(warps.begin(), warps.end(), 0);
   for (bool has_moved = false; !std::ranges::all_of(threads, has_ended); has_moved = true) {
@@ -247,8 +248,7 @@ void add_instruction(const char* name, const char* opcode, int guard, int negate
   if (!operations.contains(opcode)) operations[opcode] = decode({opcode});
   const Operation& operation = operations[opcode];
   if (operation.kind == Kind::kArithmetic && !operation.compute) fault = "the emulator lacks " + operation.text;
-  programs[name].back().instructions.emplace_back(&operation, operation.kind, guard, negated,
-                                                  Operands(operands, operands + count));
+  programs[name].back().instructions.emplace_back(&operation, guard, negated, Operands(operands, operands + count));
 }
 
 void add_allocation(Word address, Word size) { allocations[address] = address + size; }
