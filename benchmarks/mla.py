@@ -48,7 +48,7 @@ def measure(lib: ModuleType) -> dict[str, Any]:
             | {"recorded_us": row["flashinfer_h100_us"]}
             for row in data["workloads"]
         ],
-        "serving": [{"name": name, **run(*sizes)} for name, sizes in SERVING.items()],
+        "serving": [{"name": name, **run(*sizes, timing.THROUGHPUT_ROUNDS)} for name, sizes in SERVING.items()],
     }
 
 
@@ -61,6 +61,7 @@ def _run(
     kv_lens: list[int],
     heads: int,
     page_size: int,
+    rounds: int = timing.ROUNDS,
 ) -> dict[str, Any]:
     pages, device = len(ckv) // page_size, ckv.device
     caches = [x[: pages * page_size].view(pages, page_size, -1) for x in (ckv, kpe)]
@@ -78,7 +79,7 @@ def _run(
     if find_spec("flashinfer"):
         calls[FLASHINFER] = _planned_by_flashinfer(queries, caches, offsets, indices, scale)
         compare(f"MLA on {len(q_lens)} requests", calls, FLASHINFER)
-    times = timing.microseconds(calls)
+    times = timing.microseconds(calls, rounds=rounds)
     pairs = sum(queries * keys - queries * (queries - 1) // 2 for queries, keys in zip(q_lens, kv_lens))
     return {
         "requests": len(q_lens),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .passes import compare
 from .peers import FLASHMLA
-from .timing import Calls, microseconds
+from .timing import THROUGHPUT_ROUNDS, Calls, microseconds
 
 QUERIES, PAGE_SIZE, LATENT = 4096, 64, 512
 # Heads, channels, keys, and how many of them are selected.
@@ -38,6 +38,7 @@ def measure(lib: ModuleType) -> dict[str, Any]:
     modules = {"ours": lib.flash_mla} | ({FLASHMLA: import_module("flash_mla")} if find_spec("flash_mla") else {})
     return {
         "prefill": [_prefill(modules, *sizes) for sizes in PREFILLS],
+        "backward": [_backward(lib, *PREFILLS[0])],
         "sparse_decode": [_sparse_decode(modules, *sizes) for sizes in SPARSE_DECODES],
         "decode": [_decode(modules, *sizes) for sizes in DECODES],
         "indexer": [_indexer(lib, *sizes) for sizes in INDEXERS],
@@ -47,7 +48,12 @@ def measure(lib: ModuleType) -> dict[str, Any]:
 def _row(name: str, calls: Calls, operations: int, cache_bytes: int) -> dict[str, Any]:
     if FLASHMLA in calls:
         compare(name, {label: lambda call=call: call()[0] for label, call in calls.items()}, FLASHMLA)  # type: ignore[misc]
-    return {"name": name, "operations": operations, "cache_bytes": cache_bytes, "us": microseconds(calls)}
+    return {
+        "name": name,
+        "operations": operations,
+        "cache_bytes": cache_bytes,
+        "us": microseconds(calls, rounds=THROUGHPUT_ROUNDS),
+    }
 
 
 def _selected(rows: int, keys: int, count: int) -> Tensor:
@@ -59,6 +65,17 @@ def _prefill(modules: dict[str, Any], heads: int, channels: int, keys: int, coun
     calls: Calls = {name: partial(x.flash_mla_sparse_fwd, *inputs, channels**-0.5) for name, x in modules.items()}
     operations = 2 * QUERIES * heads * count * (channels + LATENT)
     return _row(f"{heads} heads of {channels}, {count} of {keys} keys", calls, operations, 2 * keys * channels)
+
+
+def _backward(lib: ModuleType, heads: int, channels: int, keys: int, count: int) -> dict[str, Any]:
+    q, k = (_randn(1, *x, channels).requires_grad_() for x in ((QUERIES, heads), (keys, 1)))
+    out = lib.topk_attention(q, k, k[..., :LATENT], _selected(QUERIES, keys, count)[None])
+    calls: Calls = {"ours": lambda: torch.autograd.grad(out, (q, k), out, retain_graph=True)[0]}
+    name, operations = (
+        f"{heads} heads of {channels}, {count} of {keys} keys",
+        5 * out.numel() // LATENT * count * (channels + LATENT),
+    )
+    return {"name": name, "operations": operations, "cache_bytes": 2 * k.numel(), "us": microseconds(calls, rounds=1)}
 
 
 def _decodes(modules: dict[str, Any], *inputs: Tensor | None, **options: Any) -> Calls:
@@ -74,14 +91,9 @@ def _sparse_decode(
 ) -> dict[str, Any]:
     keys, size = 16384, 656 if channels > LATENT else 584
     # FlashMLA wants the pages of the second format a multiple of 576 bytes apart.
-    pages = torch.empty(
-        requests * keys // PAGE_SIZE, 576 * -(-PAGE_SIZE * size // 576), device="cuda", dtype=torch.uint8
-    )
-    cache = (
-        pages[:, : PAGE_SIZE * size].view(-1, PAGE_SIZE, 1, size)
-        if size == 584
-        else pages.new_empty(len(pages), PAGE_SIZE, 1, size)
-    )
+    spacing = PAGE_SIZE * size + (-PAGE_SIZE * size % 576 if size == 584 else 0)
+    pages = torch.empty(requests * keys // PAGE_SIZE, spacing, device="cuda", dtype=torch.uint8)
+    cache = pages[:, : PAGE_SIZE * size].view(-1, PAGE_SIZE, 1, size)
     slots = torch.arange(requests * keys, device="cuda", dtype=torch.int32)
     modules["ours"].write_fp8_cache(cache, _randn(len(slots), channels), slots)
     indices = _selected(requests * queries, keys, count).view(requests, queries, count) + slots[::keys, None, None]

@@ -10,24 +10,36 @@
 
 namespace attention {
 
-// A `full` and an `empty` barrier for each stage. Each side keeps its own position.
+// Where the other block of a cluster of two has this place in its shared memory.
+__device__ inline uint32_t in_twin(uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(~blockIdx.x % 2));
+  return address;
+}
+
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 template <int kStages>
+struct StagePosition {
+  uint32_t stage = 0, parity = 0;
+
+  __device__ StagePosition following() const {
+    return stage + 1 == kStages ? StagePosition{0, parity ^ 1} : StagePosition{stage + 1, parity};
+  }
+};
+
+// A `full` and an `empty` barrier for each stage. Each side keeps its own position. A paired stage is filled by two
+// blocks together, so it is empty only once both have read theirs.
+template <int kStages, bool kPaired = false>
 struct Pipeline {
   static constexpr int kBytes = 16 * kStages;
   uint32_t address;
 
-  struct Position {
-    uint32_t stage = 0, parity = 0;
-
-    __device__ Position following() const {
-      return stage + 1 == kStages ? Position{0, parity ^ 1} : Position{stage + 1, parity};
-    }
-  };
+  using Position = StagePosition<kStages>;
 
   __device__ void initialize(int reading_warps, int filling_threads = 1) const {
     for (uint32_t stage = 0; stage < kStages; ++stage) {
       asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(full({stage})), "r"(filling_threads));
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(empty({stage})), "r"(reading_warps));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(empty({stage})), "r"(reading_warps << kPaired));
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
@@ -42,6 +54,11 @@ struct Pipeline {
   // The stage counts as full once TMA has brought this many bytes.
   __device__ void expect(Position use, int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full(use)), "r"(bytes) : "memory");
+  }
+
+  // The same, but it does not count as this thread's arrival.
+  __device__ void expect_also(Position use, int bytes) const {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(full(use)), "r"(bytes) : "memory");
   }
 
   // The stage was filled by this thread's own stores.
@@ -60,7 +77,14 @@ struct Pipeline {
     arrive_once(full(use));
   }
 
-  __device__ void release(Position use) const { arrive_once(empty(use)); }
+  __device__ void release(Position use) const {
+    arrive_once(empty(use));
+    if (kPaired)
+      asm volatile("{.reg .pred leader; elect.sync _|leader, -1; @leader mbarrier.arrive.shared::cluster.b64 _, [%0];}"
+                   :
+                   : "r"(in_twin(empty(use)))
+                   : "memory");
+  }
 
  private:
   __device__ static void arrive_once(uint32_t barrier) {
@@ -107,6 +131,21 @@ __device__ inline void load_box(uint32_t target, const CUtensorMap& map, int seq
       :
       : "r"(target), "l"(&map), "r"(column), "r"(row), "r"(head), "r"(sequence), "r"(barrier)
       : "memory");
+}
+
+// Both copy to the same place in the other block of a pair, whose barrier counts the bytes.
+__device__ inline void copy_to_twin(uint32_t address, int bytes, uint32_t barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(in_twin(address)), "r"(address), "r"(bytes), "r"(in_twin(barrier))
+               : "memory");
+}
+
+__device__ inline void store_in_twin(uint32_t address, uint32_t word, uint32_t barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+               :
+               : "r"(in_twin(address)), "r"(word), "r"(in_twin(barrier))
+               : "memory");
 }
 
 }  // namespace attention

@@ -80,6 +80,12 @@ __device__ inline float fast_exp2(float exponent) {
   return power;
 }
 
+__device__ inline float fast_log2(float power) {
+  float exponent;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(exponent) : "f"(power));
+  return exponent;
+}
+
 // Combines lanes that differ only in the bits from kFirst up to, but not including, kEnd.
 template <int kFirst, int kEnd, typename Combine>
 __device__ float across_lanes(float value, Combine combine) {

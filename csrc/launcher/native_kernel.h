@@ -34,8 +34,10 @@ struct NativeKernel {
 struct Queue {
   cudaStream_t stream;
   bool starts_early;
+  unsigned cluster;  // so many blocks start together, and can reach each other's shared memory
 
-  Queue(cudaStream_t stream, bool starts_early = false) : stream(stream), starts_early(starts_early) {}
+  Queue(cudaStream_t stream, bool starts_early = false, int cluster = 1)
+      : stream(stream), starts_early(starts_early), cluster(cluster) {}
 };
 
 // From compute capability 9.0 on, programmatic dependent launch lets a kernel set itself up under the one before it.
@@ -75,10 +77,15 @@ cudaError_t start(void (*kernel)(Arguments...), dim3 grid, int threads, int shar
     if (status != cudaSuccess) return status;
   }
   void* pointers[] = {const_cast<Arguments*>(&arguments)...};
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid,         dim3(threads), size_t(shared_bytes),
-                                  queue.stream, &overlap,      queue.starts_early};
+  cudaLaunchAttribute attributes[] = {
+      {.id = cudaLaunchAttributeProgrammaticStreamSerialization, .val = {.programmaticStreamSerializationAllowed = 1}},
+      {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {queue.cluster, 1, 1}}}};
+  const cudaLaunchConfig_t config{grid,
+                                  dim3(threads),
+                                  size_t(shared_bytes),
+                                  queue.stream,
+                                  attributes + !queue.starts_early,
+                                  unsigned(queue.starts_early + (queue.cluster > 1))};
   return cudaLaunchKernelExC(&config, function, pointers);
 }
 

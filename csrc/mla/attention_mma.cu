@@ -191,7 +191,7 @@ __global__ __launch_bounds__(kThreads, 1) void mla_attention_mma(const __grid_co
 cudaError_t launch(const Params& p, cudaStream_t stream) {
   const auto kernel =
       p.dtype == Dtype::kBfloat16 ? mla_attention_mma<Dtype::kBfloat16> : mla_attention_mma<Dtype::kFloat16>;
-  return start(kernel, p.slots + p.max_parts, kThreads, kSharedBytes, stream, p);
+  return start(kernel, p.max_works(), kThreads, kSharedBytes, stream, p);
 }
 
 const NativeKernel<Params, launch_all<launch, false>> instance("mla_sm80");

@@ -32,14 +32,15 @@ struct Fp8Row {
             key < work.key_end};
   }
 
-  // Two lanes share this. A bulk prefetch would hold up the warp.
+  // So many lanes share this. A bulk prefetch would hold up the warp.
+  template <int kLanes>
   __device__ void prefetch(const Params& p, Format format, int lane) const {
     const int bytes = format == Format::kE4m3         ? p.latent_columns
                       : format == Format::kRecords576 ? kRecordBytes576
                                                       : kRecordBytes512;
 #pragma unroll
-    for (int line = 0; line < 3 - (format == Format::kE4m3); ++line)
-      mla::prefetch(latent + min(128 * (2 * line + lane), bytes - 1));
+    for (int line = 0; line < ceil_div(format == Format::kE4m3 ? 4 : 6, kLanes); ++line)
+      mla::prefetch(latent + min(128 * (kLanes * line + lane), bytes - 1));
     if (format == Format::kE4m3 && lane == 0) mla::prefetch(tail);
   }
 

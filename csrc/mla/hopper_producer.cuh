@@ -1,7 +1,7 @@
-// The Hopper kernel's first warpgroup: it picks work items, and gathers their rows.
+// The Hopper kernel's first warpgroup: it picks work items, and has their rows loaded.
 #pragma once
 
-#include "hopper_rows.cuh"
+#include "hopper_loader.cuh"
 
 namespace attention::mla {
 
@@ -30,101 +30,13 @@ struct Producer {
   static constexpr int kThreads = 128;
 
   const Params& p;
-  Shared& shared;
-  Single::Position query_at;
-  Double::Position left_at, announced_at;
-  Triple::Position right_at;
-
-  // In both, rows past the first `count` may keep anything.
-  __device__ void fill_right(const WarpRows& rows, int count) {
-    shared.right_pipeline().wait_empty(right_at);
-    rows.copy<kLeftPanels, I::kRight>(shared.right[right_at.stage], false, count, I::has_right(p));
-    shared.right_pipeline().publish_copies(right_at);
-    right_at = right_at.following();
-  }
-
-  template <int kStages>
-  __device__ void fill_left(Pipeline<kStages> pipeline, typename Pipeline<kStages>::Position& at,
-                            const char (*parts)[kLeftBytes], const WarpRows& rows, int count) {
-    pipeline.wait_empty(at);
-    rows.copy<0, kLeftPanels>(parts[at.stage], false, count, true);
-    if (I::kHasRope)
-      rows.copy<0, 1>(parts[at.stage] + kLeftPanels * kPanelBytes, true, count, threadIdx.x % 8 * 8 < p.rope_columns);
-    pipeline.publish_copies(at);
-    at = at.following();
-  }
-
-  __device__ void load_query(const WarpRows& rows, int count) {
-    fill_right(rows, count);
-    fill_left(shared.query_pipeline(), query_at, &shared.query, rows, count);
-  }
-
-  // Both load a work's queries and keys, and return whether a page was bad. `draw` is called a step before the end.
-  template <typename Draw>
-  __device__ bool load(const Work& work, bool previous_bad, Draw draw)
-    requires(I::kFormat == Format::k16Bit)
-  {
-    int key = work.key_begin + WarpRows::own_row(), page = page_of(p, work, key);
-    announce({work, previous_bad});
-    load_query(WarpRows::of(query_row(p, work, WarpRows::own_row())), work.rows);
-    bool bad = false;
-#pragma unroll 1
-    for (int left = work.steps(); left > 0; --left, key += kStepKeys) {
-      const WarpRows rows = WarpRows::of(cache_row(p, work, key, page, bad));
-      page = page_of(p, work, key + kStepKeys);
-      if (left == 1) draw();
-      fill_right(rows, kRows);
-      fill_left(shared.left_pipeline(), left_at, shared.left, rows, kRows);
-    }
-    return bad;
-  }
-
-  // Widening leaves no time to wait for memory, so each step's rows are brought into L2 during the one before.
-  template <typename Draw>
-  __device__ bool load(const Work& work, bool previous_bad, Draw draw)
-    requires(I::kFormat != Format::k16Bit)
-  {
-    ThreadRows<I> rows;
-    bool bad = false;
-    rows.read_page(p, work, work.key_begin);
-    announce({work, previous_bad});
-    rows.find(p, work, work.key_begin, bad);
-    load_query(WarpRows::of(query_row(p, work, WarpRows::own_row())), work.rows);
-#pragma unroll 1
-    for (int left = work.steps(), key = work.key_begin + kStepKeys; left > 0; --left, key += kStepKeys) {
-      if (left == 1) draw();
-      start_copies(rows);
-      const Widening<I> widening(rows.scales);
-      rows.find(p, work, key, bad);
-      finish_copies(widening);
-    }
-    return bad;
-  }
-
-  __device__ void start_copies(const ThreadRows<I>& rows) {
-    shared.right_pipeline().wait_empty(right_at);
-    rows.copy(shared.right[right_at.stage], kLeftPanels, kLeftPanels + I::kRight, I::has_right(p), false, 0);
-    commit_copies();
-    shared.left_pipeline().wait_empty(left_at);
-    rows.copy(shared.left[left_at.stage], 0, kLeftPanels, true, I::kHasRope, p.rope_columns);
-    commit_copies();
-  }
-
-  __device__ void finish_copies(const Widening<I>& widening) {
-    wait_for_groups<1>();
-    widening.template run<kLeftPanels, kLeftPanels + I::kRight>(shared.right[right_at.stage]);
-    wgmma::see_stores();
-    shared.right_pipeline().publish(right_at);
-    wait_for_groups<0>();
-    widening.template run<0, kLeftPanels>(shared.left[left_at.stage]);
-    if (I::kFormat == Format::kE4m3) widening.run_on_rope(p, shared.left[left_at.stage]);
-    wgmma::see_stores();
-    shared.left_pipeline().publish(left_at);
-    right_at = right_at.following(), left_at = left_at.following();
-  }
+  const PageMaps& maps;
+  Shared<I::kPaired>& shared;
+  Loader<I> loader{p, maps, shared};
+  Double::Position announced_at;
 
   __device__ void announce(const Announcement& announcement) {
-    if (uniform(threadIdx.x / 32) == 0) {
+    if (in_first_warp()) {
       shared.work_pipeline().wait_empty(announced_at);
       if (elected()) {
         shared.control.announcements[announced_at.stage] = announcement;
@@ -149,27 +61,46 @@ struct Producer {
             uniform(work.key_end),   uniform(work.checked_end), uniform(work.first_page), uniform(work.part)};
   }
 
+  // The blocks of a pair each give a word, and both get the two ORed.
+  __device__ uint32_t with_twin(uint32_t own, Double::Position at) {
+    uint32_t& received = shared.control.from_twin[at.stage];
+    if (threadIdx.x == 0) {
+      shared.twin_pipeline().expect(at, sizeof(own));
+      store_in_twin(shared_address(&received), own, shared.twin_pipeline().full(at));
+    }
+    shared.twin_pipeline().wait_full(at);
+    return own | received;
+  }
+
   __device__ void run() {
     pdl_wait();
     pdl_trigger();
     const int count = work_count(p);
     bool previous_bad = false;
+    const int blocks = gridDim.x >> I::kPaired;
     // The first tile index is always a work or an empty slot, so its load need not wait for the count's.
-    int tile_index = blockIdx.x;
+    int tile_index = blockIdx.x >> I::kPaired;
     do {
-      const Work work = in_uniform_registers(work_at(p, tile_index));
+      const Work whole = work_at(p, tile_index),
+                 work = in_uniform_registers(I::kPaired ? whole.half(I::rank()) : whole);
       // Without a counter they are dealt out back and forth, so that a short one follows a long one.
-      tile_index = 2 * (tile_index / gridDim.x + 1) * gridDim.x - 1 - tile_index;
+      tile_index = 2 * (tile_index / uint32_t(blocks) + 1) * blocks - 1 - tile_index;
       if (work.rows == 0) continue;
+      const Double::Position at = announced_at;
       int taken = 0;
-      const bool bad = load(work, previous_bad, [&] {
-        if (p.taken && threadIdx.x == 0) taken = atomicAdd(p.taken, 1);
-      });
+      const bool bad = loader.load(
+          work, [&] { announce({work, previous_bad}); },
+          [&] {
+            if (p.taken && threadIdx.x == 0 && I::rank() == 0) taken = atomicAdd(p.taken, 1);
+          });
 
-      int& drawn = shared.control.tile_count[announced_at.stage];
-      if (threadIdx.x == 0) drawn = gridDim.x + taken;
-      previous_bad = any_in_warpgroup(finds_later_fault<kThreads>(p, work, threadIdx.x) || bad);
-      if (p.taken) tile_index = uniform(drawn);
+      uint32_t& drawn = shared.control.drawn[at.stage];
+      if (threadIdx.x == 0) drawn = taken;
+      uint32_t outcome = any_in_warpgroup(finds_later_fault<kThreads>(p, work, threadIdx.x) || bad);
+      outcome |= drawn << 1;
+      if (I::kPaired) outcome = with_twin(outcome, at);
+      previous_bad = outcome % 2;
+      if (p.taken) tile_index = uniform(blocks + outcome / 2);
     } while (tile_index < uniform(count));
     announce({{}, previous_bad});
     wait_for_copies();

@@ -47,31 +47,31 @@ struct WarpRows {
   }
 };
 
-// Four lanes have two FP8 rows. Each finds one of them, with half of its scales, and later widens a quarter of both.
-// The bytes of two panels land in the first of them, and a warp copies the rows that it widens, so it waits for no
-// other.
+// Four lanes have two FP8 rows, or one in a pair of blocks. Each finds one of them, with its share of the scales, and
+// later widens a quarter of all. The bytes of two panels land in the first of them, and a warp copies the rows that it
+// widens, so it waits for no other.
 template <typename I>
 struct ThreadRows {
-  static constexpr int kPasses = 2, kRowsAtOnce = kRows / kPasses, kFp8Panels = fp8_columns(I::kFormat) / 64;
+  static constexpr int kPasses = I::kPaired ? 1 : 2, kRowsAtOnce = kRows / 2, kFp8Panels = fp8_columns(I::kFormat) / 64;
   Fp8Row own;
   int page;  // of the step after its own
-  uint32_t scales[2];
+  uint32_t scales[kPasses];
 
   __device__ static int lane() { return threadIdx.x % 4; }
-  __device__ static int own_row(int pass) { return threadIdx.x / 4 + pass * kRowsAtOnce; }
+  __device__ static int own_row(int pass) { return threadIdx.x / 4 + (pass + I::rank()) * kRowsAtOnce; }
 
   __device__ static uint32_t row_at(const char* part, int panel, int row) {
     return shared_address(part) + panel * kPanelBytes + row * 128;
   }
 
   __device__ void read_page(const Params& p, const Work& work, int key) {
-    page = page_of(p, work, key + own_row(lane() % 2));
+    page = page_of(p, work, key + own_row(lane() % kPasses));
   }
 
   __device__ void find(const Params& p, const Work& work, int key, bool& bad) {
-    own = Fp8Row::of(p, I::kFormat, work, key + own_row(lane() % 2), page, bad);
-    for (int i : {0, 1}) scales[i] = own.scale_word(p, I::kFormat, (lane() & 2) + i);
-    if (own.present) own.prefetch(p, I::kFormat, lane() / 2);
+    own = Fp8Row::of(p, I::kFormat, work, key + own_row(lane() % kPasses), page, bad);
+    for (int i = 0; i < kPasses; ++i) scales[i] = own.scale_word(p, I::kFormat, (lane() & -kPasses) + i);
+    if (own.present) own.prefetch<4 / kPasses>(p, I::kFormat, lane() / kPasses);
     read_page(p, work, key + kStepKeys);
   }
 
@@ -82,7 +82,7 @@ struct ThreadRows {
 #pragma unroll
     for (int turn = 0; turn < 2 * kPasses; ++turn) {
       // cp.async is slow unless eight lanes move 128 bytes that lie together on both sides.
-      const int row = threadIdx.x / 32 * 8 + threadIdx.x % 32 / 8 + turn % 2 * 4 + turn / 2 * kRowsAtOnce,
+      const int row = threadIdx.x / 32 * 8 + threadIdx.x % 32 / 8 + turn % 2 * 4 + (turn / 2 + I::rank()) * kRowsAtOnce,
                 finder = row % 8 * 4 + turn / 2;
       const auto ask = [&](const char* address) {
         return reinterpret_cast<const char*>(__shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(address), finder)) +
@@ -113,24 +113,25 @@ struct ThreadRows {
 template <typename I>
 struct Widening {
   using Rows = ThreadRows<I>;
+  static constexpr int kPasses = Rows::kPasses;
   uint32_t scales[2];
 
-  __device__ explicit Widening(const uint32_t (&words)[2]) : scales{words[0], words[1]} {}
+  __device__ explicit Widening(const uint32_t (&words)[kPasses]) : scales{words[0], words[kPasses - 1]} {}
 
   // The latent's panels from kFirst up to kEnd. A turn is one panel of one row.
   template <int kFirst, int kEnd>
   __device__ void run(const char* part) const {
-    constexpr int kTurns = Rows::kPasses * ((kEnd < Rows::kFp8Panels ? kEnd : Rows::kFp8Panels) - kFirst);
+    constexpr int kTurns = kPasses * ((kEnd < Rows::kFp8Panels ? kEnd : Rows::kFp8Panels) - kFirst);
     const auto word = [&](int turn) {
-      const int group = (kFirst + turn / 2) / 2;
+      const int group = (kFirst + turn / kPasses) / 2;
       const uint32_t own = group % 2 ? scales[1] : scales[0];
-      return I::kFormat == Format::kE4m3 ? own : __shfl_sync(kWholeWarp, own, (group & 2) + turn % 2, 4);
+      return I::kFormat == Format::kE4m3 ? own : __shfl_sync(kWholeWarp, own, (group & -kPasses) + turn % kPasses, 4);
     };
     __syncwarp();
     if (!has_small_scales()) {
 #pragma unroll 1
       for (int turn = kTurns - 1; turn >= 0; --turn)
-        run_exactly(part, turn, scale_in(I::kFormat, word(turn), turn / 2 % 2));
+        run_exactly(part, turn, scale_in(I::kFormat, word(turn), turn / kPasses % 2));
       return;
     }
     uint4 next = load(part, kTurns - 1);
@@ -138,7 +139,7 @@ struct Widening {
 #pragma unroll
     for (int turn = kTurns - 1; turn >= 0; --turn) {
       const uint4 stored = next;
-      const float scale = scale_in(I::kFormat, next_word, turn / 2 % 2);
+      const float scale = scale_in(I::kFormat, next_word, turn / kPasses % 2);
       if (turn > 0) next = load(part, turn - 1), next_word = word(turn - 1);
       __syncwarp();
       widen_quickly<I::kDtype, I::kFormat>(stored, target(part, turn, 0), target(part, turn, 1), scale);
@@ -146,17 +147,17 @@ struct Widening {
   }
 
   __device__ static void run_on_rope(const Params& p, const char* part) {
-    for (int turn : {2 * kLeftPanels, 2 * kLeftPanels + 1}) run_exactly(part, turn, descale(p.rope_descale));
+    for (int pass = 0; pass < kPasses; ++pass) run_exactly(part, kPasses * kLeftPanels + pass, descale(p.rope_descale));
   }
 
  private:
   __device__ static uint4 load(const char* part, int turn) {
-    const int chunk = (turn / 2 % 2 ^ Rows::own_row(0) % 2) * 4 + Rows::lane();
-    return load_chunk(Rows::row_at(part, turn / 4 * 2, Rows::own_row(turn % 2)) + 16 * chunk);
+    const int chunk = (turn / kPasses % 2 ^ Rows::own_row(0) % 2) * 4 + Rows::lane();
+    return load_chunk(Rows::row_at(part, turn / kPasses / 2 * 2, Rows::own_row(turn % kPasses)) + 16 * chunk);
   }
 
   __device__ static uint32_t target(const char* part, int turn, int half) {
-    return Rows::row_at(part, turn / 2, Rows::own_row(turn % 2)) +
+    return Rows::row_at(part, turn / kPasses, Rows::own_row(turn % kPasses)) +
            16 * ((2 * Rows::lane() + half) ^ Rows::own_row(0) % 8);
   }
 
@@ -168,9 +169,9 @@ struct Widening {
 
   __device__ bool has_small_scales() const {
     bool small = true;
-    for (int i = 0; i < 4 && I::kDtype == Dtype::kBfloat16; ++i) {
+    for (int i = 0; i < 2 * kPasses && I::kDtype == Dtype::kBfloat16; ++i) {
       // The last byte of a record's scales is spare.
-      const bool spare = I::kFormat == Format::kRecords512 && i == 3 && Rows::lane() >= 2;
+      const bool spare = I::kFormat == Format::kRecords512 && i == 2 * kPasses - 1 && Rows::lane() >= 4 - kPasses;
       small &= spare || fabsf(scale_in(I::kFormat, scales[i / 2], i % 2)) < kMaxQuickScale;
     }
     return __all_sync(kWholeWarp, small);

@@ -13,6 +13,8 @@ constexpr int kLatent = 512, kRope = 64;
 constexpr int kStepKeys = 64;
 // Of a tile of the few-token kernel.
 constexpr int kTokenRows = 16;
+// Of a block of the wgmma kernel. A tile with twice as many goes to a pair of blocks.
+constexpr int kRows = 64;
 
 // Some rows of one request against some of its keys. Row r is head r % heads of token r / heads.
 struct alignas(16) Work {
@@ -21,9 +23,27 @@ struct alignas(16) Work {
   int key_begin, key_end;
   int checked_end;  // the pages up to this key are checked too; -1 if the request's offsets are bad
   int first_page;   // in kv_indices
-  int part;         // where a split's result goes, or -1 for the output itself
+  int part;         // the first row of a split's result, or -1 for the output itself
 
   __device__ int steps() const { return max(ceil_div(key_end - key_begin, kStepKeys), 1); }
+
+  // The `index`-th part of a tile whose parts have `steps` each. Its result goes to `part_row`.
+  __device__ Work split(int index, int steps, int part_row) const {
+    Work own = *this;
+    own.part = part_row;
+    own.key_begin = index * steps * kStepKeys;
+    if (own.key_begin + steps * kStepKeys < key_end) own.checked_end = own.key_end = own.key_begin + steps * kStepKeys;
+    return own;
+  }
+
+  // The rows that one of a pair of blocks takes.
+  __device__ Work half(int rank) const {
+    Work own = *this;
+    own.rows /= 2;
+    own.first_row += rank * own.rows;
+    if (part >= 0) own.part += rank * own.rows;
+    return own;
+  }
 };
 
 // A tile whose keys were split.
@@ -92,13 +112,16 @@ struct Params {
   int64_t causal;
   Dtype dtype;
   int64_t tile_rows, slots;
-  int64_t blocks;  // that run at once
+  int64_t blocks;  // that run at once; a pair counts as one
   int* taken;      // work items drawn after each block's first; null to deal them out in a fixed order
-  // The schedule, or all null if tiles are taken straight from their slots, unsplit.
+  // Without a schedule, tiles are taken straight from their slots, and the last so many have so many parts each.
+  int64_t split_slots, slot_parts;
+  // The schedule, or all null.
   Counts* counts;
   Work* work_items;  // slots + max_parts
   Split* splits;
-  float *part_out, *part_lse;  // (max_parts, part_rows, kLatent) and (max_parts, part_rows)
+  float* part_out;      // (max_parts, part_rows, kLatent)
+  float2* part_totals;  // (max_parts, part_rows): the largest score, and the sum of weights
   int64_t max_parts, part_rows;
 
   static constexpr int kFloats = 1;
@@ -106,8 +129,10 @@ struct Params {
   NAMED_FIELDS(latent_columns, rope_columns, format, latent_descale, rope_descale, records, extra_records, q_latent,
                q_rope, out, latent, rope, sinks, statistics, qo_indptr, kv_indptr, kv_indices, kv_lens, requests,
                tokens, index_count, pages, request_tokens, table_width, heads, page_size, listed, causal, dtype,
-               tile_rows, slots, blocks, taken, counts, work_items, splits, part_out, part_lse, max_parts, part_rows,
-               scale)
+               tile_rows, slots, blocks, taken, split_slots, slot_parts, counts, work_items, splits, part_out,
+               part_totals, max_parts, part_rows, scale)
+
+  __host__ __device__ int64_t max_works() const { return slots - split_slots + max_parts; }
 
   // A row of Q or of the output.
   __device__ char* by_token(const View& view, uint32_t row) const {
@@ -128,7 +153,7 @@ template <cudaError_t (*kAttend)(const Params&, cudaStream_t), bool kStartsEarly
 cudaError_t launch_all(const Params& p, cudaStream_t stream) {
   cudaError_t status = p.counts ? schedule(p, stream) : cudaSuccess;
   if (status == cudaSuccess) status = kAttend(p, stream);
-  return status == cudaSuccess && p.counts ? combine(p, {stream, kStartsEarly}) : status;
+  return status == cudaSuccess && p.max_parts > 0 ? combine(p, {stream, kStartsEarly}) : status;
 }
 
 }  // namespace attention::mla

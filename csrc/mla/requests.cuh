@@ -61,11 +61,24 @@ __device__ inline Work tile_in(const Params& p, int slot) {
   return work;
 }
 
-__device__ inline int work_count(const Params& p) { return p.counts ? p.counts->work_items : p.slots; }
+__device__ inline int work_count(const Params& p) { return p.counts ? p.counts->work_items : p.max_works(); }
 
-// Unscheduled, a request's last tile comes first: it is the longest.
+// Unscheduled, a request's last tile comes first: it is the longest. So the first slots are those that are split.
 __device__ inline Work work_at(const Params& p, int tile_index) {
-  return p.counts ? p.work_items[tile_index] : tile_in(p, p.slots - 1 - tile_index);
+  if (p.counts) return p.work_items[tile_index];
+  const int part = tile_index - int(p.slots - p.split_slots), parts = p.slot_parts;
+  const Work tile = tile_in(p, part < 0 ? p.slots - 1 - tile_index : uint32_t(part) / parts);
+  return part < 0 ? tile
+                  : tile.split(uint32_t(part) % parts, ceil_div<uint32_t>(tile.steps(), parts), part * p.part_rows);
+}
+
+__device__ inline Split split_at(const Params& p, int index) {
+  if (p.counts) {
+    const int4 fields = __ldcg(reinterpret_cast<const int4*>(p.splits + index));
+    return {fields.x, fields.y, fields.z, fields.w};
+  }
+  const Work tile = tile_in(p, index);
+  return {tile.first_row, tile.rows, index * int(p.slot_parts), int(p.slot_parts)};
 }
 
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

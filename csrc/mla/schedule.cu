@@ -9,7 +9,7 @@
 namespace attention::mla {
 namespace {
 
-constexpr int kMaxThreads = 1024;
+constexpr int kMaxThreads = 1024, kKeptTiles = 96 * 1024 / sizeof(Work);
 // In steps: starting and storing a work, and the shortest split that repays it.
 constexpr int kOverhead = 2, kMinSteps = 2;
 // Work items may last 1, 1/2 or 1/3 of a block's fair share, and an eighth more.
@@ -36,19 +36,24 @@ struct Division {
 // One copy serves all callers: this kernel spends much of its time fetching its own code.
 __device__ __noinline__ Work find_tile(const Params& p, int slot) { return tile_in(p, slot); }
 
-// This thread's tiles. The first is found once, as most batches have no more.
+// This thread's tiles, the last slot first. It keeps those that fit in shared memory.
 struct Tiles {
   const Params& p;
-  const int first_slot = p.slots - 1 - threadIdx.x;
-  const Work first = first_slot >= 0 ? find_tile(p, first_slot) : Work{};
+  Work* kept;
+
+  __device__ Tiles(const Params& p, Work* kept) : p(p), kept(kept) {
+#pragma unroll 1
+    for (int index = threadIdx.x; index < min(int(p.slots), kKeptTiles); index += blockDim.x) kept[index] = find(index);
+  }
+
+  __device__ Work find(int index) const { return find_tile(p, p.slots - 1 - index); }
 
   template <typename Visit>
   __device__ void each(Visit visit) const {
-    Work tile = first;
 #pragma unroll 1
-    for (int slot = first_slot;; tile = find_tile(p, slot)) {
+    for (int index = threadIdx.x; index < int(p.slots); index += blockDim.x) {
+      const Work tile = index < kKeptTiles ? kept[index] : find(index);
       if (tile.rows > 0) visit(tile);
-      if ((slot -= int(blockDim.x)) < 0) return;
     }
   }
 };
@@ -86,7 +91,7 @@ __device__ uint32_t choose_limit(const Params& p, const Tiles& tiles) {
       const Division division(tile, limit(choice));
       const bool split = division.parts > 1;
       // A part is written, and read again, in float32.
-      const uint32_t cost = division.steps + kOverhead + (split ? tile.rows / 32 : 0);
+      const uint32_t cost = division.steps + kOverhead + (split ? min(tile.rows, kRows) / 32 : 0);
       own[choice].steps += division.parts * cost;
       own[choice].longest = max(own[choice].longest, cost);
       own[choice].long_items += 2 * division.steps > limit(choice) ? division.parts : 0;
@@ -117,7 +122,8 @@ __global__ __launch_bounds__(kMaxThreads, 1) void schedule_works(const __grid_co
   __shared__ int sizes[kClasses], starts[kClasses], parts_taken, splits_taken;
   pdl_trigger();
   prefetch_offsets(p);
-  const Tiles tiles{p};
+  extern __shared__ Work kept[];
+  const Tiles tiles(p, kept);
   if (threadIdx.x < kClasses) sizes[threadIdx.x] = 0;
   if (threadIdx.x == 0) parts_taken = splits_taken = 0;
   const uint32_t limit = choose_limit(p, tiles);
@@ -144,31 +150,26 @@ __global__ __launch_bounds__(kMaxThreads, 1) void schedule_works(const __grid_co
       *work_items = tile;
       return;
     }
-    const int first_part = atomicAdd(&parts_taken, division.parts), keys = division.steps * kStepKeys;
+    const int first_part = atomicAdd(&parts_taken, division.parts);
     p.splits[atomicAdd(&splits_taken, 1)] = {tile.first_row, tile.rows, first_part, division.parts};
 #pragma unroll 1
-    for (int part = 0; part < division.parts; ++part) {
-      Work work = tile;
-      work.part = first_part + part;
-      work.key_begin = part * keys;
-      if (part + 1 < division.parts) work.checked_end = work.key_end = work.key_begin + keys;
-      work_items[part] = work;
-    }
+    for (int part = 0; part < division.parts; ++part)
+      work_items[part] = tile.split(part, division.steps, (first_part + part) * p.part_rows);
   });
   __syncthreads();
   const int count = starts[kClasses - 1];
   if (threadIdx.x == 0) *p.counts = {count, splits_taken}, *p.taken = 0;
   // Each block's first work is read before the count.
 #pragma unroll 1
-  for (int tile_index = count + threadIdx.x; tile_index < min(p.blocks, p.slots + p.max_parts);
-       tile_index += blockDim.x)
+  for (int tile_index = count + threadIdx.x; tile_index < min(p.blocks, p.max_works()); tile_index += blockDim.x)
     p.work_items[tile_index] = {};
 }
 
 }  // namespace
 
 cudaError_t schedule(const Params& p, cudaStream_t stream) {
-  return start(schedule_works, 1, std::clamp<int>(ceil_div(p.slots, 32) * 32, kClasses, kMaxThreads), 0, stream, p);
+  return start(schedule_works, 1, std::clamp<int>(ceil_div(p.slots, 32) * 32, kClasses, kMaxThreads),
+               (p.slots <= kMaxThreads ? p.slots : kKeptTiles) * sizeof(Work), stream, p);
 }
 
 }  // namespace attention::mla

@@ -23,16 +23,21 @@ struct Scaling {
   __device__ float row_max(const Params& p, float maximum) const { return maximum * (comes_first ? 1.0f : p.scale); }
 };
 
-// The maximum is exact, not lazy: the largest weight is then 1, which bfloat16 does not round.
+// Weights are taken relative to `maximum`, which may lag behind the largest score, since moving it rescales the output.
+// It lags only while no weight matters much. So a weight that stands out is exactly 1, which bfloat16 does not round.
 struct Softmax {
   // Past this, the rounding of maximum * scale would show in the weights, so the subtraction must come first.
   static constexpr float kMaxFusedShift = 256.0f;
 
+  // A weight above 1 is at most half of its lane's sum so far, and at most 2^this.
+  static constexpr float kMaxLag = 8.0f;
+
   int limit[2];  // a row's first unseen key, less this lane's first column
   Scaling scaling;
   float maximum[2] = {-INFINITY, -INFINITY};
-  float row_sum[2] = {};  // this lane's part
-  float shift[2] = {};    // a weight is exp2(score * to_log2 + shift)
+  float largest[2] = {-INFINITY, -INFINITY};  // of this lane's scores
+  float row_sum[2] = {};                      // this lane's part
+  float shift[2] = {};                        // a weight is exp2(score * to_log2 + shift)
   bool subtracts_first = false;
 
   __device__ Softmax(const Params& p, const Work& work, int band) : scaling(p) {
@@ -55,22 +60,20 @@ struct Softmax {
       for (int i = 0; i < kCount; ++i)
         scores[i] = i / 4 * 8 + i % 2 < limit[i / 2 % 2] - key ? scores[i] * factor : -INFINITY;
     }
-    float largest[2], decay[] = {1.0f, 1.0f};
+    float decay[] = {1.0f, 1.0f};
+    bool moves = subtracts_first;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      largest[half] = maximum[half];
 #pragma unroll
       for (int i = 2 * half; i < kCount; i += 4) largest[half] = fmaxf(largest[half], fmaxf(scores[i], scores[i + 1]));
+      moves |= (largest[half] - maximum[half]) * to_log2 > fminf(fmaxf(fast_log2(row_sum[half]) - 1.0f, 0.0f), kMaxLag);
     }
-    if (__any_sync(kWholeWarp, subtracts_first || largest[0] > maximum[0] || largest[1] > maximum[1])) {
+    if (__any_sync(kWholeWarp, moves)) {
       float origin[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float next = across_lanes<1, 4>(largest[half], fmaxf);
-        origin[half] = next == -INFINITY ? 0.0f : next;
-        decay[half] = fast_exp2((maximum[half] - origin[half]) * to_log2);
-        maximum[half] = next;
-        row_sum[half] *= decay[half];
+        decay[half] = catch_up(half);
+        origin[half] = maximum[half] == -INFINITY ? 0.0f : maximum[half];
         shift[half] = -origin[half] * to_log2;
       }
       subtracts_first = __any_sync(kWholeWarp, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kMaxFusedShift);
@@ -91,19 +94,31 @@ struct Softmax {
     return {decay[0], decay[1]};
   }
 
+  // Moves a row's maximum to its largest score, and returns what its weights shrink by.
+  __device__ float catch_up(int half) {
+    const float next = across_lanes<1, 4>(largest[half], fmaxf);
+    const float decay = next == maximum[half] ? 1.0f : fast_exp2((maximum[half] - next) * scaling.to_log2);
+    maximum[half] = next;
+    row_sum[half] *= decay;
+    return decay;
+  }
+
   // Completes the totals, and returns what normalizes the output.
   __device__ float2 close(const Params& p, const Work& work, int band) {
+    float factors[2];
 #pragma unroll
-    for (float& sum : row_sum) sum = across_lanes<1, 4>(sum, Sum());
-    return {totals(p, 0).inverse(p, work, own_row(band, 0)), totals(p, 1).inverse(p, work, own_row(band, 1))};
+    for (int half = 0; half < 2; ++half) {
+      const float decay = catch_up(half);
+      row_sum[half] = across_lanes<1, 4>(row_sum[half], Sum());
+      factors[half] = decay * totals(p, half).inverse(p, work, own_row(band, half));
+    }
+    return {factors[0], factors[1]};
   }
 
   __device__ void store_lse(const Params& p, const Work& work, int band, bool bad) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (threadIdx.x % 4 == 0 && own_row(band, half) < work.rows)
-        totals(p, half).store(p, work, own_row(band, half), bad);
-    }
+    const int half = threadIdx.x % 4, row = own_row(band, half);
+    const Totals own = half ? totals(p, 1) : totals(p, 0);
+    if (half < 2 && row < work.rows) own.store(p, work, row, bad);
   }
 
   __device__ Totals totals(const Params& p, int half) const {
@@ -117,17 +132,19 @@ __device__ void scale_rows(float (&output)[kCount], float2 factors) {
   for (int i = 0; i < kCount; ++i) output[i] *= i / 2 % 2 ? factors.y : factors.x;
 }
 
-// A split's result stays in float32.
+// A split's result stays in float32. Of every 16 columns, the four that a lane has lie together.
 template <int kCount>
 __device__ void store_part(const Params& p, const Work& work, int band, int column, const float (&output)[kCount]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = own_row(band, half);
     if (row >= work.rows) return;
-    float* target = p.part_out + (work.part * p.part_rows + row) * kLatent + column + threadIdx.x % 4 * 2;
+    float* target = p.part_out + (work.part + row) * kLatent + column + threadIdx.x % 4 * 4;
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4)
-      *reinterpret_cast<float2*>(target + 2 * i) = {output[i + 2 * half], output[i + 2 * half + 1]};
+    for (int i = 0; i < kCount; i += 8) {
+      const float* own = output + i + 2 * half;
+      *reinterpret_cast<float4*>(target + 2 * i) = {own[0], own[1], own[4], own[5]};
+    }
   }
 }
 

@@ -59,7 +59,7 @@ struct TokenFinder {
     const Work* found = elect(blockIdx.x >= first && place < uint64_t(parts) * own.tokens, [&] {
       const int token = place / parts, part = place - token * parts, keys = ceil_div(units, parts) * kShareKeys;
       Work work = own.work(p, own.first_token + token, 0);
-      work.part = blockIdx.x;
+      work.part = blockIdx.x * p.part_rows;
       work.key_begin = part * keys;
       if (part + 1 < parts) work.checked_end = work.key_end = min(work.key_end, work.key_begin + keys);
       return work;

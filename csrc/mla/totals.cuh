@@ -20,11 +20,11 @@ struct Totals {
   }
 
   __device__ void store(const Params& p, const Work& work, int row, bool bad) const {
-    float lse = bad ? NAN : row_max + __logf(row_sum);
     if (work.part >= 0) {
-      p.part_lse[work.part * p.part_rows + row] = lse;
+      p.part_totals[work.part + row] = {row_max, bad ? NAN : row_sum};
       return;
     }
+    float lse = bad ? NAN : row_max + __logf(row_sum);
     const Statistics& target = p.statistics;
     if (target.logarithm == Logarithm::kBase2 && !p.sinks) {
       target.lse[work.first_row + row] = lse * kLog2E;

@@ -84,6 +84,35 @@ def test_many_works_for_each_block(lib, strategy, q_lens, kv_lens, heads):
     assert all(map(torch.equal, first, lib.mla_paged_prefill(**batch, strategy=strategy)))
 
 
+@each_kernel
+@pytest.mark.parametrize(("heads", "page_size"), [(16, 64), (128, 192)])
+def test_whole_pages_in_any_layout_give_the_bits_of_single_keys(lib, strategy, heads, page_size):
+    """Hopper loads them by TMA."""
+    batch = make_batch("cuda", [300, 1, 2, 7], [1000, 5000, 64, 191], heads, page_size)
+    expected = check(lib, batch, strategy)
+    caches = {name: batch[name] for name in ("ckv_cache", "kpe_cache")}
+    by_keys = {name: x.transpose(0, 1).contiguous().transpose(0, 1) for name, x in caches.items()}
+    keys = batch["kv_indices"][:, None] * page_size + torch.arange(page_size, device="cuda").int()
+    singly = {name: x.flatten(0, 1)[:, None] for name, x in caches.items()}
+    singly |= {"kv_indices": keys.flatten(), "kv_indptr": batch["kv_indptr"] * page_size}
+    for changes in (by_keys, singly):
+        assert all(map(torch.equal, lib.mla_paged_prefill(**batch | changes, strategy=strategy), expected))
+    batch["kv_indices"][batch["kv_indptr"][1] + 3] = len(batch["ckv_cache"])
+    out, _ = lib.mla_paged_prefill(**batch, strategy=strategy)
+    assert out[300].isnan().all()
+    assert torch.equal(out[301:], expected[0][301:])
+
+
+@pytest.mark.parametrize("rise", [0.002, 0.01, 0.1])
+def test_scores_that_keep_rising(lib, device, strategy, dtype, rise):
+    """The softmax lets its maximum lag. One late key stands out for every other head."""
+    batch = make_batch(device, [2], [500], dtype=dtype)
+    batch["q_pe"][..., 0], batch["q_pe"][..., 1] = 8, torch.arange(16, device=device) % 2 * 8
+    batch["kpe_cache"][batch["kv_indices"], 0, 0] = (torch.arange(500, device=device) * rise * 4).to(dtype)
+    batch["kpe_cache"][batch["kv_indices"][470], 0, 1] = 24
+    check(lib, batch, strategy, sm_scale=1 / 32)
+
+
 def test_without_kv_lens_every_page_is_full(lib, device, strategy):
     batch = make_batch(device, [3, 2], [8, 20], page_size=4)
     assert_right(*lib.mla_paged_prefill(**batch | {"kv_lens": None}, strategy=strategy), batch)

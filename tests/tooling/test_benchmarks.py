@@ -240,7 +240,7 @@ def test_flashinfer_is_timed_if_it_imports_and_else_carried_over(lib, monkeypatc
 
     monkeypatch.setattr(mla, "find_spec", lambda name: installed)
     monkeypatch.setattr(mla, "import_module", lambda name: SimpleNamespace(BatchMLAPagedAttentionWrapper=Wrapper))
-    monkeypatch.setattr(mla.timing, "microseconds", lambda calls: dict(zip(calls, (10, 12))))
+    monkeypatch.setattr(mla.timing, "microseconds", lambda calls, rounds: dict(zip(calls, (10, 12))))
     caches = [torch.randn(64, width, dtype=torch.bfloat16) for width in (512, 64)]
     row = mla._run(lib, *caches, 0.1, [3, 1], [8, 40], 2, 4) | {"name": "N", "recorded_us": 15}
     text = report.tables(MACHINE | {"mla": {"workloads": [row], "serving": [row]}})

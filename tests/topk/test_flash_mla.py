@@ -78,7 +78,7 @@ def test_sparse_prefill(lib, device, strategy, seed):
         draw_sinks(rng, device, heads),
     )
     kv[0] = math.nan
-    indices = draw_indices(device, queries, 1, rng.choice([9, 150]), 200)
+    indices = draw_indices(device, queries, 1, rng.choice([9, 150, 700]), 200)
     lengths, kept = cut(rng, indices)
     with poisoned_memory():
         out, maxima, lse = lib.flash_mla.flash_mla_sparse_fwd(
@@ -120,6 +120,18 @@ def test_sparse_decode(lib, device, strategy, seed):
     k = torch.cat(rows)[None, :, None].expand(batch, -1, -1, -1)
     plain = lambda *x, sinks: plain_topk(*x, torch.cat(kept, 2))  # noqa: E731
     torch.testing.assert_close(*assert_right(out, lse, plain, q, k, sinks), rtol=LSE_TOLERANCE, atol=LSE_TOLERANCE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels", [576, 512])
+def test_a_sparse_decode_of_many_heads_gives_what_fewer_do(lib, channels):
+    """On Hopper, pairs of blocks take the many. Each has several works, and the last are split."""
+    (cache, exact), q = draw_records("cuda", 9, 64, channels), randn("cuda", 100, 2, 128, channels)
+    selection = {"is_fp8_kvcache": True, "indices": draw_indices("cuda", 100, 2, 900, len(exact))}
+    out, lse = lib.flash_mla.flash_mla_with_kvcache(q, cache, None, None, 512, **selection)
+    few = [lib.flash_mla.flash_mla_with_kvcache(x, cache, None, None, 512, **selection) for x in q.chunk(2, 2)]
+    torch.testing.assert_close(out, torch.cat([x[0] for x in few], 2), rtol=2**-6, atol=2**-8)
+    torch.testing.assert_close(lse, torch.cat([x[1] for x in few], 1), rtol=LSE_TOLERANCE, atol=LSE_TOLERANCE)
 
 
 @pytest.mark.parametrize("page_size", [2, 3])

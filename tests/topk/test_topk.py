@@ -56,7 +56,7 @@ def test_grouped_heads_in_any_layout(lib, device, strategy, seed):
     )
 
 
-@pytest.mark.parametrize(("queries", "count"), [(450, 70), (2, 4500)])
+@pytest.mark.parametrize(("queries", "count"), [(450, 70), (135, 600), (2, 4500)])
 def test_many_queries_and_long_lists(lib, device, strategy, queries, count):
     q, k, _ = make_qkv(device, 1, queries, 90, 1, 1, 576)
     check(lib, strategy, q, k, k[..., :512], draw_indices(device, 1, queries, count, 90))

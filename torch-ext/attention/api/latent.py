@@ -15,9 +15,9 @@ from ..dispatch.autograd import needs_gradients
 from ..dispatch.exact import append_first, attend
 from ..exact.call import Call
 from ..exact.checks import DTYPES, MAX_HEAD_DIM, check
-from ..mla.call import HALVES, LATENT, ROPE
+from ..mla.call import LATENT, ROPE
 from ..mla.call import Call as MlaCall
-from ..runtime.checks import check_tensor
+from ..runtime.checks import HALVES, check_tensor
 
 
 def attend_with_qv(call: Call, qv: Tensor) -> Sequence[Any]:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ..exact.reference import attend_to_nothing
-from ..runtime.checks import check_device, check_shapes, check_tensor, require_choice, resolve_scale
+from ..runtime.checks import HALVES, check_device, check_shapes, check_tensor, require_choice, resolve_scale
 from ..runtime.execute import execute
 from ..runtime.operand import Array, Operand
 from ..runtime.program import Program
 from ..runtime.staging import outputs, readable
 from ..runtime.tiling import round_up
-from ..sage.formats import FP8, HALVES, HEAD_DIMS, V_PADDING, Arithmetic, Groups, Operands, key_groups, query_groups
+from ..sage.formats import FP8, HEAD_DIMS, V_PADDING, Arithmetic, Groups, Operands, key_groups, query_groups
 from ..sage.steps import steps_for
 from ..sage.tensors import channels, check_head_dim, check_size, rows_of, shape_in
 from .library import define_op

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from ..runtime.checks import FLOAT32, check_device, check_tensor, require_choice, resolve_scale
+from ..runtime.checks import FLOAT32, HALVES, check_device, check_tensor, require_choice, resolve_scale
 from ..runtime.execute import execute
 from ..runtime.operand import Array
 from ..runtime.program import Program
 from ..runtime.staging import outputs, readable
 from ..runtime.tiling import MAX_COUNT, round_up
-from ..sage.formats import FP8, HALVES, V_PADDING, Groups
+from ..sage.formats import FP8, V_PADDING, Groups
 from ..sage.steps import steps_for
 from ..sage.tensors import channels, check_head_dim, check_size, checked_rows, rows_of, shape_in
 from .autocast import cast_first_under_autocast

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from ..runtime.checks import FLOAT32, STRATEGIES, check_mask, check_shapes, check_tensor, require_choice
+from ..runtime.checks import FLOAT32, HALVES, STRATEGIES, check_mask, check_shapes, check_tensor, require_choice
 from ..runtime.instances import MAX_FP8_HEAD_DIM
 from ..runtime.operand import Array, dtype_name
 from .call import DESCALES, E4M3, UNBOUNDED, Call
 from .masks.prepared import check_prepared
 
-HALVES = (torch.float16, torch.bfloat16)
 DTYPES = (*HALVES, torch.float32)
 MAX_HEAD_DIM = 1280
 MAX_SPLITS = 256

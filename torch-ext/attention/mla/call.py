@@ -8,7 +8,7 @@ import torch
 
 from ..exact.call import E4M3
 from ..exact.checks import DTYPES
-from ..runtime.checks import STRATEGIES, check_offsets, check_tensor, require_choice, resolve_scale
+from ..runtime.checks import HALVES, STRATEGIES, check_offsets, check_tensor, require_choice, resolve_scale
 from ..runtime.operand import Array
 from ..runtime.tiling import ceil_div
 
@@ -16,7 +16,6 @@ LATENT, ROPE = 512, 64
 LATENTS, ROPES = (128, 256, LATENT), (0, 32, ROPE)
 # The default scale is that of the uncompressed heads.
 SCALE_DIM = 192
-HALVES = (torch.float16, torch.bfloat16)
 
 
 class Call(NamedTuple):

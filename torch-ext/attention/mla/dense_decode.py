@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..exact.ragged.pieces import in_a_run
-from ..runtime.checks import STRATEGIES, check_tensor, require_choice, resolve_scale
+from ..runtime.checks import HALVES, STRATEGIES, check_tensor, require_choice, resolve_scale
 from ..runtime.operand import Array, Operand
 from ..runtime.program import Program
 from . import reference
-from .call import HALVES, LATENT, Call
+from .call import LATENT, Call
 from .plan import FLASH_MLA, Extras, choose_plan, runs_in_pytorch
 from .records import check_channels
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,14 +23,14 @@ TILE_ROWS = {"sm90": 64, "sm80": 32, "tokens": 16}
 MAX_UNSCHEDULED_KEYS = 512
 # The few-token kernel has a thread for each request. Past so many keys in a request, splits repay their second launch.
 MAX_TOKEN_REQUESTS, MAX_WHOLE_KEYS = 512, 192
-# It reads a request's keys again for each token, which pays only up to so many for each SM.
-MAX_REREAD_KEYS = 256
+# It reads a request's keys again for each token, and its parts are uneven. Each may cost an SM so many keys.
+MAX_EXTRA_KEYS = 256
 # A lone prompt's tiles need no schedule if the SMs get between so many each.
 PROMPT_WAVES = (1.5, 4)
 # A split has at least this many keys, and a block seldom gets more than three.
 MIN_PART_KEYS, PARTS_FOR_EACH_BLOCK = 128, 3
-# With so many tiles for each SM, lists of top-k keys are too alike for a schedule to split any.
-MIN_LISTED_WAVES = 3
+# A step has so many keys. Starting and storing a work take as long as so many steps, and combining all parts too.
+STEP_KEYS, WORK_STEPS, COMBINING_STEPS = 64, 3, 2
 # `Format` and `Logarithm` of csrc/mla/params.cuh.
 SIXTEEN_BITS, E4M3_ROWS, RECORDS_576, RECORDS_512 = range(4)
 BASE_2, NATURAL, FLASH_MLA = range(3)
@@ -53,25 +54,28 @@ NO_EXTRAS = Extras()
 
 class Plan(NamedTuple):
     kernel: str
+    tile_rows: int
+    blocks: int  # that run at once; a pair counts as one
     slots: int  # each holds a tile or nothing
-    max_parts: int  # 0 if unscheduled
     part_rows: int
+    max_parts: int = 0
+    # If parts are not left to a schedule, so many slots have as many each.
+    split_slots: int = 0
 
     def write(self, program: Program, call: Call, out: Operand, lse: Operand, extras: Extras = NO_EXTRAS) -> None:
-        assert program.gpu is not None
         (tokens, heads, latent_columns), (pages, page_size, rope_columns) = call.q_nope.shape, call.kpe_cache.shape
         q_nope, latent = readable(program, call.q_nope), readable(program, call.ckv_cache)
         q_pe, rope = (
             (readable(program, call.q_pe), readable(program, call.kpe_cache)) if rope_columns else (q_nope, latent)
         )
         lse_tokens = lse.shape[2] if len(lse.shape) == 3 else 1
-        rows = self.max_parts * self.part_rows
+        rows, scheduled = self.max_parts * self.part_rows, self.max_parts > 0 and not self.split_slots
         scratch_bytes = {
-            "counts": COUNTS_BYTES,
-            "work_items": (self.slots + self.max_parts) * WORK_BYTES,
-            "splits": self.max_parts // 2 * SPLIT_BYTES,
+            "counts": scheduled * COUNTS_BYTES,
+            "work_items": scheduled * (self.slots + self.max_parts) * WORK_BYTES,
+            "splits": scheduled * max(self.max_parts // 2, 1) * SPLIT_BYTES,
             "part_out": rows * LATENT * 4,
-            "part_lse": rows * 4,
+            "part_totals": rows * 8,
         }
         arguments = {
             "q_latent": _by_token(q_nope),
@@ -106,11 +110,13 @@ class Plan(NamedTuple):
             "page_size": divisor(page_size),
             "causal": call.causal,
             "dtype": DTYPE_CODES[q_nope.dtype],
-            "tile_rows": TILE_ROWS[self.kernel],
+            "tile_rows": self.tile_rows,
             "slots": self.slots,
-            "blocks": program.gpu.multiprocessors,
-            "taken": program.scratch((1,), torch.int32) if rows else extras.counter,
-            **{name: program.scratch((x,), torch.uint8) if rows else None for name, x in scratch_bytes.items()},
+            "blocks": self.blocks,
+            "taken": program.scratch((1,), torch.int32) if scheduled else extras.counter,
+            "split_slots": self.split_slots,
+            "slot_parts": self.max_parts // max(self.split_slots, 1),
+            **{name: program.scratch((x,), torch.uint8) if x else None for name, x in scratch_bytes.items()},
             "max_parts": self.max_parts,
             "part_rows": self.part_rows,
             "scale": call.resolved_scale(),
@@ -154,19 +160,25 @@ def _format(call: Call, extras: Extras) -> int:
 
 
 def divisor(value: int) -> Arguments:
-    """Make a `Divisor` of csrc/mla/params.cuh."""
+    """Make a `Divisor` of csrc/common/divisor.cuh."""
     shift = (value - 1).bit_length()
     return {"value": value, "multiplier": 2 ** (31 + shift) // value + 1, "shift": shift}
 
 
+def view(operand: Operand, byte_strides: Sequence[int] | None = None) -> Arguments:
+    """Make a `View` of csrc/common/tensors.cuh."""
+    strides = zip(("sequence_stride", "row_stride", "head_stride"), byte_strides or operand.byte_strides())
+    return {"data": operand, **dict(strides)}
+
+
 def _by_token(operand: Operand) -> Arguments:
     token, head, _ = operand.byte_strides()
-    return {"data": operand, "sequence_stride": 0, "row_stride": token, "head_stride": head}
+    return view(operand, (0, token, head))
 
 
 def _by_page(operand: Operand) -> Arguments:
     page, key, _ = operand.byte_strides()
-    return {"data": operand, "sequence_stride": page, "row_stride": key, "head_stride": 0}
+    return view(operand, (page, key, 0))
 
 
 def choose_plan(call: Call, gpu: Gpu, extras: Extras = NO_EXTRAS) -> Plan:
@@ -185,30 +197,54 @@ def choose_plan(call: Call, gpu: Gpu, extras: Extras = NO_EXTRAS) -> Plan:
             raise ValueError(f"{what.format(count)}; the kernels take at most {limit}")
 
     is_plain = _format(call, extras) == SIXTEEN_BITS and (call.q_nope.shape[2], call.q_pe.shape[2]) == (LATENT, ROPE)
-    may_split = extras.max_scores is None
-    if strategy == "sm90" and is_plain and may_split and (few := _plan_few_tokens(call, keys, gpu)):
+    if strategy == "sm90" and is_plain and (few := _plan_few_tokens(call, keys, gpu)):
         return few
+    paired = strategy == "sm90" and _pays_to_pair(call, _format(call, extras), gpu)
+    tile_rows, blocks = tile_rows << paired, gpu.multiprocessors >> paired
     if call.qo_indptr is None:
         request_rows = call.request_tokens * heads
         slots = call.requests * ceil_div(request_rows, tile_rows)
     else:
         # Each request may end in a short tile, as may the unowned tokens before the first and after the last.
         slots, request_rows = tokens * heads // tile_rows + call.requests + 2, tokens * heads
-    max_parts = min(PARTS_FOR_EACH_BLOCK * gpu.multiprocessors, slots * ceil_div(keys, MIN_PART_KEYS))
+    plan = Plan(strategy, tile_rows, blocks, slots, min(tile_rows, request_rows))
+    if extras.counter is not None:
+        return _split_last_wave(plan, ceil_div(call.kv_indices.shape[-1], STEP_KEYS))
     lone_prompt = call.requests == 1 and call.causal and keys < tokens + tokens // 8 + page_size
-    balanced = lone_prompt and PROMPT_WAVES[0] <= slots / gpu.multiprocessors <= PROMPT_WAVES[1]
-    balanced |= extras.counter is not None and slots >= MIN_LISTED_WAVES * gpu.multiprocessors
-    scheduled = keys > MAX_UNSCHEDULED_KEYS and may_split and not balanced
-    return Plan(strategy, slots, max_parts * scheduled, min(tile_rows, request_rows))
+    if keys <= MAX_UNSCHEDULED_KEYS or (lone_prompt and PROMPT_WAVES[0] <= slots / blocks <= PROMPT_WAVES[1]):
+        return plan
+    return plan._replace(max_parts=min(PARTS_FOR_EACH_BLOCK * blocks, slots * ceil_div(keys, MIN_PART_KEYS)))
+
+
+def _pays_to_pair(call: Call, cache_format: int, gpu: Gpu) -> bool:
+    """Widening FP8 rows takes a block longer than attending to them, so two blocks share it if both have rows."""
+    (_, heads, latent), rows = call.q_nope.shape, TILE_ROWS["sm90"]
+    fits = cache_format != SIXTEEN_BITS and latent == LATENT and heads % 2 == 0 and gpu.multiprocessors > 1
+    return fits and heads * (call.request_tokens if call.qo_indptr is None else 1) > rows
+
+
+def _split_last_wave(plan: Plan, steps: int) -> Plan:
+    """Lists of top-k keys are too alike to need a schedule. Only tiles that would leave SMs idle are split."""
+    tiles = plan.slots % plan.blocks
+
+    def time(parts: int) -> int:
+        waves = ceil_div(tiles * parts, plan.blocks)
+        return waves * (ceil_div(steps, parts) + WORK_STEPS) + (parts > 1) * COMBINING_STEPS
+
+    most = min(PARTS_FOR_EACH_BLOCK * plan.blocks // max(tiles, 1), steps * STEP_KEYS // MIN_PART_KEYS)
+    parts = min(range(1, most + 1), key=time, default=1)
+    return plan._replace(max_parts=tiles * parts, split_slots=tiles) if parts > 1 else plan
 
 
 def _plan_few_tokens(call: Call, keys: int, gpu: Gpu) -> Plan | None:
     """Each SM gets at most one work item."""
     (tokens, heads, _), blocks, mean_keys = call.q_nope.shape, gpu.multiprocessors, keys / max(call.requests, 1)
     tiles = tokens * ceil_div(heads, TILE_ROWS["tokens"])
-    reads_little = tokens <= call.requests or tokens * mean_keys <= MAX_REREAD_KEYS * blocks
+    reads_little = tokens <= call.requests or tokens * mean_keys <= MAX_EXTRA_KEYS * blocks
     wants_splits = keys > MAX_UNSCHEDULED_KEYS or mean_keys > MAX_WHOLE_KEYS
-    splits = wants_splits and reads_little and tiles == tokens <= blocks // 2
+    # It sets a block aside for each token's short last part, so the others' parts grow.
+    stays_even = keys * tokens <= MAX_EXTRA_KEYS * blocks * (blocks - tokens)
+    splits = stays_even and wants_splits and reads_little and tiles == tokens <= blocks // 2
     if call.requests > MAX_TOKEN_REQUESTS or tiles > blocks or (keys > MAX_UNSCHEDULED_KEYS and not splits):
         return None
-    return Plan("tokens", tiles, blocks * splits, heads)
+    return Plan("tokens", TILE_ROWS["tokens"], blocks, tiles, heads, blocks * splits)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ..exact.call import E4M3
-from ..runtime.checks import check_device, check_tensor
+from ..runtime.checks import HALVES, check_device, check_tensor
 from ..runtime.device import DTYPE_CODES
 from ..runtime.operand import ALIGNMENT, Array, Operand
 from ..runtime.program import Arguments, Program
 from ..runtime.staging import contiguous, readable, require_distinct_elements
 from ..runtime.tiling import round_up
-from .call import HALVES, LATENT, ROPE
+from .call import LATENT, ROPE
 from .plan import RECORDS_512, RECORDS_576, divisor
 
 INTEGERS = (torch.int32, torch.int64)

@@ -13,6 +13,7 @@ from .device import HOPPER, OLDEST, Capability, Gpu
 from .operand import Array, dtype_name
 
 FLOAT32 = torch.finfo(torch.float32)
+HALVES = (torch.float16, torch.bfloat16)
 STRATEGIES = ("auto", "sm90", "sm80", "reference")
 
 

@@ -10,9 +10,9 @@ from ..exact.call import UNKNOWN
 from ..exact.call import Call as ExactCall
 from ..exact.checks import MAX_HEAD_DIM
 from ..exact.masks.prepared import check_prepared
-from ..runtime.checks import check_mask, check_shapes, check_tensor, require_choice
+from ..runtime.checks import HALVES, check_mask, check_shapes, check_tensor, require_choice
 from ..runtime.operand import Array
-from .formats import HALVES, HEAD_DIMS
+from .formats import HEAD_DIMS
 from .tensors import rows_of
 
 AUTOMATIC = "sageattn"

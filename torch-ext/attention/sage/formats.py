@@ -14,7 +14,6 @@ from ..runtime.operand import Array
 from ..runtime.tiling import ceil_div
 
 FP8 = torch.float8_e4m3fn
-HALVES = (torch.float16, torch.bfloat16)
 HEAD_DIMS = (64, 128)
 FP8_MAX = 448.0
 # As the limit of V's channels: take the power of two that maps each into [1, 2), which rounds nothing.

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from ..runtime.checks import check_tensor, require_choice
+from ..runtime.checks import HALVES, check_tensor, require_choice
 from ..runtime.operand import Array, Operand
 from ..runtime.program import Program
 from ..runtime.staging import contiguous, readable
 from ..runtime.tiling import MAX_COUNT, ceil_div
-from .formats import HALVES, HEAD_DIMS, QUANTIZED_ROWS
+from .formats import HEAD_DIMS, QUANTIZED_ROWS
 
 
 def rows_of(name: str, tensor: Array, layout: int) -> Array:

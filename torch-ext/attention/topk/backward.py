@@ -14,7 +14,11 @@ from torch import Tensor
 from ..exact.backward.call import BackwardCall
 from ..exact.backward.plan import plan_backward
 from ..exact.call import Call as ExactCall
+from ..runtime.device import DTYPE_CODES
 from ..runtime.execute import execute
+from ..runtime.operand import Operand
+from ..runtime.program import Program
+from ..runtime.staging import contiguous
 from .plan import Call
 from .reference import CHUNK_ELEMENTS, chosen, chunks
 
@@ -29,6 +33,9 @@ def differentiate(call: Call, grad_out: Tensor, grad_lse: Tensor | None, out: Te
     grad_q, sums = q.new_zeros(q.shape), [x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v)]
     elements, room = width * kv_heads * (k.shape[3] + v.shape[3]), GPU_CHUNK_ELEMENTS if q.is_cuda else CHUNK_ELEMENTS
 
+    v_is_in_k = v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and v.shape[3] <= k.shape[3]
+    sources = [x.flatten(0, 1) for x in ((k,) if v_is_in_k else (k, v))]
+
     def by_heads(x: Tensor) -> Tensor:
         return torch.unflatten(x[at], 1, (kv_heads, -1))
 
@@ -38,15 +45,39 @@ def differentiate(call: Call, grad_out: Tensor, grad_lse: Tensor | None, out: Te
         indices = indices.where(valid, torch.arange(width, device=q.device) % keys)
         indices = indices.gather(1, valid.byte().argsort(dim=1, descending=True, stable=True))
         own_q, own_out, own_grad = (by_heads(x).transpose(1, 2) for x in (q, out, grad_out))
-        own = ExactCall(own_q, k[at[0][:, None], indices], v[at[0][:, None], indices], scale=call.scale)
+        rows = (at[0][:, None] * keys + indices).flatten()
+        gathered = [torch.unflatten(x.index_select(0, rows), 0, indices.shape) for x in sources]
+        own = ExactCall(own_q, gathered[0], gathered[-1][..., : v.shape[3]], scale=call.scale)
         own = own._replace(seqused_k=valid.sum(1, dtype=torch.int32), strategy=call.strategy)
         own_grad_lse = None if grad_lse is None else by_heads(grad_lse.mT)
         backward = BackwardCall(own_grad, own_grad_lse, own_out, by_heads(lse.mT), False, call.sinks is not None, own)
         found = execute(plan_backward, *backward.split())
         grad_q[at] = found[0].transpose(1, 2).flatten(1, 2)
         for total, part in zip(sums, found[1:3]):
-            total.flatten(0, 1).index_add_(0, (at[0][:, None] * keys + indices).flatten(), part.flatten(0, 1).float())
+            _add_rows(total.flatten(0, 1), part.flatten(0, 1), rows, call.strategy)
     return [grad_q, *(x.to(q.dtype) for x in sums), _sink_gradient(call.sinks, grad_out, grad_lse, out, lse)]
+
+
+def _add_rows(sums: Tensor, rows: Tensor, targets: Tensor, strategy: str) -> None:
+    if sums.is_cuda and strategy != "reference" and not torch.are_deterministic_algorithms_enabled():
+        execute(_plan_adding, (sums, rows, targets), ())
+    else:
+        sums.index_add_(0, targets, rows.float())
+
+
+def _plan_adding(program: Program, sums: Operand, rows: Operand, targets: Operand) -> tuple[()]:
+    program.writes(sums)
+    arguments = {
+        "sums": sums,
+        "rows": contiguous(program, rows),
+        "targets": targets,
+        "count": rows.shape[0],
+        "columns": math.prod(rows.shape[1:]),
+        "are_float32": rows.dtype == torch.float32,
+        "dtype": DTYPE_CODES.get(rows.dtype, 0),
+    }
+    program.launch("add_rows", arguments)
+    return ()
 
 
 def _sink_gradient(sinks: Tensor | None, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor) -> Tensor:

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..exact.arguments import check_count
 from ..exact.call import E4M3
-from ..mla.plan import divisor, runs_in_pytorch
+from ..mla.plan import divisor, runs_in_pytorch, view
 from ..runtime.checks import STRATEGIES, check_device, check_tensor, require_choice
 from ..runtime.device import Gpu, family_for
 from ..runtime.operand import Array, Operand
-from ..runtime.program import Arguments, Program
+from ..runtime.program import Program
 from ..runtime.staging import contiguous, readable
 from ..runtime.tiling import ceil_div, round_up
 from .reference import CHUNK_ELEMENTS
@@ -92,8 +92,8 @@ def _launch(program: Program, call: Call, logits: Operand, gpu: Gpu) -> None:
     parts = ceil_div(BLOCKS_FOR_EACH_SM * gpu.multiprocessors, sequences * ceil_div(queries, block_queries))
     parts = min(max(parts, ceil_div(call.width, BLOCK_KEYS)), MAX_KEY_BLOCKS)
     arguments = {
-        **{name: _view(x) for name, x in (("q", q), ("weights", call.weights))},
-        **{name: _view(x) for name, x in (("keys", keys), ("scales", call.key_scales.unsqueeze(2)))},
+        **{name: view(x) for name, x in (("q", q), ("weights", call.weights))},
+        **{name: view(x) for name, x in (("keys", keys), ("scales", call.key_scales.unsqueeze(2)))},
         **{name: contiguous(program, x) for name, x in zip(("starts", "ends", "table"), call[4:7])},
         "logits": logits,
         **dict(zip(("sequences", "queries", "heads", "head_dim"), (sequences, queries, heads, head_dim))),
@@ -105,10 +105,6 @@ def _launch(program: Program, call: Call, logits: Operand, gpu: Gpu) -> None:
         "block_keys": round_up(ceil_div(call.width, parts), STEP_KEYS),
     }
     program.launch(f"indexer_{family}", arguments)
-
-
-def _view(x: Operand) -> Arguments:
-    return {"data": x, **dict(zip(("sequence_stride", "row_stride", "head_stride"), x.byte_strides()))}
 
 
 def _in_pytorch(call: Call, logits: Tensor) -> None:

@@ -10,7 +10,7 @@ from ..exact.arguments import check_count
 from ..exact.ragged.pieces import in_a_run
 from ..mla.call import Call as MlaCall
 from ..mla.dense_decode import split_latent
-from ..mla.plan import Extras, choose_plan
+from ..mla.plan import Extras, choose_plan, view
 from ..runtime.operand import Array, Operand
 from ..runtime.program import Arguments, Program
 from ..runtime.staging import contiguous
@@ -71,10 +71,7 @@ def attend_as_mla(
 def _indices(program: Program, selection: Selection) -> Arguments:
     indices = selection.indices
     return {
-        "entries": {
-            "data": indices,
-            **dict(zip(("sequence_stride", "row_stride", "head_stride"), indices.byte_strides())),
-        },
+        "entries": view(indices),
         "count": indices.shape[2],
         "are_int64": indices.dtype == torch.int64,
         "lengths": contiguous(program, selection.lengths),

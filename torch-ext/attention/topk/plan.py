@@ -12,11 +12,11 @@ from ..exact import checks
 from ..exact import plan as exact
 from ..exact.call import Call as ExactCall
 from ..exact.ragged.pieces import in_a_run
-from ..mla.call import HALVES, LATENTS, ROPES
+from ..mla.call import LATENTS, ROPES
 from ..mla.dense_decode import decode_results
 from ..mla.plan import NATURAL, Extras, runs_in_pytorch
 from ..mla.records import INTEGERS
-from ..runtime.checks import check_device, check_tensor
+from ..runtime.checks import HALVES, check_device, check_tensor
 from ..runtime.operand import Array, Operand
 from ..runtime.program import Program
 from ..runtime.staging import copied, is_addressable

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...api.topk import topk_attention
 from ...dispatch.autograd import needs_gradients
+from ...runtime.tiling import ceil_div
 from .layer import Layer
 from .pattern import NO_WINDOW, Pattern, can_read
 
@@ -52,7 +53,7 @@ def _takes(layer: Layer, pattern: Pattern) -> bool:
 
 def _pays(q: Tensor, k: Tensor, v: Tensor, count: int) -> bool:
     queries, group = q.shape[1], q.shape[2] // k.shape[2]
-    gathered = GATHER_COST * queries * count * -(-group // GATHERED_HEADS)
+    gathered = GATHER_COST * queries * count * ceil_div(group, GATHERED_HEADS)
     read = k.shape[1] * max(ROWS_FOR_EACH_READ, queries * group) // ROWS_FOR_EACH_READ
     key_bytes = k.shape[0] * k.shape[2] * (k.shape[3] + v.shape[3]) * k.dtype.itemsize
     return count > 0 and (read - gathered) * key_bytes >= MIN_SAVED_BYTES

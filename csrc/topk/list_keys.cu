@@ -1,13 +1,16 @@
 // Turns each query's top-k indices into a row of a page table, with pages of one key. The valid ones keep their order
 // and come first, so the attention kernels need hide no key. A block takes one query.
+#include <algorithm>
+#include <type_traits>
+
 #include "common/numbers.cuh"
 #include "common/tensors.cuh"
 #include "launcher/native_kernel.h"
 
-namespace attention::mla {
+namespace attention::topk {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / 32, kEach = 8;
+constexpr int kMaxThreads = 256, kMaxWarps = kMaxThreads / 32, kEach = 8;
 
 struct Indices {
   View entries;  // a row is a query, and a head an entry
@@ -16,11 +19,15 @@ struct Indices {
   int64_t keys;
   NAMED_FIELDS(entries, count, are_int64, lengths, keys)
 
-  // -1 if it is not valid.
-  __device__ int at(int sequence, int query, int entry) const {
-    const int64_t key =
-        are_int64 ? *entries.at<int64_t>(sequence, query, entry) : *entries.at<int32_t>(sequence, query, entry);
-    return uint64_t(key) < uint64_t(keys) ? key : -1;
+  // Entries 32 apart, from `first` on and before `end`. One that is not valid gives -1.
+  template <typename Index>
+  __device__ void read(int sequence, int query, int first, int end, int (&found)[kEach]) const {
+    const char* entry = entries.at(sequence, query, first);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i, entry += 32 * entries.head_stride) {
+      const Index key = first + 32 * i < end ? __ldcs(reinterpret_cast<const Index*>(entry)) : -1;
+      found[i] = std::make_unsigned_t<Index>(key) < uint32_t(keys) ? key : -1;
+    }
   }
 };
 
@@ -37,24 +44,24 @@ struct ListParams {
 
 // Returns how many it has written.
 __device__ int append_valid(const ListParams& p, const Indices& indices, int first_key, int32_t* target) {
-  __shared__ int sums[kWarps];
+  __shared__ int sums[kMaxWarps];
   const int sequence = blockIdx.x / uint32_t(p.queries), query = blockIdx.x % uint32_t(p.queries);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int count = indices.lengths ? min(indices.lengths[sequence], int(indices.count)) : indices.count;
   int written = 0;
-  for (int done = 0; done < count; done += kThreads * kEach) {
+  for (int done = 0; done < count; done += blockDim.x * kEach) {
     int keys[kEach], own = 0;
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int entry = done + (warp * kEach + i) * 32 + lane;
-      keys[i] = entry < count ? indices.at(sequence, query, entry) : -1;
-    }
+    const int first = done + warp * kEach * 32 + lane;
+    if (indices.are_int64)
+      indices.read<int64_t>(sequence, query, first, count, keys);
+    else
+      indices.read<int32_t>(sequence, query, first, count, keys);
 #pragma unroll
     for (int key : keys) own += key >= 0;
     own = __reduce_add_sync(kWholeWarp, own);
     if (lane == 0) sums[warp] = own;
     __syncthreads();
-    const int other = lane < kWarps ? sums[lane] : 0;
+    const int other = lane < blockDim.x / 32 ? sums[lane] : 0;
     int place = written + __reduce_add_sync(kWholeWarp, lane < warp ? other : 0);
     written += __reduce_add_sync(kWholeWarp, other);
 #pragma unroll
@@ -69,7 +76,7 @@ __device__ int append_valid(const ListParams& p, const Indices& indices, int fir
   return written;
 }
 
-__global__ __launch_bounds__(kThreads) void list_keys(const __grid_constant__ ListParams p) {
+__global__ __launch_bounds__(kMaxThreads) void list_keys(const __grid_constant__ ListParams p) {
   pdl_trigger();
   int32_t* row = p.table + blockIdx.x * (p.indices.count + p.extra_indices.count);
   int count = append_valid(p, p.indices, 0, row);
@@ -80,10 +87,11 @@ __global__ __launch_bounds__(kThreads) void list_keys(const __grid_constant__ Li
 }
 
 cudaError_t launch(const ListParams& p, cudaStream_t stream) {
-  return start(list_keys, p.sequences * p.queries, kThreads, 0, stream, p);
+  const int64_t warps = ceil_div(std::max(p.indices.count, p.extra_indices.count), 32 * kEach);
+  return start(list_keys, p.sequences * p.queries, 32 * std::clamp<int64_t>(warps, 1, kMaxWarps), 0, stream, p);
 }
 
 const NativeKernel<ListParams, launch> instance("list_keys");
 
 }  // namespace
-}  // namespace attention::mla
+}  // namespace attention::topk
