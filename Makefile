@@ -23,9 +23,12 @@ sanitize = $(call in_parts,env PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync \
 	compute-sanitizer --tool $(1) --kernel-name kns=attention --show-backtrace device --error-exitcode 1) \
 	-m "gpu and edge" $$(grep -l mark.edge tests/*/test_*.py)
 
-.PHONY: demo test build release publish stage wheel bench memcheck stress lint format hooks clean
+as_capability = LOCAL_KERNELS=org/attention=$(CURDIR)/.cache/ptx/$(1) TEST_CAPABILITY=$(1) $(BIN)/python $(PYTEST) -m gpu
 
-demo: build
+.PHONY: demo test build release publish stage wheel bench memcheck stress test-ptx lint format hooks clean
+
+demo: $(VENV)
+	$(BUILDER) --archs "$(ARCHS)" --cuda "$(CUDA)" --only-what-runs
 	$(BIN)/python examples/demo.py
 
 test:
@@ -59,6 +62,11 @@ memcheck: build
 stress: memcheck
 	$(call sanitize,synccheck)
 	$(in_parts) --stress -m "gpu and (seeds or stress)" $$(grep -lE "mark.(seeds|stress)" tests/*/test_*.py)
+
+test-ptx: $(VENV)
+	$(BIN)/python -m builder.ptx
+	$(call as_capability,8.0)
+	$(call as_capability,8.9)
 
 lint: $(VENV)
 	$(BIN)/ruff check

@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from builder.extension import build
 from builder.manifest import ROOT, BuildError, read_manifest
-from builder.target import RELEASED_CUDAS, Target, parse_cudas
+from builder.target import RELEASED_CUDAS, Target, archs_for, parse_cudas
 from builder.toolkit import toolkit_wheels
 from builder.variant import file_digests
 
@@ -24,7 +24,7 @@ def _target() -> Target:
         return Target(manifest)
     if len(cudas := parse_cudas(wanted)) != 1:
         raise BuildError(f'ATTENTION_CUDA is "{wanted}"; a wheel serves one version, or "none"')
-    archs = manifest.select_archs(os.environ.get("ATTENTION_ARCHS", ""))
+    archs = archs_for(manifest, cudas[0], os.environ.get("ATTENTION_ARCHS", ""))
     return Target(manifest, cudas[0], archs, bool(os.environ.get("ATTENTION_PORTABLE")))
 
 

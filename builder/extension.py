@@ -30,8 +30,11 @@ def build(target: Target) -> Path:
 
 def _compile(target: Target, cuda: str) -> Path:
     torch, toolkit, compiler = _find_torch(), find_toolkit(cuda), find_compiler(target.portable)
-    stage(target.manifest, cuda, target.archs, tree_of(cuda))
-    staged, directory = read_manifest(tree_of(cuda)), objects_of(cuda, target.portable)
+    tree, directory = tree_of(cuda), objects_of(cuda, target.portable)
+    if target.ptx:
+        tree, directory = (x.with_name(f"{x.name}-ptx-{target.archs[0]}") for x in (tree, directory))
+    stage(target.manifest, cuda, target.archs, tree, target.ptx)
+    staged = read_manifest(tree)
     major, minor = staged.torch_abi
     variables: dict[str, Iterable[object]] = {
         "CMAKE_CXX_COMPILER": [compiler],
@@ -41,7 +44,7 @@ def _compile(target: Target, cuda: str) -> Path:
         "SOURCES": [path for path in staged.sources if path.suffix in (".cpp", ".o")],
         "NVCC": [toolkit.nvcc],
         "CUDA_SOURCES": [source.path for source in staged.cuda_sources],
-        "CUDA_FLAGS": [" ".join(source.nvcc_flags) for source in staged.cuda_sources],
+        "CUDA_FLAGS": [" ".join(source.nvcc_flags(target.ptx)) for source in staged.cuda_sources],
         "INCLUDES": staged.includes,
         "SYSTEM_INCLUDES": [torch / "include", toolkit.include, sysconfig.get_path("include")],
         "CXX_FLAGS": staged.cxx_flags,

@@ -28,10 +28,9 @@ class CudaSource:
     archs: tuple[str, ...]
     flags: tuple[str, ...]
 
-    @property
-    def nvcc_flags(self) -> list[str]:
-        codes = [arch.replace(".", "") for arch in self.archs]
-        return [*self.flags, *(f"-gencode=arch=compute_{code},code=sm_{code}" for code in codes)]
+    def nvcc_flags(self, ptx: bool = False) -> list[str]:
+        codes, kind = [arch.replace(".", "") for arch in self.archs], "compute" if ptx else "sm"
+        return [*self.flags, *(f"-gencode=arch=compute_{code},code={kind}_{code}" for code in codes)]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from kernel_abi_check import ObjectFile
 
 from .manifest import BUILD, ROOT, BuildError, Manifest
-from .target import Target
+from .target import Target, archs_for
 from .variant import file_digests
 
 MAX_BYTES = 50 * 10**6
@@ -22,7 +22,7 @@ def committed_revision() -> str:
 
 def release_files(manifest: Manifest, cudas: list[str]) -> dict[str, Path]:
     """By their path in the repository, after checking every variant."""
-    targets = (Target(manifest), *(Target(manifest, cuda, manifest.archs, portable=True) for cuda in cudas))
+    targets = (Target(manifest), *(Target(manifest, cuda, archs_for(manifest, cuda), portable=True) for cuda in cudas))
     paths = [target.variant / name for target in targets for name in _checked_files(target)]
     return {path.relative_to(BUILD.parent).as_posix(): path for path in paths}
 

@@ -14,10 +14,11 @@ import tomlkit
 
 from cute_kernels.instances import ARCHS, INSTANCES
 
+from .compress import with_ptx
 from .manifest import ROOT, BuildError, Manifest, exit_on_error, read_manifest
 from .run_cmake import run_cmake
 from .table import table_source
-from .target import add_arguments, cache_of, own_cuda, parse_cudas
+from .target import add_arguments, archs_for, cache_of, own_cuda, parse_cudas
 from .toolkit import find_toolkit
 
 TABLE = "exported/kernel_table.cpp"
@@ -30,7 +31,7 @@ def exports_of(cuda: str) -> Path:
     return cache_of(cuda) / "exported"
 
 
-def stage(manifest: Manifest, cuda: str, archs: tuple[str, ...], tree: Path) -> None:
+def stage(manifest: Manifest, cuda: str, archs: tuple[str, ...], tree: Path, ptx: bool = False) -> None:
     """Files that are up to date keep their times, so that a build of the tree is incremental."""
     if tree.exists() and not (tree / MARK).exists() and (tree.is_file() or any(tree.iterdir())):
         raise BuildError(f"{tree} exists and is not a staged tree; choose a new or empty directory")
@@ -38,10 +39,15 @@ def stage(manifest: Manifest, cuda: str, archs: tuple[str, ...], tree: Path) -> 
     instances = [instance for instance in INSTANCES if instance.arch in served]
     names = [instance.name for instance in instances]
     settings = {"PYTHON": sys.executable, "ROOT": ROOT, "CUDA_MAJOR": cuda.partition(".")[0]}
-    settings["FATBINARY"] = find_toolkit(cuda).nvcc.with_name("fatbinary")
+    settings["FATBINARY"] = fatbinary = find_toolkit(cuda).nvcc.with_name("fatbinary")
     run_cmake("export", exports, {"BATCHES": _batches(instances), **{key: [value] for key, value in settings.items()}})
 
-    objects = {f"exported/{name}.o": (exports / "compressed" / f"{name}.o").read_bytes() for name in names}
+    objects = {
+        f"exported/{name}.o": with_ptx(name, fatbinary, exports)
+        if ptx
+        else (exports / "compressed" / f"{name}.o").read_bytes()
+        for name in names
+    }
     rows = [json.loads((exports / f"{name}.json").read_text()) for name in names]
     copied = (*manifest.sources, *manifest.package.rglob("*.py"), *(ROOT / x for x in ("flake.nix", "LICENSE")))
     files = {
@@ -95,7 +101,7 @@ def main() -> None:
     cudas = parse_cudas(arguments.cuda or own_cuda() or "")
     if len(cudas) != 1:
         raise BuildError("a staged tree serves one CUDA version; name it, such as 13.0")
-    stage(manifest, cudas[0], manifest.select_archs(arguments.archs), arguments.directory)
+    stage(manifest, cudas[0], archs_for(manifest, cudas[0], arguments.archs), arguments.directory)
     print("Staged", arguments.directory)
 
 

@@ -56,14 +56,20 @@ def assemble(target: Target, extension: Path | None) -> Path:
         "version": manifest.version,
         "license": manifest.license,
         "python-depends": [],
-        "backend": {"type": "cuda", "archs": list(target.archs)} if extension else {"type": "cpu"},
+        "backend": _backend(target),
         "digest": {"algorithm": "sha256", "files": file_digests(staged)},
     }
     (staged / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n")
 
-    target.variant.parent.mkdir(exist_ok=True)
+    target.variant.parent.mkdir(parents=True, exist_ok=True)
     shutil.rmtree(target.variant, ignore_errors=True)
     return Path(shutil.move(staged, target.variant))
+
+
+def _backend(target: Target) -> dict[str, object]:
+    if target.cuda is None:
+        return {"type": "cpu"}
+    return {"type": "cuda", "archs": [arch + "+PTX" * target.ptx for arch in target.archs]}
 
 
 def file_digests(directory: Path) -> dict[str, str]:

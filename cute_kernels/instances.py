@@ -76,6 +76,10 @@ class _Scoped:
         return self.general and not isinstance(self, Sm90Forward)
 
 
+def _mask_bytes(x: Sm80Forward | Float32Forward) -> int:
+    return x.stages_mask * x.tile_rows * (4 * x.tile_keys + 16)
+
+
 def _suffix(arch: str) -> str:
     return "for_" + arch.replace(".", "")
 
@@ -158,6 +162,16 @@ class Sm80Forward(_Scoped):
         return self.value_dim * self.slices
 
     @property
+    def block_warps(self) -> int:
+        return self.warps * self.slices
+
+    @property
+    def shared_bytes(self) -> int:
+        stages, size = 1 + self.deep, 4 if self.dtype == "float32" else 2
+        keys = self.tile_keys * (stages * self.head_dim + self.value_columns) // (1 + self.fp8)
+        return size * (stages * self.tile_rows * self.head_dim + keys) + _mask_bytes(self)
+
+    @property
     def name(self) -> str:
         return f"{_forward_name(self)}_{_suffix(self.arch)}"
 
@@ -187,6 +201,12 @@ class Float32Forward(_Scoped):
     def streams(self) -> bool:
         """Whether it is meant for inputs that are read once, and so need not stay in L2."""
         return self.wgmma and self.blocks_per_sm > 1
+
+    @property
+    def shared_bytes(self) -> int:
+        """Count those of a block on mma.sync."""
+        rows = self.tile_rows * (self.head_dim + 1) + self.tile_keys * (self.head_dim + self.value_dim + 2)
+        return 4 * rows + _mask_bytes(self)
 
     @property
     def presplit_bytes(self) -> int:
@@ -328,6 +348,10 @@ class WholeBackward(BackwardInstance):
     @property
     def tile_rows(self) -> int:  # type: ignore[override]
         return self.step_keys
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.tile_rows * (4 * self.head_dim + self.tile_rows)
 
     @property
     def name(self) -> str:
@@ -480,7 +504,7 @@ SM90_SHORT_FORWARD = tuple(
 )
 
 # Here and below, an architecture has smaller tiles or fewer blocks wherever ptxas would spill for it.
-SM80_FORWARD = tuple(
+_LARGE_SM_FORWARD = tuple(
     instance
     for arch in ARCHS.values()
     for dtype in HALVES
@@ -499,6 +523,25 @@ SM80_FORWARD = tuple(
 ) + tuple(
     Sm80Forward(arch, "float32", 64, columns, 4, 1, columns // 8, 2, scope=GENERAL, deep=True)
     for arch, columns in zip(ARCHS.values(), (256, 256, 128, 128))
+)
+
+# An SM of 8.6, 8.9 or 12.x has 100 KB of shared memory, where one of the blocks above would be alone with its four warps.
+_SMALL_SM_FORWARD = tuple(
+    instance
+    for arch in ("8.0", "12.0")
+    for dtype in HALVES
+    for instance in (
+        Sm80Forward(arch, dtype, 128, 128, 4, 2, 32, 2),
+        Sm80Forward(arch, dtype, 192, 192, 4, 1, 32, 2, q_in_registers=True),
+        Sm80Forward(arch, dtype, 256, 256, 8, 1, 32, 1),
+        Sm80Forward(arch, dtype, 128, 128, 4, 1, 32, 2, q_in_registers=True, scope=GENERAL),
+    )
+)
+# 8.0 serves 164 KB SMs too, so it keeps the tilings of which those hold two.
+_REPLACED = {(x.arch, x.head_dim, x.scope, x.deep) for x in _SMALL_SM_FORWARD if x.arch == "12.0" or x.warps == 8}
+SM80_FORWARD = (
+    *(x for x in _LARGE_SM_FORWARD if (x.arch, x.head_dim, x.scope, x.deep) not in _REPLACED),
+    *_SMALL_SM_FORWARD,
 )
 
 # For short sequences: a block is one warp, or two.
@@ -542,7 +585,9 @@ FLOAT32_FORWARD = (
 SM90_RAGGED = tuple(Sm90Ragged(**vars(x)) for x in SM90_FORWARD if not x.noted and x.head_dim >= 64)
 
 SM80_RAGGED = (
-    *(Sm80Ragged(**vars(x)) for x in SM80_FORWARD),
+    # With no mask to stage, the larger general tiling fits an SM twice.
+    *(Sm80Ragged(**vars(x)) for x in SM80_FORWARD if not x.general),
+    *(Sm80Ragged(**vars(x)) for x in _LARGE_SM_FORWARD if x.general),
     # For decoding: a block is one warp, whose tile of K is at most 16 KB.
     *(
         Sm80Ragged(arch, dtype, dim, dim, 1, 1, keys, blocks, q_in_registers=dim < 256, scope=GENERAL)
@@ -611,7 +656,7 @@ BACKWARD = (
         Sm80Backward(arch, dtype, *sizes)
         for arch in ARCHS.values()
         for dtype in HALVES
-        for sizes in ((64, 64, 48), (128, 48, 32), (256, 16, 16))
+        for sizes in ((64, 64 if arch in ("9.0a", "10.0") else 48, 48), (128, 48, 32), (256, 16, 16))
     ),
     *(Sm80Backward(arch, dtype, 256, 32, 32, deep=True) for arch in ARCHS.values() for dtype in HALVES),
     *(

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import torch
 
+on_gpu = torch.cuda.is_available()
 build = Path(__file__).resolve().parent.parent / "build"
 if build.is_dir() or "LOCAL_KERNELS" in os.environ:
     import kernels
 
     os.environ.setdefault("LOCAL_KERNELS", f"org/attention={build}")
-    lib = kernels.get_kernel("org/attention", version=1)
+    lib = kernels.get_kernel("org/attention", version=1, backend="cuda" if on_gpu else "cpu")
 else:
     lib = importlib.import_module("attention")
 print(f"loaded   {Path(lib.__file__).parent}")
 
-on_gpu = torch.cuda.is_available()
 device = "cuda" if on_gpu else "cpu"
 batch, length, heads, head_dim = (4, 4096, 16, 128) if on_gpu else (1, 1024, 4, 128)
 torch.manual_seed(0)

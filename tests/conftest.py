@@ -1,12 +1,14 @@
 import functools
 import gc
 import importlib
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
 from emulator import Emulator
+from gpus import CAPABILITY, PRETENDED
 from local_build import EXPORTED
 from ragged_oracle import Flash
 
@@ -43,20 +45,25 @@ def pytest_collection_modifyitems(config, items):
 
     part, parts = map(int, config.getoption("part").split("/"))
     items[:] = [item for item in items if not is_repeat(item)][part - 1 :: parts]
-    if not torch.cuda.is_available():
-        reason = "no GPU here"
-    elif torch.cuda.get_device_capability() != (9, 0):
-        reason = "this GPU is not of compute capability 9.0"
-    else:
-        return
     for item in items:
-        if item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.skip(reason=f"GPU test not run: {reason}"))
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="GPU test not run: no GPU here"))
+        elif item.get_closest_marker("gpu") and CAPABILITY != (9, 0) and needs_hopper(item):
+            item.add_marker(pytest.mark.skip(reason="GPU test not run: it needs compute capability 9.0"))
+
+
+def needs_hopper(item):
+    return item.get_closest_marker("hopper") or re.search("sm90|fused|wgmma", item.name)
 
 
 @pytest.fixture(scope="session")
 def lib():
-    return load_build()
+    lib = load_build()
+    if PRETENDED:
+        device = importlib.import_module(f"{lib.__name__}.runtime.device")
+        pretended = device.typical_gpu(device.Capability(*PRETENDED))
+        device.gpu_of = lambda place: pretended if place.type == "cuda" else None
+    return lib
 
 
 @pytest.fixture(scope="session")
@@ -91,7 +98,7 @@ def patch_plans(internal, monkeypatch):
 @pytest.fixture
 def make_gpu(internal):
     device = internal("runtime.device")
-    return lambda capability=(9, 0), **sizes: device.Gpu(device.Capability(*capability), **sizes)
+    return lambda capability=CAPABILITY, **sizes: device.typical_gpu(device.Capability(*capability))._replace(**sizes)
 
 
 @pytest.fixture
@@ -131,7 +138,7 @@ def emulated(emulator, internal, monkeypatch, patch_plans, make_gpu):
     describe = device.describe
     patch_plans("runtime.device", "describe", lambda call: emulator.allow_all(call) or describe(call))
     patch_plans("runtime.device", "extension", emulator)
-    patch_plans("runtime.device", "gpu_of", lambda _: make_gpu(multiprocessors=12, l2_bytes=2**20))
+    patch_plans("runtime.device", "gpu_of", lambda _: make_gpu((9, 0), multiprocessors=12, l2_bytes=2**20))
     device.find_kernel.cache_clear()
     yield emulator.launched
     device.find_kernel.cache_clear()

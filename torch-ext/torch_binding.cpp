@@ -122,6 +122,7 @@ PyObject* run(PyObject*, PyObject* arguments) try {
   const std::span words(reinterpret_cast<const Word*>(PyBytes_AsString(packed)), PyBytes_Size(packed) / sizeof(Word));
   {
     const WithoutGil released;
+    const attention::KeptContext kept;
     const torch::stable::accelerator::DeviceGuard guard(device);
     void* stream = nullptr;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));

@@ -117,10 +117,10 @@ inline CUresult map_bytes(CUtensorMap* map, const View& view, int64_t sequences,
   const cuuint64_t strides[] = {cuuint64_t(view.row_stride), cuuint64_t(view.head_stride),
                                 cuuint64_t(view.sequence_stride)};
   const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
-  return encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, view.data, sizes, strides, box, steps,
-                           CU_TENSOR_MAP_INTERLEAVE_NONE,
-                           box_columns == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return CALL_DRIVER(cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, view.data, sizes, strides, box,
+                     steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                     box_columns == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 // Fills in zeros past the tensor's end.

@@ -12,6 +12,7 @@ __device__ uint32_t widened(uint32_t word, int half) {
 struct MmaProducts {
   // The padding lets two rows meet different banks.
   static constexpr int kRowBytes = 2 * kHeadDim + 16, kUnitBytes = kUnitHeads * kRowBytes;
+  static_assert(4 * kUnitBytes <= 96 * 1024, "a block's four units must fit the smallest SM");
   uint32_t keys[32];
 
   __device__ explicit MmaProducts(const Keys& loaded) {

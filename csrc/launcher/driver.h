@@ -13,11 +13,10 @@ Function* find_in_driver(const char* name) {
   return reinterpret_cast<Function*>(entry);
 }
 
-// Takes cuTensorMapEncodeTiled's arguments.
-template <typename... Arguments>
-CUresult encode_tensor_map(Arguments... arguments) {
-  static auto* const call = find_in_driver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  return call ? call(arguments...) : CUDA_ERROR_NOT_FOUND;
-}
-
 }  // namespace attention
+
+#define CALL_DRIVER(name, ...)                                                  \
+  [&] {                                                                         \
+    static auto* const call = attention::find_in_driver<decltype(name)>(#name); \
+    return call ? call(__VA_ARGS__) : CUDA_ERROR_NOT_FOUND;                     \
+  }()

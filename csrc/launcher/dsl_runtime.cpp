@@ -1,5 +1,6 @@
-// What an exported CuTe DSL object calls, forwarded to CUDA's public interface. NVIDIA's own runtime library for the
-// DSL may not be redistributed. The names are private to the DSL: its version is pinned, and a new one fails the build.
+// What an exported CuTe DSL object calls, forwarded to the driver: CUDA 12.6's runtime loads no libraries. NVIDIA's own
+// runtime library for the DSL may not be redistributed. The names are private to the DSL: its version is pinned, and a
+// new one fails the build.
 #include "dsl_runtime.h"
 
 #include <cuda_runtime.h>
@@ -11,6 +12,9 @@
 namespace {
 
 thread_local CUresult tensor_map_error = CUDA_SUCCESS;
+
+// The runtime and the driver number their errors and attributes alike.
+static_assert(sizeof(cudaLaunchAttribute) == sizeof(CUlaunchAttribute));
 
 }  // namespace
 
@@ -24,39 +28,51 @@ cudaError_t _cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int de
   return cudaDeviceGetAttribute(value, attribute, device);
 }
 
-cudaError_t _cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribute, int value) {
-  return cudaFuncSetAttribute(function, attribute, value);
+CUresult _cudaKernelSetAttributeForDevice(CUkernel kernel, CUfunction_attribute attribute, int value, CUdevice device) {
+  return CALL_DRIVER(cuKernelSetAttribute, attribute, value, kernel, device);
 }
 
-cudaError_t _cudaKernelSetAttributeForDevice(cudaKernel_t kernel, cudaFuncAttribute attribute, int value, int device) {
-  return cudaKernelSetAttributeForDevice(kernel, attribute, value, device);
+CUresult _cudaFuncSetAttribute(CUkernel kernel, CUfunction_attribute attribute, int value) {
+  int device = 0;
+  cudaGetDevice(&device);
+  return _cudaKernelSetAttributeForDevice(kernel, attribute, value, device);
 }
 
-cudaError_t _cudaLaunchKernelEx(const cudaLaunchConfig_t* config, const void* function, void** arguments) {
-  return tensor_map_error == CUDA_SUCCESS ? cudaLaunchKernelExC(config, function, arguments) : cudaErrorInvalidValue;
+CUresult _cudaLaunchKernelEx(const cudaLaunchConfig_t* given, CUfunction kernel, void** arguments) {
+  if (tensor_map_error != CUDA_SUCCESS) return CUDA_ERROR_INVALID_VALUE;
+  const dim3 grid = given->gridDim, block = given->blockDim;
+  const CUlaunchConfig config{grid.x,
+                              grid.y,
+                              grid.z,
+                              block.x,
+                              block.y,
+                              block.z,
+                              unsigned(given->dynamicSmemBytes),
+                              given->stream,
+                              reinterpret_cast<CUlaunchAttribute*>(given->attrs),
+                              given->numAttrs};
+  return CALL_DRIVER(cuLaunchKernelEx, &config, kernel, arguments, nullptr);
 }
 
-cudaError_t _cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name) {
-  return cudaLibraryGetKernel(kernel, library, name);
+CUresult _cudaLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
+  return CALL_DRIVER(cuLibraryGetKernel, kernel, library, name);
 }
 
-cudaError_t _cudaLibraryLoadData(cudaLibrary_t* library, const void* code, cudaJitOption* jit_options,
-                                 void** jit_values, unsigned jit_count, cudaLibraryOption* options, void** values,
-                                 unsigned count) {
-  return cudaLibraryLoadData(library, code, jit_options, jit_values, jit_count, options, values, count);
+CUresult _cudaLibraryLoadData(CUlibrary* library, const void* code, CUjit_option* jit_options, void** jit_values,
+                              unsigned jit_count, CUlibraryOption* options, void** values, unsigned count) {
+  return CALL_DRIVER(cuLibraryLoadData, library, code, jit_options, jit_values, jit_count, options, values, count);
 }
 
 CUresult _cuKernelGetAttribute(int* value, CUfunction_attribute attribute, CUkernel kernel, CUdevice device) {
-  static auto* const call = attention::find_in_driver<decltype(cuKernelGetAttribute)>("cuKernelGetAttribute");
-  return call ? call(value, attribute, kernel, device) : CUDA_ERROR_NOT_FOUND;
+  return CALL_DRIVER(cuKernelGetAttribute, value, attribute, kernel, device);
 }
 
 CUresult _cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
                                  const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                                  const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                  CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
-  return attention::encode_tensor_map(map, type, rank, address, sizes, strides, box, steps, interleave, swizzle,
-                                      promotion, fill);
+  return CALL_DRIVER(cuTensorMapEncodeTiled, map, type, rank, address, sizes, strides, box, steps, interleave, swizzle,
+                     promotion, fill);
 }
 
 // Gets the result of each tensor map's encoding. The generated code goes on regardless, and cannot be unwound.

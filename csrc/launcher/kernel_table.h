@@ -9,8 +9,8 @@ namespace attention {
 // A CUDA C++ kernel has only `launch`.
 struct Kernel {
   const char* name;
-  void (*load)(void**);             // (cudaLibrary_t*)
-  void (*prepare_device)(void**);   // (cudaLibrary_t*, device)
+  void (*load)(void**);             // (CUlibrary*)
+  void (*prepare_device)(void**);   // (CUlibrary*, device)
   void (*launch)(void**, int32_t);  // (integers..., floats..., stream)
   int integers;
   int floats;

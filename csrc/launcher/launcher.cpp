@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "driver.h"
 #include "dsl_runtime.h"
 
 namespace attention {
@@ -40,7 +41,7 @@ void check(cudaError_t status, const char* action, const Kernel& kernel) {
 
 void ensure_loaded(size_t index, int device) {
   struct Loaded {
-    cudaLibrary_t library = nullptr;
+    CUlibrary library = nullptr;
     std::vector<int> devices;
   };
   static std::mutex mutex;
@@ -51,7 +52,7 @@ void ensure_loaded(size_t index, int device) {
   if (std::ranges::find(state.devices, device) != state.devices.end()) return;
 
   const Kernel& kernel = kernel_table()[index];
-  cudaLibrary_t* library = &state.library;
+  CUlibrary* library = &state.library;
   cudaError_t status = cudaSuccess;
   if (state.library == nullptr) {
     void* arguments[] = {&library, &status};
@@ -83,7 +84,19 @@ void launch(int64_t index, int device, cudaStream_t stream, std::span<int64_t> v
   check(status, "launch", kernel);
 }
 
+CUcontext current_context() {
+  CUcontext context = nullptr;
+  CALL_DRIVER(cuCtxGetCurrent, &context);
+  return context;
+}
+
 }  // namespace
+
+KeptContext::KeptContext() : context(current_context()) {}
+
+KeptContext::~KeptContext() {
+  if (current_context() != context) CALL_DRIVER(cuCtxSetCurrent, context);
+}
 
 void add_kernel(const Kernel& kernel) { kernel_table().push_back(kernel); }
 
@@ -97,8 +110,8 @@ const Kernel& kernel_at(int64_t index) { return kernel_table().at(index); }
 
 void launch_all(std::span<const Word> words, std::span<const int64_t> addresses, int device, cudaStream_t stream) {
   if (words.empty()) return;
-  // Encoding a tensor map needs a current context, which a new thread lacks even when its device number is right.
-  check(cudaSetDevice(device), "select the device for", kernel_at(words[0].value));
+  // The driver needs a current context, which a new thread lacks even when its device number is right.
+  if (!current_context()) check(cudaSetDevice(device), "select the device for", kernel_at(words[0].value));
   while (!words.empty()) {
     const Kernel& kernel = kernel_at(words[0].value);
     const size_t count = kernel.integers + kernel.floats;

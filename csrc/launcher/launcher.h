@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <cstdint>
@@ -21,6 +22,14 @@ int find_kernel(std::string_view name);
 
 // Throws if there is no such kernel.
 const Kernel& kernel_at(int64_t index);
+
+// Selecting a device makes its primary context current. This puts back the caller's, which may be another or none.
+struct KeptContext {
+  const CUcontext context;
+
+  KeptContext();
+  ~KeptContext();
+};
 
 // Makes all launches on the current device, which must be `device`. A kernel is loaded at its first use there.
 // Throws on any error.

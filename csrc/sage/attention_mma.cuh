@@ -226,6 +226,7 @@ __global__ __launch_bounds__(128, kHeadDim == 64
 template <int kHeadDim, bool kFp8, Summed kSummed, bool kMasked>
 cudaError_t launch_mma(const AttentionParams& p, cudaStream_t stream) {
   using Kernel = MmaAttention<kHeadDim, kFp8, kSummed, kMasked>;
+  static_assert(2 * Kernel::kStageBytes <= 49 * 1024, "an SM of 100 KB should hold two blocks");
   return start(sage_attention_mma<kHeadDim, kFp8, kSummed, kMasked>, p.queries.slots(Kernel::kRows) * p.heads,
                Kernel::kThreads, 2 * Kernel::kStageBytes, stream, p);
 }

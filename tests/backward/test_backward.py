@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from conftest import make_flash
+from gpus import ARCH
 from gradient_oracle import assert_gradients, gradients
 from gradient_oracle import check_gradients as check
 from oracle import head_sizes, in_random_layout, make_qkv, plain_attention, randn, relative_l2
@@ -24,7 +25,7 @@ def flash(trainer):
 
 @pytest.mark.edge
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("instance", [x for x in BACKWARD if x.arch == "9.0a"], ids=lambda instance: instance.name)
+@pytest.mark.parametrize("instance", [x for x in BACKWARD if x.arch == ARCH], ids=lambda instance: instance.name)
 def test_instance(request, lib, internal, force, place, instance):
     own = next(x for x in internal("runtime.instances").BACKWARD if x.name == instance.name)
     force("_deterministic", own)

@@ -1,15 +1,16 @@
-"""Every forward instance that an H100 runs, whichever the plan would choose."""
+"""Every forward instance of this GPU's architecture, whichever the plan would choose."""
 
 import math
 
 import pytest
 import torch
+from gpus import ARCH
 from oracle import check, head_sizes, make_qkv, randn
 
 from cute_kernels.instances import BIASED, FORWARD, PLAIN, SM90_FORWARD, SPARSE
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("always_listed")]
-INSTANCES = [instance for instance in FORWARD if instance.arch == "9.0a"]
+INSTANCES = [instance for instance in FORWARD if instance.arch == ARCH]
 
 
 def each(instances):

@@ -57,12 +57,12 @@ def test_explain_tells_of_copies_into_out(lib):
 
 
 @pytest.mark.parametrize(
-    ("capability", "arch"), [((8, 6), "8.0"), ((9, 0), "9.0a"), ((10, 3), "10.0"), ((12, 0), "12.0")]
+    ("capabilities", "arch"), [([(8, 0), (8, 6)], "8.0"), ([(9, 0)], "9.0a"), ([(10, 3)], "10.0"), ([(12, 0)], "12.0")]
 )
-def test_random_plans_cover_their_problem_and_use_every_instance(lib, internal, capability, arch):
+def test_random_plans_cover_their_problem_and_use_every_instance(lib, internal, capabilities, arch):
     rng = random.Random(0)
     used = set()
-    for _ in range(8000):
+    for capability in capabilities * (8000 // len(capabilities)):
         batch, kv_heads, group = rng.choice([1, 2, 33, 200]), rng.choice([1, 8]), rng.choice([1, 7])
         queries, keys = (int(2 ** rng.uniform(0, 16)) for _ in range(2))
         dim = rng.randint(1, rng.choice([64, 128, 256, 256, 1280]))

@@ -1,9 +1,10 @@
-"""Every ragged instance that an H100 runs, whichever the plan would choose."""
+"""Every ragged instance of this GPU's architecture, whichever the plan would choose."""
 
 import random
 
 import pytest
 import torch
+from gpus import ARCH
 from mask_oracle import as_mask, check_forward, patchy
 from oracle import head_sizes, make_qkv, randn
 from ragged_oracle import Flash
@@ -24,7 +25,7 @@ def forced(request, lib, internal, instance, patch_plans):
 
 @pytest.mark.edge
 @pytest.mark.parametrize(
-    "instance", [x for x in RAGGED if x.arch == "9.0a" and not x.masked], ids=lambda instance: instance.name
+    "instance", [x for x in RAGGED if x.arch == ARCH and not x.masked], ids=lambda instance: instance.name
 )
 def test_instance(forced, instance):
     lengths = [(1, 1), (270, 330), (70, 20), (2, 600), (9, 0)]
@@ -39,7 +40,7 @@ def test_instance(forced, instance):
 
 
 @pytest.mark.edge
-@pytest.mark.parametrize("instance", [x for x in MASKED_RAGGED if x.arch == "9.0a"], ids=lambda instance: instance.name)
+@pytest.mark.parametrize("instance", [x for x in MASKED_RAGGED if x.arch == ARCH], ids=lambda instance: instance.name)
 def test_masked_instance(forced, instance):
     inputs = make_qkv(forced.device, 2, 21, 700, 4, 2, *head_sizes(instance), dtype=getattr(torch, instance.dtype))
     kept = patchy(random.Random(0), forced.device, (2, 4, 21, 700))

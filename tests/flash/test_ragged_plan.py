@@ -28,11 +28,11 @@ def launched(program):
 
 
 @pytest.mark.parametrize(
-    ("capability", "arch"), [((8, 6), "8.0"), ((9, 0), "9.0a"), ((10, 3), "10.0"), ((12, 0), "12.0")]
+    ("capabilities", "arch"), [([(8, 0), (8, 6)], "8.0"), ([(9, 0)], "9.0a"), ([(10, 3)], "10.0"), ([(12, 0)], "12.0")]
 )
-def test_random_plans_cover_their_problem_and_use_every_instance(plan, make_gpu, capability, arch):
+def test_random_plans_cover_their_problem_and_use_every_instance(plan, make_gpu, capabilities, arch):
     rng, used, instances = random.Random(0), set(), {x.name: x for x in RAGGED}
-    for _ in range(5000):
+    for capability in capabilities * (5000 // len(capabilities)):
         batch, kv_heads, group = rng.choice([1, 2, 33]), rng.choice([1, 8]), rng.choice([1, 7])
         queries, keys = (int(2 ** rng.uniform(0, 15)) for _ in range(2))
         dim = rng.randint(1, rng.choice([64, 128, 256, 256, 1280]))

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from fp8_oracle import E4M3, FP8_ERROR, Stored
+from gpus import ARCH
 from local_build import EXPORTED
 from oracle import assert_close_to, in_random_layout, plain_attention, randn, relative_l2
 from ragged_oracle import Flash, paged, random_options, turned
@@ -21,7 +22,7 @@ each_q_dtype = pytest.mark.parametrize("q_dtype", Q_DTYPES, ids=str)
     ("place", "instance"),
     [
         *(("emulated", x) for x in FP8 if x.arch in ("8.0", "9.0a")),
-        *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in FP8 if x.arch == "9.0a"),
+        *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in FP8 if x.arch == ARCH),
     ],
     ids=lambda x: getattr(x, "name", x),
 )

@@ -3,6 +3,8 @@
 import json
 import shutil
 import subprocess
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,6 +32,10 @@ release_build = pytest.mark.skipif(
     not (TARGET and TARGET.portable and TARGET.archs == TARGET.manifest.archs),
     reason="needs a portable build for all architectures",
 )
+
+
+def tool(name):
+    return shutil.which(name) or Path(find_spec("triton").origin).parent / "backends/nvidia/bin" / name
 
 
 def git(directory, *arguments):

@@ -1,5 +1,6 @@
 """Streams, threads and CUDA graphs."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -56,6 +57,32 @@ def test_as_a_thread_s_first_cuda_call(lib):
     assert torch.equal(out, lib.attention(q, k, v))
 
 
+def current_context():
+    context = ctypes.c_void_p()
+    assert ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)) == 0
+    return context.value
+
+
+def test_a_thread_without_a_context_is_left_without_one(lib):
+    q, k, v = make_qkv("cuda")
+    out = lib.attention(q, k, v, out=torch.zeros_like(q))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lambda: (lib.attention(q, k, v, out=out), current_context())[1]).result() is None
+
+
+def test_a_green_context_stays_current(lib):
+    q, k, v = make_qkv("cuda")
+    expected, primary = lib.attention(q, k, v), current_context()
+    green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    green.set_context()
+    try:
+        before, out, after = current_context(), lib.attention(q, k, v), current_context()
+    finally:
+        green.pop_context()
+    assert primary != before == after
+    assert torch.equal(out, expected)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_runs_on_its_tensors_device(lib):
     inputs = make_qkv("cuda:0")
@@ -63,6 +90,7 @@ def test_runs_on_its_tensors_device(lib):
     assert torch.cuda.current_device() == 0
 
 
+@pytest.mark.hopper
 def test_one_launch_of_our_kernel(lib):
     inputs = make_qkv("cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

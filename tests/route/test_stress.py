@@ -132,6 +132,12 @@ def sparse_decode(flash, size):
     return Call(lambda **tensors: attend(**tensors)[0], {"q": q, "k_cache": cache.view(E4M3), "indices": indices})
 
 
+def mla_pages(flash, size, dtype):
+    batch = make_batch(flash.device, [size // 10, 1, 2], [size, 9 * size, 3 * size], heads=72, page_size=64)
+    batch |= {name: batch[name].to(dtype) for name in ("ckv_cache", "kpe_cache")}
+    return Call(partial(flash.lib.mla_paged_prefill, strategy=flash.strategy), batch)
+
+
 def exact(flash, size, **options):
     return dense("attention", flash, size, strategy=flash.strategy, **options)
 
@@ -153,6 +159,8 @@ WITH_STRATEGY = {
     "FP8": partial(in_fp8, dim=256, q_dtype=E4M3),
     "MLA prefill": mla_prefill,
     "MLA decode": mla_decode,
+    "MLA on whole pages": partial(mla_pages, dtype=torch.bfloat16),
+    "MLA on an FP8 cache": partial(mla_pages, dtype=E4M3),
     "top-k": topk,
     "sparse decode": sparse_decode,
 }

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tomllib
 
 import kernels
 import pytest
@@ -14,7 +15,7 @@ from builder.compress import without_fatbin
 from builder.extension import build, objects_of, require_resolved, tree_of
 from builder.manifest import ROOT, BuildError, read_manifest
 from builder.stage import MARK, stage
-from builder.target import Target, parse_cudas
+from builder.target import Target, archs_for, parse_cudas
 from builder.toolkit import inspect_toolkit
 
 
@@ -35,11 +36,25 @@ def test_archs_are_chosen_from_build_toml():
         manifest.select_archs("9.0a,7.5")
 
 
-@pytest.mark.parametrize("version", ["12.6", "13", "cu130", "13.0.1"])
+@pytest.mark.parametrize("version", ["12.4", "13", "cu130", "13.0.1"])
 def test_a_bad_cuda_version_is_refused(version):
     assert parse_cudas("13.0,12.8") == ["13.0", "12.8"]
     with pytest.raises(BuildError, match=f"no build for CUDA {version}"):
         parse_cudas(f"13.0 {version}")
+
+
+def test_cuda_12_6_leaves_out_blackwell():
+    manifest = read_manifest()
+    assert [archs_for(manifest, cuda) for cuda in ("12.6", "12.8")] == [("8.0", "8.9", "9.0a"), manifest.archs]
+    with pytest.raises(BuildError, match=r"CUDA 12\.6 cannot compile for 12\.0"):
+        archs_for(manifest, "12.6", "12.0")
+
+
+def test_kernel_builder_is_told_the_standard_of_every_source():
+    config = tomllib.loads((ROOT / "build.toml").read_text())
+    for table in (config["torch"], *config["kernel"].values()):
+        for suffix, flags in ((".cpp", "cxx-flags"), (".cu", "cuda-flags")):
+            assert not any(x.endswith(suffix) for x in table["src"]) or "-std=c++20" in table[flags]
 
 
 def test_a_call_that_nothing_forwards_fails_the_build(tmp_path):

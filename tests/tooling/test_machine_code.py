@@ -1,15 +1,12 @@
 """What the compiler made of the kernels. None of this needs a GPU."""
 
 import re
-import shutil
 import subprocess
 from collections import Counter
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
-from local_build import EXPORTED, TARGET, built_here
+from local_build import EXPORTED, TARGET, built_here, tool
 
 from builder.compress import SECTION, without_fatbin
 from builder.extension import objects_of, tree_of
@@ -38,10 +35,6 @@ FEW_SPILLS = 124
 
 def each(instances):
     return pytest.mark.parametrize("instance", instances, ids=lambda instance: instance.name)
-
-
-def tool(name):
-    return shutil.which(name) or Path(find_spec("triton").origin).parent / "backends/nvidia/bin" / name
 
 
 @cache
@@ -250,7 +243,7 @@ def test_mla_kernels(tmp_path):
         kernels_of("mla/attention_wgmma.cu", "90a", tmp_path),
         kernels_of("mla/attention_mma.cu", "80", tmp_path / "mma"),
     )
-    assert (len(hopper), len(older)) == (12, 2)
+    assert (len(hopper), len(older)) == (16, 2)
     for code in hopper.values():
         assert all(instruction in code for instruction in ("HGMMA.64x64x16", "HGMMA.64x128x16", "LDGSTS", "USETMAXREG"))
         assert code.count("WARPGROUP.DEPBAR") == 3

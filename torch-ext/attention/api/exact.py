@@ -18,7 +18,7 @@ from ..exact.call import UNBOUNDED, Call
 from ..exact.checks import DTYPES
 from ..exact.explanation import Explanation, explain_call
 from ..exact.masks.prepared import Mask
-from ..runtime.device import HOPPER, Capability, Gpu, gpu_of
+from ..runtime.device import HOPPER, Capability, gpu_of, typical_gpu
 from ..runtime.operand import dtype_name
 from ..topk.explanation import explain_topk
 from .arguments import (
@@ -131,7 +131,7 @@ def explain(
     if capability is HOPPER and not Q.is_meta:
         gpu = gpu_of(Q.device)
     else:
-        gpu = Gpu(Capability(*integer_pair("capability", capability, "(major, minor)")))
+        gpu = typical_gpu(Capability(*integer_pair("capability", capability, "(major, minor)")))
     if indices is not None:
         if causal or any(x is not None for x in (mask, window, softcap, out, *descales)):
             raise ValueError("indices were given; of the other options, topk_attention takes only scale and sinks")

@@ -16,6 +16,7 @@ extension: Any = getattr(_ops, NAMESPACE, None)
 describe: Any = extension.describe if extension else lambda call: None
 # `Dtype` in csrc/common/numbers.cuh.
 DTYPE_CODES = {torch.int8: 0, torch.float16: 1, torch.bfloat16: 2}
+RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
 class Capability(NamedTuple):
@@ -34,8 +35,19 @@ class Gpu(NamedTuple):
     l2_bytes: int = 50 * 2**20
     shared_bytes: int = 228 * 2**10  # of an SM
 
+    def resident_blocks(self, instance: Any) -> int:
+        """Count the blocks of an mma.sync kernel that an SM holds at once."""
+        fitting: int = min(instance.blocks_per_sm, self.shared_bytes // (instance.shared_bytes + RESERVED_BYTES))
+        return max(fitting, 1)
+
 
 OLDEST, HOPPER = Capability(8, 0), Capability(9, 0)
+
+
+def typical_gpu(capability: Capability) -> Gpu:
+    """Return a GPU with this capability's shared memory, and an H100's other sizes."""
+    kilobytes = 164 if capability in ((8, 0), (8, 7)) else 100 if capability.major in (8, 12) else 228
+    return Gpu(capability, shared_bytes=kilobytes * 2**10)
 
 
 def family_for(strategy: str, gpu: Gpu) -> tuple[str, Capability]:

@@ -17,7 +17,7 @@ def write_whole(
     program: Program, call: Call, instance: WholeBackward, args: Arguments, grad_mask: Operand | None, gpu: Gpu
 ) -> Operand | None:
     """Return the sums of the mask's gradient. All blocks run at once, unless there are more heads than that allows."""
-    share = ceil_div(call.sequences, max(instance.blocks_per_sm * gpu.multiprocessors // call.heads, 1))
+    share = ceil_div(call.sequences, max(gpu.resident_blocks(instance) * gpu.multiprocessors // call.heads, 1))
     parts, sums, sums_each = ceil_div(call.sequences, share), None, False
     check_count("tiles", max(parts * call.heads, call.sequences))
     if grad_mask is not None:

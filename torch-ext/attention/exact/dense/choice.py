@@ -21,6 +21,7 @@ from ...runtime.instances import (
     WINDOWED,
     Float32Forward,
     ForwardInstance,
+    Sm80Forward,
     Sm90Forward,
 )
 from ...runtime.operand import dtype_name
@@ -38,6 +39,7 @@ MAX_COPY_BOUND_LENGTH = 512
 def choose_instance(call: Call, family: str, gpu: Gpu) -> tuple[ForwardInstance, int]:
     arch, dtype, dims = ARCHS[gpu.capability.major], dtype_name(call.q.dtype), (call.q.shape[3], call.v.shape[3])
     able = _candidates(family, arch, dtype, _scope(call), *dims, _is_deep(call, family, gpu))
+    able = fullest(able, gpu)
     if isinstance(able[0], Float32Forward) and not able[0].deep:
         times = {x: best_split(x, workload(call, x.tile_rows), gpu) for x in able if isinstance(x, Float32Forward)}
         fastest = min(times, key=lambda x: times[x][0])
@@ -137,6 +139,15 @@ def smallest_fitting(able: list[ForwardInstance], head_dim: int, value_dim: int)
     fitting = [x for x in able if x.deep or (x.head_dim >= head_dim and x.value_dim >= value_dim)]
     smallest = min(map(_size, fitting))
     return [x for x in fitting if _size(x) == smallest]
+
+
+def fullest(tilings: list[ForwardInstance], gpu: Gpu) -> list[ForwardInstance]:
+    """Of several tilings on mma.sync, keep the first that gives an SM the most warps."""
+    if len(tilings) == 1 or not isinstance(tilings[0], Sm80Forward):
+        return tilings
+    return [
+        max((x for x in tilings if isinstance(x, Sm80Forward)), key=lambda x: x.block_warps * gpu.resident_blocks(x))
+    ]
 
 
 def _size(instance: ForwardInstance) -> tuple[int, int]:

@@ -94,13 +94,14 @@ def best_split(instance: Float32Forward, work: Workload, gpu: Gpu) -> tuple[floa
     sms, fewest = gpu.multiprocessors, min(ceil_div(steps, ACCURATE_STEPS), MAX_ACCURACY_SPLITS)
     presplit_bytes = work.batch_heads // work.group * steps * 2 * instance.presplit_bytes
     presplitting = LAUNCH_NS + 2 * presplit_bytes * BYTE_NS if instance.stages else 0
-    idle = START_NS if instance.blocks_per_sm == 1 else 0
+    resident = instance.blocks_per_sm if instance.wgmma else gpu.resident_blocks(instance)
+    idle = START_NS if resident == 1 else 0
 
     def time(splits: int) -> float:
         blocks = ceil_div(tiles * splits, sms)
         scores = blocks * instance.tile_rows * (ceil_div(steps, splits) * instance.tile_keys + BLOCK_OVERHEAD_KEYS)
         # Blocks that share an SM fill one another's waits.
-        slowdown = math.sqrt(instance.blocks_per_sm / min(blocks, instance.blocks_per_sm))
+        slowdown = math.sqrt(instance.blocks_per_sm / min(blocks, resident))
         part_bytes = splits * work.batch_heads * work.queries * instance.value_dim * 4
         return (
             presplitting
@@ -109,7 +110,7 @@ def best_split(instance: Float32Forward, work: Workload, gpu: Gpu) -> tuple[floa
             + (splits > 1) * (LAUNCH_NS + part_bytes * BYTE_NS)
         )
 
-    counts = (min(blocks * sms // tiles, steps) for blocks in range(1, MAX_SPLIT_ROUNDS * instance.blocks_per_sm + 1))
+    counts = (min(blocks * sms // tiles, steps) for blocks in range(1, MAX_SPLIT_ROUNDS * resident + 1))
     # Equal shares of whole steps may leave the last splits empty.
     options = {ceil_div(steps, ceil_div(steps, max(count, fewest))) for count in (1, *counts)}
     # The merge numbers each four columns of its rows.

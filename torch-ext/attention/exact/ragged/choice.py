@@ -14,7 +14,7 @@ from ...runtime.operand import dtype_name
 from ...runtime.tiling import MAX_COUNT, Workload, ceil_div, round_up
 from .. import short
 from ..call import E4M3
-from ..dense.choice import smallest_fitting
+from ..dense.choice import fullest, smallest_fitting
 from ..dense.estimates import relative_time
 from .shape import Shape
 
@@ -134,6 +134,7 @@ def _packing_pays(shape: Shape, packed: ForwardInstance, family: str, gpu: Gpu) 
 
 def _best_tiling(shape: Shape, tilings: list[ForwardInstance], gpu: Gpu) -> ForwardInstance:
     """Choose for sequences of the mean length."""
+    tilings = fullest(tilings, gpu)
     if shape.num_splits:
         return tilings[0]
     queries, keys = shape.most_queries, shape.most_keys

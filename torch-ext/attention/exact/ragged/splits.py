@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...runtime.device import Gpu
+from ...runtime.device import RESERVED_BYTES, Gpu
 from ...runtime.instances import ForwardInstance
 from ...runtime.tiling import ceil_div
 from ..checks import MAX_SPLITS
@@ -18,7 +18,6 @@ MOST_ROUNDING = 8 / 5
 # Memory fills about so small a part of L2 while a schedule is made.
 PREFETCH_SHARES = 6
 EVICTING_L2S = 3
-RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
 class SplitRule(NamedTuple):
@@ -32,7 +31,7 @@ class SplitRule(NamedTuple):
 
 def choose_splits(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> SplitRule:
     """All split tiles should run at once."""
-    slots = gpu.multiprocessors * _most_blocks(instance, gpu) // shape.kv_heads
+    slots = gpu.multiprocessors * gpu.resident_blocks(instance) // shape.kv_heads
     entries, min_steps = max(int(slots / MOST_ROUNDING), 1), 2 if _decodes(instance) else 4
     if shape.num_splits:
         return SplitRule(entries, min_steps, shape.num_splits, shape.num_splits)
@@ -42,7 +41,7 @@ def choose_splits(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> SplitRul
 
 def room_for_splits(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> int:
     """Count the splits that every sequence can have, with all their blocks running at once."""
-    slots = gpu.multiprocessors * min(_most_blocks(instance, gpu), ENOUGH_BLOCKS)
+    slots = gpu.multiprocessors * min(gpu.resident_blocks(instance), ENOUGH_BLOCKS)
     return slots // _even_tiles(shape, instance, shape.most_queries)
 
 
@@ -56,9 +55,11 @@ def even_splits(shape: Shape, instance: ForwardInstance, rule: SplitRule, room: 
 
 def claimed_bytes(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> int:
     """Claim shared memory so that a decode's waves of blocks are alike: a small last one leaves the memory idle."""
+    if not _decodes(instance):
+        return 0
     tiles = _even_tiles(shape, instance, 1 if shape.varlen else shape.queries) * max(shape.num_splits, 1)
-    waves = ceil_div(tiles, _most_blocks(instance, gpu) * gpu.multiprocessors)
-    if not _decodes(instance) or waves == 1:
+    waves = ceil_div(tiles, gpu.resident_blocks(instance) * gpu.multiprocessors)
+    if waves == 1:
         return 0
     return gpu.shared_bytes // ceil_div(tiles, waves * gpu.multiprocessors) - 2 * RESERVED_BYTES
 
@@ -79,14 +80,6 @@ def _decodes(instance: ForwardInstance) -> bool:
 
 def _even_tiles(shape: Shape, instance: ForwardInstance, queries: int) -> int:
     return shape.sequences * shape.kv_heads * ceil_div(queries * shape.group, instance.tile_rows)
-
-
-def _most_blocks(instance: ForwardInstance, gpu: Gpu) -> int:
-    """Count the blocks that fit one SM."""
-    if not _decodes(instance):
-        return instance.blocks_per_sm
-    block_bytes = 2 * instance.tile_rows * instance.head_dim + _step_bytes(instance) + RESERVED_BYTES
-    return max(min(instance.blocks_per_sm, gpu.shared_bytes // block_bytes), 1)
 
 
 def _step_bytes(instance: ForwardInstance) -> int:
