@@ -1,4 +1,4 @@
-// Each channel's mean and scale over a sequence's tokens, for up to two tensors (K and V) of one dtype.
+// Each channel's mean and scale over a sequence's tokens.
 //
 // Blocks summarize chunks of tokens, and a second kernel combines them in a fixed order, so results repeat bit for bit.
 // A sequence of one chunk is finished by the first kernel.
@@ -25,43 +25,37 @@ struct Summary {
   }
 };
 
-struct Job {
+struct Params {
   Source input;
   float *mean, *scale;  // contiguous (sequences, heads, head size), or null. Without a mean, the scale is around zero.
   float2* energy;       // contiguous (sequences, heads): the mean and the least of the rows' squared norms, or null
   int64_t rounds_mean;  // to the input's precision
   Summary* parts;       // (chunk slots, heads, head size + 1)
-  NAMED_FIELDS(input, mean, scale, energy, rounds_mean, parts)
-};
-
-struct Params {
-  Job jobs[2];
-  int64_t job_count;
   Extent extent;
 
   static constexpr int kFloats = 2;
   float limit;       // see channel_scale
   float small_mean;  // beside a scale, a mean up to this share of the largest magnitude counts as zero
-  NAMED_FIELDS(jobs[0], jobs[1], job_count, extent, limit, small_mean)
+  NAMED_FIELDS(input, mean, scale, energy, rounds_mean, parts, extent, limit, small_mean)
 };
 
 // Called by a whole block, whose threads each bring their channel's summary.
-__device__ void finish(const Summary& own, const Job& job, int64_t batch_head, const Params& p) {
+__device__ void finish(const Summary& own, int64_t batch_head, const Params& p) {
   __shared__ float warps[32], least_energy;
   const int head_dim = p.extent.head_dim, channel = threadIdx.x;
-  const bool small = job.scale && fabsf(own.mean) <= p.small_mean * fmaxf(own.high, -own.low);
-  float centre = job.mean && !small && channel < head_dim ? own.mean : 0.0f;
-  if (job.rounds_mean) centre = unpack(pack(centre, 0.0f, job.input.dtype), job.input.dtype).x;
-  if (job.energy) {
-    if (channel == head_dim) job.energy[batch_head] = {own.mean, least_energy = own.low};
+  const bool small = p.scale && fabsf(own.mean) <= p.small_mean * fmaxf(own.high, -own.low);
+  float centre = p.mean && !small && channel < head_dim ? own.mean : 0.0f;
+  if (p.rounds_mean) centre = unpack(pack(centre, 0.0f, p.input.dtype), p.input.dtype).x;
+  if (p.energy) {
+    if (channel == head_dim) p.energy[batch_head] = {own.mean, least_energy = own.low};
     const float taken = across_block(centre * centre, 0.0f, warps, Sum());
     // A row near zero, such as a sink's, would come back with the rounding error of the mean.
     if (least_energy < 0.5f * taken) centre = 0.0f;
   }
   if (channel >= head_dim) return;
   const int64_t index = batch_head * head_dim + channel;
-  if (job.mean) job.mean[index] = centre;
-  if (job.scale) job.scale[index] = channel_scale(max_or_nan(own.high - centre, centre - own.low), p.limit);
+  if (p.mean) p.mean[index] = centre;
+  if (p.scale) p.scale[index] = channel_scale(max_or_nan(own.high - centre, centre - own.low), p.limit);
 }
 
 // The least and the largest of two channels, in their own 16 bits.
@@ -97,7 +91,6 @@ __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __
   using Block = RowBlock<kHeadDim>;
   __shared__ Summary summaries[Block::kRowsAtOnce][kHeadDim + 1];
   pdl_wait_and_trigger();
-  const Job& job = p.jobs[blockIdx.y];
   const Block block(p.extent, kChunk);
   const int length = block.sequence.length, begin = block.tile * kChunk;
   if (begin >= length) return;
@@ -111,7 +104,7 @@ __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __
   for (int first = begin; first < min(begin + kChunk, length); first += kQuantizedRows) {
     uint4 raw[Block::kPasses];
     float squares[Block::kPasses] = {};
-    block.load(job.input, first, raw);
+    block.load(p.input, first, raw);
 #pragma unroll
     for (int pass = 0; pass < Block::kPasses; ++pass) {
       float values[8];
@@ -144,13 +137,12 @@ __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __
   if (channel <= kHeadDim) {
     for (int row = 0; row < Block::kRowsAtOnce; ++row) all.add(summaries[row][place]);
   }
-  if (length <= kChunk) return finish(all, job, block.sequence.index * p.extent.heads + block.head, p);
-  if (channel <= kHeadDim) job.parts[int64_t(blockIdx.x) * (kHeadDim + 1) + channel] = all;
+  if (length <= kChunk) return finish(all, block.sequence.index * p.extent.heads + block.head, p);
+  if (channel <= kHeadDim) p.parts[int64_t(blockIdx.x) * (kHeadDim + 1) + channel] = all;
 }
 
 __global__ void combine_chunks(const __grid_constant__ Params p) {
   pdl_wait_and_trigger();
-  const Job& job = p.jobs[blockIdx.y];
   const int heads = p.extent.heads, channels = p.extent.head_dim + 1;
   const Sequence sequence = p.extent.tokens[blockIdx.x / heads];
   if (sequence.length <= kChunk) return;
@@ -159,19 +151,17 @@ __global__ void combine_chunks(const __grid_constant__ Params p) {
   Summary all = Summary::empty();
 #pragma unroll 8
   for (int chunk = 0; chunk < chunks; ++chunk)
-    all.add(job.parts[(first + int64_t(chunk) * heads) * channels + threadIdx.x]);
-  finish(all, job, blockIdx.x, p);
+    all.add(p.parts[(first + int64_t(chunk) * heads) * channels + threadIdx.x]);
+  finish(all, blockIdx.x, p);
 }
 
 cudaError_t launch(const Params& p, cudaStream_t stream) {
   const Extent& extent = p.extent;
-  const auto kernel = instance_for(p.jobs[0].input, extent,
-                                   []<int kHeadDim, Dtype kDtype>() { return summarize_chunks<kHeadDim, kDtype>; });
-  const cudaError_t status =
-      start(kernel, dim3(extent.blocks(kChunk), p.job_count), kQuantizeThreads, 0, early(stream), p);
+  const auto kernel =
+      instance_for(p.input, extent, []<int kHeadDim, Dtype kDtype>() { return summarize_chunks<kHeadDim, kDtype>; });
+  const cudaError_t status = start(kernel, extent.blocks(kChunk), kQuantizeThreads, 0, early(stream), p);
   if (status != cudaSuccess || extent.tokens.length <= kChunk) return status;
-  return start(combine_chunks, dim3(extent.tokens.count * extent.heads, p.job_count), extent.head_dim + 32, 0,
-               early(stream), p);
+  return start(combine_chunks, extent.tokens.count * extent.heads, extent.head_dim + 32, 0, early(stream), p);
 }
 
 const NativeKernel<Params, launch> instance("sage_channel_statistics");

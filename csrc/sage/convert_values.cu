@@ -25,11 +25,14 @@ __host__ __device__ Extent with_padding(const Params& p) {
   return extent;
 }
 
+// The rows that the statistics read last are still in L2.
+__device__ uint32_t backwards() { return gridDim.x - 1 - blockIdx.x; }
+
 template <int kHeadDim>
 __global__ __launch_bounds__(kQuantizeThreads, 4) void to_float16(const __grid_constant__ Params p) {
   using Block = RowBlock<kHeadDim>;
   pdl_wait_and_trigger();
-  const Block block(p.extent, kQuantizedRows);
+  const Block block(p.extent, kQuantizedRows, backwards());
   const int first = block.tile * kQuantizedRows;
   if (first >= block.sequence.length || p.verdicts.all_exact()) return;
   uint4 raw[Block::kPasses];
@@ -68,7 +71,7 @@ __global__ __launch_bounds__(kQuantizeThreads, 4) void transpose(const __grid_co
 
   pdl_wait_and_trigger();
   const bool packed = p.extent.tokens.offsets;
-  Block block(with_padding(p), kQuantizedRows);
+  Block block(with_padding(p), kQuantizedRows, backwards());
   if (!packed) block.sequence.length = p.extent.tokens.length;
   const int first = block.tile * kQuantizedRows, lane = threadIdx.x % 32;
   if ((packed && first >= block.sequence.length) || p.verdicts.all_exact()) return;

@@ -1,16 +1,19 @@
 // K for the quantized functions: less its mean, rotated, and in int8. A block takes 128 rows, and a warp 16 of them.
+//
+// Any vector may be taken from all keys. So the mean is that of a few, which each block finds again, and K is read
+// once.
 #include "rotation.cuh"
 #include "rows.cuh"
 
 namespace attention::sage {
 namespace {
 
-constexpr int kWarps = kQuantizeThreads / 32;
+constexpr int kWarps = kQuantizeThreads / 32, kSamples = 32;
 
 struct Params {
   Source input;
   View output, scale;  // a packed sequence's rows and scales start at its first slot
-  const float* mean;   // of the input's precision, or null
+  float* mean;         // receives what is taken from the keys; null to take nothing
   Extent extent;
   int64_t span, ways;   // each `span` rows, 64 or 128, form `ways` groups, 1 or 4, as in `quantize_int8`
   int64_t scale_count;  // of a head
@@ -21,6 +24,30 @@ struct Params {
   static constexpr int kFloats = 0;
 };
 
+// Called by a whole block. The first kHeadDim / 2 threads each get two channels, in the input's precision: such a mean
+// is subtracted without rounding.
+template <int kHeadDim, Dtype kDtype>
+__device__ uint32_t sampled_mean(const Source& input, const RowBlock<kHeadDim>& block) {
+  using Block = RowBlock<kHeadDim>;
+  __shared__ uint4 samples[kSamples][Block::kLanes];
+#pragma unroll
+  for (int sample = block.row; sample < kSamples; sample += Block::kRowsAtOnce) {
+    const int token = uint64_t(2 * sample + 1) * block.sequence.length / (2 * kSamples);
+    const uint4* row = input.view.at<uint4>(block.sequence.index, block.sequence.first + token, block.head);
+    samples[sample][block.column / 8] = block.column < input.columns ? __ldg(row + block.column / 8) : uint4{};
+  }
+  __syncthreads();
+  float2 mean{};
+  if (threadIdx.x < kHeadDim / 2) {
+#pragma unroll 16
+    for (const auto& sample : samples) {
+      const float2 pair = unpack(reinterpret_cast<const uint32_t*>(sample)[threadIdx.x], kDtype);
+      mean = {fmaf(pair.x, 1.0f / kSamples, mean.x), fmaf(pair.y, 1.0f / kSamples, mean.y)};
+    }
+  }
+  return pack(mean.x, mean.y, kDtype);
+}
+
 template <int kHeadDim, Dtype kDtype>
 __global__ __launch_bounds__(kQuantizeThreads,
                              kHeadDim == 64 ? 4 : 3) void quantize_keys(const __grid_constant__ Params p) {
@@ -30,9 +57,7 @@ __global__ __launch_bounds__(kQuantizeThreads,
   __shared__ float2 sizes[kWarps];
   pdl_wait_and_trigger();
   if (blockIdx.x == 0 && threadIdx.x < 2 && p.zeroed[threadIdx.x]) *p.zeroed[threadIdx.x] = 0;
-  // Backwards, since the rows that the statistics read last are still in L2.
-  const uint32_t number = gridDim.x - 1 - blockIdx.x;
-  const RowBlock<kHeadDim> block(p.extent, kQuantizedRows, number);
+  const RowBlock<kHeadDim> block(p.extent, kQuantizedRows);
   const Sequence& sequence = block.sequence;
   if (block.tile * kQuantizedRows >= sequence.length) return;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, row = 16 * warp + lane / 4;
@@ -47,9 +72,11 @@ __global__ __launch_bounds__(kQuantizeThreads,
     Keys::load(raw[half], source, present[half] ? p.input.columns : 0);
   }
   if (p.mean) {
+    const uint32_t pair = sampled_mean<kHeadDim, kDtype>(p.input, block);
     if (threadIdx.x < kHeadDim / 2) {
-      const float2 pair = reinterpret_cast<const float2*>(p.mean + block.channels(p.extent))[threadIdx.x];
-      reinterpret_cast<uint32_t*>(negated_mean)[threadIdx.x] = pack(-pair.x, -pair.y, kDtype);
+      reinterpret_cast<uint32_t*>(negated_mean)[threadIdx.x] = pair ^ 0x80008000;
+      if (block.tile == 0)
+        reinterpret_cast<float2*>(p.mean + block.channels(p.extent))[threadIdx.x] = unpack(pair, kDtype);
     }
     __syncthreads();
   }
@@ -103,7 +130,7 @@ __global__ __launch_bounds__(kQuantizeThreads,
   if (warp > 0) return;
   const float2 all{across_lanes<1, kWarps>(sizes[lane % kWarps].x, Largest()),
                    across_lanes<1, kWarps>(sizes[lane % kWarps].y, Largest())};
-  if (lane == 0) p.sizes[number] = all;
+  if (lane == 0) p.sizes[blockIdx.x] = all;
 }
 
 cudaError_t launch(const Params& p, cudaStream_t stream) {

@@ -112,7 +112,10 @@ def recipe(
     """What the functions compute: K's scales are for `block` keys, and V's channels reach `limit`."""
     scale, group = q.shape[3] ** -0.5 if scale is None else scale, q.shape[1] // k.shape[1]
     padding = (0, (64 if max(q.shape[3], v.shape[3]) <= 64 else 128) - q.shape[3])
-    k_mean = k.double().mean(2, keepdim=True).to(k.dtype).double() * smooth_k
+    k_mean = (
+        k[:, :, [(2 * i + 1) * k.shape[2] // 64 for i in range(32)]].double().mean(2, keepdim=True).to(k.dtype).double()
+        * smooth_k
+    )
     q_values = quantize(rotated(pad(q, padding), -1), query_group, 1 if per_thread else 16)[2]
     k_values = quantize(rotated(pad(k - k_mean, padding), 1), key_group, block, per_thread)[2]
     large_mean = v.double().mean(2).abs() > v.abs().amax(2) * small_mean

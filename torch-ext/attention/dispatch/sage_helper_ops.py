@@ -92,7 +92,7 @@ def _write_sub_mean(program: Program, results: list[Operand], v: Operand, layout
         return
     # The rounded mean is the one that attention adds back.
     wide = program.new(mean.shape, torch.float32)
-    steps_for(program).summarize([Statistics(rows, wide, None, rounds_mean=True)], 1.0)
+    steps_for(program).summarize(Statistics(rows, wide, None, rounds_mean=True), 1.0)
     steps_for(program).to_float16(rows, rows_of("", out, layout), wide, None)
     program.call(Tensor.copy_, mean, wide)
 
@@ -113,7 +113,7 @@ def _write_fp8(program: Program, results: list[Operand], v: Operand, layout: boo
         program.zero(scale)
         program.zero(mean)
         return
-    steps_for(program).summarize([Statistics(rows, mean if smooth else None, scale)], limit)
+    steps_for(program).summarize(Statistics(rows, mean if smooth else None, scale), limit)
     steps_for(program).transpose(rows, rows_of("", out, layout), mean if smooth else None, scale)
 
 

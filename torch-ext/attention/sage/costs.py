@@ -55,8 +55,8 @@ def quantizing_pays(call: Call, packed: Packed | None, gpu: Gpu, head_dim: int, 
         return thinned(whole, visited_share(call, tile_rows)) if masked else whole
 
     work, fixed = visited(MASKED_ROWS), QUANTIZING_US + masked * LISTING_US
-    # K and V are read twice, and written once.
-    moved = kv_heads * (read * 4 * (q_columns + v_columns) + written * (2 if arithmetic.fp8 else 3) * head_dim)
+    # K is read once and V twice, and both are written once.
+    moved = kv_heads * (read * 2 * (q_columns + 2 * v_columns) + written * (2 if arithmetic.fp8 else 3) * head_dim)
     if gpu.capability != HOPPER:
         exact = visited(64).busiest_scores(gpu, 128, 64) * 4 * max(q_columns, v_columns, 64) / MMA_OPERATIONS_PER_US
         scores = work.busiest_scores(gpu, 128, 64, OVERHEAD_KEYS)

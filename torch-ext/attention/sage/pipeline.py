@@ -1,6 +1,6 @@
-"""The quantized steps of a call: two passes over K and V, then attention, which quantizes Q on the way.
+"""The quantized steps of a call: a pass over K and two over V, then attention, which quantizes Q on the way.
 
-With a guard, a screen comes between the passes, and the exact kernel last.
+With a guard, a screen comes before the last pass, and the exact kernel last.
 """
 
 from __future__ import annotations
@@ -90,27 +90,18 @@ class Recipe(NamedTuple):
         reads_v = scales_v or verdicts is not None
         energy = floats(sequences, heads, 2) if self.smooth_v or verdicts is not None else None
         of_v = Statistics(v, per_channel(self.smooth_v), per_channel(reads_v), energy)
-        # Any vector may be taken from all keys. One of K's own precision is taken without rounding.
-        of_k = Statistics(k, per_channel(self.smooth_k), None, rounds_mean=True)
-        if jobs := [of_v] * reads_v + [of_k] * self.smooth_k:
-            steps.summarize(jobs, arithmetic.value_limit, self.small_mean, key_offsets)
 
-        values = v
-        if arithmetic.fp8:
-            values = by_head(head_dim, round_up(stored, formats.V_PADDING), formats.FP8)
-        elif scales_v or v.shape[3] != head_dim:
-            values = by_head(keys, head_dim, torch.float16)
         groups, guard = key_groups(arithmetic.key_block, self.per_thread), None
         if verdicts is not None:
             guard = Guard(verdicts, floats(verdicts.shape[0] - 1, 4), floats(tiles, heads, 2), energy)
         operands = Operands(
-            *(arithmetic, q, by_head(stored, head_dim, torch.int8), values, call.out, lse),
+            *(arithmetic, q, by_head(stored, head_dim, torch.int8), v, call.out, lse),
             q_scale=None,
             k_scale=floats(batch, heads, groups.scales(stored, groups.span)),
             q_groups=EACH_ROW if self.per_thread else EACH_WARP,
             v_scale=of_v.scale if scales_v else None,
             v_mean=of_v.mean,
-            k_mean=of_k.mean,
+            k_mean=per_channel(self.smooth_k),
             causal=call.causal,
             scale=call.resolved_scale(),
             natural_lse=True,
@@ -120,9 +111,16 @@ class Recipe(NamedTuple):
             mask=mask,
         )
         steps.quantize_keys(k, operands)
+        if reads_v:
+            steps.summarize(of_v, arithmetic.value_limit, self.small_mean, key_offsets)
+        # Only now, so that it reuses the statistics' scratch memory.
+        if arithmetic.fp8:
+            operands = operands._replace(v=by_head(head_dim, round_up(stored, formats.V_PADDING), formats.FP8))
+        elif scales_v or v.shape[3] != head_dim:
+            operands = operands._replace(v=by_head(keys, head_dim, torch.float16))
         if guard is not None:
             steps.screen(operands)
-        if values is not v:
+        if operands.v is not v:
             steps.quantize_values(v, operands)
         steps.attend(operands)
 

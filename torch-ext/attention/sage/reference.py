@@ -17,31 +17,32 @@ from .masks import seen_keys
 from .rotation import QUERY_GAIN, SMALLEST_RANGE, key_gain, rotate
 
 BLOCK_QUERIES = 1024
+KEY_SAMPLES = 32  # whose mean is taken from all keys
 SMALLEST_INT8_RANGE = 1e-7
 # How far below its highest a reference may sink, in powers of two. It keeps the sums finite.
 MAX_DESCENT = 64
 _EXPONENT_BITS = 0x7F800000
 
 
-def summarize(jobs: list[Statistics], limit: float, small_mean: float = 0.0, offsets: Tensor | None = None) -> None:
+def summarize(job: Statistics, limit: float, small_mean: float = 0.0, offsets: Tensor | None = None) -> None:
     assert offsets is None, "packed sequences come one at a time"
-    for source, mean, scale, energy, rounds_mean in jobs:
-        head_dim = next(x for x in (mean, scale) if x is not None).shape[2]
-        if mean is not None:
-            mean.copy_(_widened(source.sum(1, dtype=torch.float64) / source.shape[1], head_dim))
-            if scale is not None:
-                mean.masked_fill_(mean.abs() <= small_mean * _widened(source.abs().amax(1).float(), head_dim), 0)
-            if rounds_mean:
-                mean.copy_(mean.to(source.dtype))
-        if energy is not None:
-            squares = source.float().square().sum(3)
-            energy.copy_(torch.stack([squares.double().mean(1).float(), squares.amin(1)], 2))
-            if mean is not None:
-                mean.masked_fill_(energy[..., 1:] < mean.square().sum(2, keepdim=True) / 2, 0)
+    source, mean, scale, energy, rounds_mean = job
+    head_dim = next(x for x in (mean, scale) if x is not None).shape[2]
+    if mean is not None:
+        mean.copy_(_widened(source.sum(1, dtype=torch.float64) / source.shape[1], head_dim))
         if scale is not None:
-            largest = _centred(source, mean, head_dim).abs().amax(1)
-            power_of_two = (largest.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
-            scale.copy_(power_of_two if limit == POWER_OF_TWO else largest / limit)
+            mean.masked_fill_(mean.abs() <= small_mean * _widened(source.abs().amax(1).float(), head_dim), 0)
+        if rounds_mean:
+            mean.copy_(mean.to(source.dtype))
+    if energy is not None:
+        squares = source.float().square().sum(3)
+        energy.copy_(torch.stack([squares.double().mean(1).float(), squares.amin(1)], 2))
+        if mean is not None:
+            mean.masked_fill_(energy[..., 1:] < mean.square().sum(2, keepdim=True) / 2, 0)
+    if scale is not None:
+        largest = _centred(source, mean, head_dim).abs().amax(1)
+        power_of_two = (largest.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+        scale.copy_(power_of_two if limit == POWER_OF_TWO else largest / limit)
 
 
 def to_int8(source: Tensor, out: Tensor, scale: Tensor, groups: Groups, mean: Tensor | None, factor: float) -> None:
@@ -50,6 +51,9 @@ def to_int8(source: Tensor, out: Tensor, scale: Tensor, groups: Groups, mean: Te
 
 def quantize_keys(source: Tensor, operands: Operands) -> None:
     k, scale, groups, head_dim = operands.k, operands.k_scale, operands.k_groups, operands.k.shape[3]
+    if operands.k_mean is not None:
+        samples = source[:, torch.arange(1, 2 * KEY_SAMPLES, 2) * source.shape[1] // (2 * KEY_SAMPLES)]
+        operands.k_mean.copy_(_widened(samples.double().mean(1).to(source.dtype), head_dim))
     _round_rotated(_centred(source, operands.k_mean, head_dim), k, scale, groups, keys=True)
     if operands.guard is not None:
         steps = scale[:, :, groups.of(torch.arange(k.shape[1]))].mT
@@ -76,7 +80,7 @@ def transposed_to_fp8(
     source: Tensor, out: Tensor, mean: Tensor | None, scale: Tensor, tokens: int, limit: float
 ) -> None:
     rows = _untransposed(source, 0, tokens)
-    summarize([Statistics(rows, mean, scale)], limit)
+    summarize(Statistics(rows, mean, scale), limit)
     transpose(rows, out, mean, scale)
 
 

@@ -36,23 +36,22 @@ class Steps(NamedTuple):
     program: Program
     gpu: Gpu
 
-    def summarize(
-        self, jobs: list[Statistics], limit: float, small_mean: float = 0.0, offsets: Operand | None = None
-    ) -> None:
-        """Find the channels' means and scales of one or two tensors of the same length, at least 1.
+    def summarize(self, job: Statistics, limit: float, small_mean: float = 0.0, offsets: Operand | None = None) -> None:
+        """Find the channels' means and scales of a tensor that has at least one token.
 
         Beside a scale, a mean up to `small_mean` of the channel's largest magnitude counts as zero.
         """
-        source, head_dim = jobs[0].source, (jobs[0].mean or jobs[0].scale).shape[2]
+        source, head_dim = job.source, (job.mean or job.scale).shape[2]
         _, tokens, heads, _ = source.shape
         floats = 3 * slots(source, offsets, STATISTICS_CHUNK) * heads * (head_dim + 1) * (tokens > STATISTICS_CHUNK)
-        parts = self.program.scratch((len(jobs), floats), torch.float32, kept=False)
-        described = [
-            {"input": _source(job.source), **dict(zip(job._fields[1:], job[1:])), "parts": parts.narrow(0, index, 1)}
-            for index, job in enumerate(jobs)
-        ]
-        arguments = {"jobs[0]": described[0], "jobs[1]": described[-1], "job_count": len(jobs)}
-        arguments |= {"extent": _extent(source, offsets, heads, head_dim), "limit": limit, "small_mean": small_mean}
+        arguments = {
+            "input": _source(source),
+            **dict(zip(job._fields[1:], job[1:])),
+            "parts": self.program.scratch((floats,), torch.float32, kept=False),
+            "extent": _extent(source, offsets, heads, head_dim),
+            "limit": limit,
+            "small_mean": small_mean,
+        }
         self.program.launch("sage_channel_statistics", arguments)
 
     def to_int8(
@@ -62,7 +61,7 @@ class Steps(NamedTuple):
         self.program.launch("sage_quantize_int8", {**_int8(source, out, scale, groups, mean, None), "factor": factor})
 
     def quantize_keys(self, source: Operand, operands: Operands) -> None:
-        """Make the operands' K, rotated, with its scales and sizes. A GPU zeroes the counter and the summary too."""
+        """Make the operands' K, rotated, with its mean, scales and sizes. A GPU zeroes the counter and the summary too."""
         guard = operands.guard
         arguments = {
             **_int8(source, operands.k, operands.k_scale, operands.k_groups, operands.k_mean, operands.key_offsets),

@@ -13,6 +13,8 @@ from .shape import Shape
 
 # So many blocks an SM keep the memory busy, and leave room for the merge to start under them.
 ENOUGH_BLOCKS = 4
+# So do this many bytes under way. With more, the memory gets slower.
+ENOUGH_BYTES = 96 * 2**10
 # The schedule's rounding may give this many splits for each that it aims at.
 MOST_ROUNDING = 8 / 5
 # Memory fills about so small a part of L2 while a schedule is made.
@@ -41,7 +43,8 @@ def choose_splits(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> SplitRul
 
 def room_for_splits(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> int:
     """Count the splits that every sequence can have, with all their blocks running at once."""
-    slots = gpu.multiprocessors * min(gpu.resident_blocks(instance), ENOUGH_BLOCKS)
+    enough = min(ENOUGH_BLOCKS, ENOUGH_BYTES // _step_bytes(instance)) if _decodes(instance) else ENOUGH_BLOCKS
+    slots = gpu.multiprocessors * min(gpu.resident_blocks(instance), enough)
     return slots // _even_tiles(shape, instance, shape.most_queries)
 
 
