@@ -8,7 +8,7 @@ import torch
 
 from builder.local import load_build
 
-from . import changes, host, plot, report
+from . import changes, host, plot, report, summary
 from .shapes import EXACT_MODELS, GRID, GUARDED, MODELS, OFF_GRID
 
 SUITES = (
@@ -30,6 +30,7 @@ SUITES = (
     "diffusion",
     "quantized",
     "mla",
+    "scaling",
 )
 PLOTS = {"exact": "Exact attention", "backward": "The backward pass", "quantized": "Quantized attention"}
 
@@ -48,6 +49,7 @@ def measure(suites: list[str]) -> dict[str, Any]:
         options,
         overheads,
         quantized,
+        scaling,
         serving,
         sweep,
         topk,
@@ -135,6 +137,9 @@ def measure(suites: list[str]) -> dict[str, Any]:
     if "mla" in suites:
         print("Timing MLA", file=sys.stderr, flush=True)
         results["mla"] = mla.measure(lib)
+    if "scaling" in suites:
+        print("Timing each family at ten times its size", file=sys.stderr, flush=True)
+        results["scaling"] = scaling.measure(lib)
     return results
 
 
@@ -151,6 +156,11 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     (arguments.output / "speed.json").write_text(json.dumps(results, indent=1) + "\n")
     text = report.tables(results)
+    if gains := list(summary.gains(results)):
+        text = f"{summary.table_of_gains(results)}\n\n{text}"
+        plot.draw_gains(
+            gains, f"Speed over the fastest peer, {results['machine']['gpu']}", arguments.output / "gains.png"
+        )
     (arguments.output / "speed.md").write_text(text, encoding="utf-8")
     for suite in results.keys() & PLOTS.keys():
         title = f"{PLOTS[suite]}, bfloat16, {results['machine']['gpu']}"

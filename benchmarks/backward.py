@@ -1,5 +1,6 @@
 """Throughput and memory of the backward pass."""
 
+from dataclasses import asdict
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .peers import Contender, available_peers, with_carried
+from .peers import Contender, available_peers
 from .shapes import Shape
 from .timing import THROUGHPUT_ROUNDS, Calls, microseconds
 
@@ -33,7 +34,7 @@ def measure(lib: ModuleType, shape: Shape) -> dict[str, Any]:
             raise RuntimeError(f"a gradient differs from FA2's on {shape}, by {difference:.2e}")
     times = microseconds(calls, rounds=THROUGHPUT_ROUNDS)
     tflops = {name: WORK * shape.operations / time / 1e6 for name, time in times.items()}
-    return with_carried(shape, tflops, "backward")
+    return {**asdict(shape), "tflops": tflops}
 
 
 def scratch(lib: ModuleType) -> dict[str, float]:

@@ -34,7 +34,7 @@ def _dense(lib: ModuleType, shape: Shape) -> dict[str, Any]:
     contenders[BASELINE] = peers[BASELINE]
     if "FA3" in peers:
         contenders["FA3"] = Contender(lambda *_: peers["FA3"].attend(q, k, v, shape.causal), row_error=2 * ROW_ERROR)
-    return {**asdict(shape), "tflops": throughputs(contenders, shape, [x.bfloat16() for x in (q, k, v)]), "carried": []}
+    return {**asdict(shape), "tflops": throughputs(contenders, shape, [x.bfloat16() for x in (q, k, v)])}
 
 
 def _rounded(batch: Batch) -> Batch:

@@ -44,9 +44,7 @@ def measure(lib: ModuleType) -> dict[str, Any]:
     run = partial(_run, lib, randn(512), randn(64), data["sm_scale"])
     return {
         "workloads": [
-            run(row["q_lens"], row["kv_lens"], data["heads"], data["page_size"])
-            | {"recorded_us": row["flashinfer_h100_us"]}
-            for row in data["workloads"]
+            run(row["q_lens"], row["kv_lens"], data["heads"], data["page_size"]) for row in data["workloads"]
         ],
         "serving": [{"name": name, **run(*sizes, timing.THROUGHPUT_ROUNDS)} for name, sizes in SERVING.items()],
     }

@@ -1,20 +1,15 @@
 """The other libraries, behind one signature."""
 
 import importlib.util
-import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-
-from .shapes import GRID, Shape
 
 Setting = Callable[[], AbstractContextManager[object]]
 
@@ -46,32 +41,12 @@ def available_peers() -> dict[str, Contender]:
     return peers
 
 
-def with_carried(shape: Shape, tflops: dict[str, float], direction: str) -> dict[str, Any]:
-    """A table's row. On the grid, an optional peer that was not timed gets its recorded ratio to cuDNN."""
-    rows = [row for row in _recorded(shape, direction) if row["length"] == shape.length and shape in GRID]
-    carried = {
-        name: row[name] / row[BASELINE] * tflops[BASELINE]
-        for row in rows
-        for name in _OPTIONAL_MODULES
-        if name in row and name not in tflops
-    }
-    return {**asdict(shape), "tflops": tflops | carried, "carried": list(carried)}
-
-
 def sage_peers() -> dict[str, Contender]:
     """SageAttention 2 with its own quantization, if it is installed."""
     if importlib.util.find_spec("sageattention") is None:
         return {}
     sageattn = importlib.import_module("sageattention").sageattn
     return {SAGE: Contender(lambda q, k, v, causal: sageattn(q, k, v, "NHD", causal), row_error=0.1)}
-
-
-def _recorded(shape: Shape, direction: str) -> list[dict[str, Any]]:
-    """An earlier run's rows of this head size and mask, by length; none unless this GPU is of the same kind."""
-    if "H100" not in torch.cuda.get_device_name():
-        return []
-    rows = json.loads((Path(__file__).parent / "data" / "peers_h100.json").read_text())[direction]
-    return [row for row in rows if (row["head_dim"], row["causal"]) == (shape.head_dim, shape.causal)]
 
 
 def _through_torch(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:

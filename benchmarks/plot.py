@@ -1,10 +1,11 @@
-"""Bar charts of a grid's throughputs, and of whole models' times."""
+"""Bar charts of a run's gains, of a grid's throughputs, and of whole models' times."""
 
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from .report import Row
+from .summary import Gain
 
 # Contenders without a colour are left out.
 _COLOURS = {
@@ -32,15 +33,13 @@ def draw(rows: list[Row], title: str, path: Path) -> None:
             width = 0.85 / len(names)
             for index, name in enumerate(names):
                 places = [place + (index - (len(names) - 1) / 2) * width for place in range(len(chosen))]
-                carried = name in chosen[0]["carried"]
                 bars = panel.bar(
                     places,
                     [row["tflops"][name] for row in chosen],
                     width,
-                    label=f"{name} (carried over)" if carried else name,
+                    label=name,
                     color=_COLOURS[name],
                     edgecolor="white",
-                    hatch="//" if carried else None,
                 )
                 panel.bar_label(bars, fmt="%.0f", fontsize=7)
             panel.set_xticks(range(len(chosen)), [f"S={row['length']}" for row in chosen])
@@ -50,6 +49,19 @@ def draw(rows: list[Row], title: str, path: Path) -> None:
     legend = {label: bars for panel in panels.flat for bars, label in zip(*panel.get_legend_handles_labels())}
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=5, frameon=False)
     figure.suptitle(title)
+    figure.savefig(path, dpi=110)
+
+
+def draw_gains(gains: list[Gain], title: str, path: Path) -> None:
+    figure = Figure(figsize=(10, 1.3 + 0.3 * len(gains)), layout="constrained")
+    panel = figure.subplots()
+    bars = panel.barh([x.name for x in gains], [x.mean for x in gains], 0.7, color=_COLOURS["ours"])
+    panel.bar_label(bars, [f"{x.mean:.2f}x {x.peers}" for x in gains], padding=4, fontsize=9)
+    panel.axvline(1, color="black", linewidth=0.8)
+    panel.margins(x=0.25, y=0.01)
+    panel.invert_yaxis()
+    panel.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(f"{title}; longer is faster")
     figure.savefig(path, dpi=110)
 
 

@@ -29,7 +29,7 @@ def measure(lib: ModuleType, shape: Shape) -> dict[str, Any]:
     }
     contenders["exact"] = Contender(lambda q, k, v, causal: lib.attention(q, k, v, causal=causal))
     contenders[BASELINE] = available_peers()[BASELINE]
-    return {**asdict(shape), "tflops": throughputs(contenders | sage_peers(), shape), "carried": []}
+    return {**asdict(shape), "tflops": throughputs(contenders | sage_peers(), shape)}
 
 
 def guard_costs(lib: ModuleType, shape: Shape) -> dict[str, Any]:

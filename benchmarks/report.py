@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from .peaks import PEAKS, Peak
-from .peers import BASELINE, FLASHINFER, SAGE
+from .peers import BASELINE, SAGE
 
 Row = dict[str, Any]
 
@@ -20,7 +20,7 @@ _OVERHEADS = {
 
 
 def tables(results: dict[str, Any]) -> str:
-    machine = "{gpu}, torch {torch}, cuDNN {cudnn}. TFLOP/s; * marks a figure carried over from another run."
+    machine = "{gpu}, torch {torch}, cuDNN {cudnn}. Figures without a unit are in TFLOP/s."
     parts = [machine.format(**results["machine"])]
     peak = PEAKS.get(results["machine"]["gpu"])
     if exact := results.get("exact"):
@@ -80,7 +80,9 @@ def tables(results: dict[str, Any]) -> str:
         parts.append(table(["Function", "Scratch bytes for an element of K"], scratch))
     if mla := results.get("mla"):
         parts += ["## MLA", *_mla(mla["workloads"], mla["serving"], peak)]
-    return "\n\n".join(parts).replace("*", r"\*") + "\n"
+    if scaling := results.get("scaling"):
+        parts += ["## Ten times the tokens", _scaling(scaling)]
+    return "\n\n".join(parts) + "\n"
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -198,10 +200,7 @@ def _throughput(
             _pair(row["heads"], row["kv_heads"]),
             _pair(row["head_dim"], row["value_dim"]),
         ]
-        speeds = [
-            f"{row['tflops'][name]:.0f}{'*' * (name in row['carried'])}" if name in row["tflops"] else ""
-            for name in names
-        ]
+        speeds = [f"{row['tflops'][name]:.0f}" if name in row["tflops"] else "" for name in names]
         lines.append(
             [*map(str, sizes), "yes" if row["causal"] else "no", *speeds, f"{_ratios([row], *headline)[0]:.2f}"]
         )
@@ -209,8 +208,7 @@ def _throughput(
     summaries = []
     for ours, peer in pairs:
         if ratios := _ratios(rows, ours, peer):
-            mark = "*" * any(peer in (name, _BEST) for row in rows for name in row["carried"])
-            summaries.append(_summary(f"{ours} / {peer}{mark}", ratios))
+            summaries.append(_summary(f"{ours} / {peer}", ratios))
     header = [*map(str.capitalize, labels), "B", "S", "Heads", "D", "Causal", *names, " / ".join(headline)]
     rates = [(row["tflops"][headline[0]], 0.0) for row in rows]
     return _with_shares(header, lines, peak, rates, bits) + "\n\n" + "\n".join(summaries)
@@ -278,7 +276,7 @@ def _with_rates(heading: str, rows: list[Row], rates: list[tuple[float, float]],
     names = list(rows[0]["us"])
     header = [heading, *(f"{name}, µs" for name in names), "TFLOP/s", "Cache read, TB/s"]
     lines = [
-        [row["name"], *(f"{row['us'][name]:.0f}" for name in names), f"{tflops:.0f}", f"{tb_per_s:.2f}"]
+        [row["name"], *(f"{row['us'][name]:.1f}" for name in names), f"{tflops:.0f}", f"{tb_per_s:.2f}"]
         for row, (tflops, tb_per_s) in zip(rows, rates)
     ]
     summaries = (_summary(f"ours / {name}", [x["us"][name] / x["us"]["ours"] for x in rows]) for name in names[1:])
@@ -325,20 +323,23 @@ def _model(rows: list[Row], ours: str) -> str:
 
 
 def _mla(workloads: list[Row], serving: list[Row], peak: Peak | None) -> list[str]:
-    sizes, lines, ratios = ("requests", "queries", "keys"), [], []
-    mark = "" if FLASHINFER in workloads[0]["us"] else "*"
-    for row in workloads:
-        ours, peer = row["us"]["ours"], row["us"].get(FLASHINFER, row["recorded_us"])
-        ratios.append(peer / ours)
-        figures = (f"{ours:.1f}", f"{peer:.1f}{mark}", f"{ratios[-1]:.2f}", f"{row['tflops']:.0f}")
-        lines.append([*(str(row[size]) for size in sizes), *figures])
-    header = [*map(str.capitalize, sizes), "ours, µs", f"{FLASHINFER}, µs", "Ratio", "TFLOP/s"]
-    rates = [[(row["tflops"], row["cache_tb_per_s"]) for row in rows] for rows in (workloads, serving)]
+    named = [row | {"name": "{requests}, {queries}, {keys}".format(**row)} for row in workloads]
     return [
-        _with_shares(header, lines, peak, rates[0]),
-        _summary(f"ours / {FLASHINFER}{mark}", ratios),
-        *_with_rates("Batch", serving, rates[1], peak),
+        part
+        for heading, rows in (("Requests, queries, keys", named), ("Batch", serving))
+        for part in _with_rates(heading, rows, [(row["tflops"], row["cache_tb_per_s"]) for row in rows], peak)
     ]
+
+
+def _scaling(rows: list[Row]) -> str:
+    lines = []
+    for row in rows:
+        usual, large = row["costs"]
+        growth = (f"{row['work']}", f"{large['us'] / usual['us']:.1f}")
+        lines.append(
+            [row["name"], str(row["tokens"]), *growth, f"{usual['scratch_mb']:.1f}, {large['scratch_mb']:.1f}"]
+        )
+    return table(["Call", "Usual tokens", "Work grows by", "Time grows by", "Scratch at both sizes, MB"], lines)
 
 
 def _names(rows: list[Row]) -> list[str]:

@@ -56,6 +56,17 @@ def needs_hopper(item):
     return item.get_closest_marker("hopper") or re.search("sm90|fused|wgmma", item.name)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except RuntimeError as error:
+        needed = re.search(r"needs compute capability (\d+)\.(\d)", str(error))
+        if CAPABILITY != (9, 0) and needed and CAPABILITY != tuple(map(int, needed.groups())):
+            pytest.skip(str(error))
+        raise
+
+
 @pytest.fixture(scope="session")
 def lib():
     lib = load_build()

@@ -416,6 +416,7 @@ struct WgmmaAttention {
     q.load(p, rows);
     watch.judge(p, rows, q);
     share(q, warp);
+    prefetch_channels<kHeadDim>(p, rows);
 
     auto flushed = new_flushed(warp);
     pipeline().wait_full(position);

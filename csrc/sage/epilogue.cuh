@@ -21,6 +21,14 @@ __device__ float smoothed_away(const AttentionParams& p, const Rows& rows, int r
   return across_lanes<1, 4>(sum, Sum());
 }
 
+// Or `finish` would wait for L2.
+template <int kHeadDim>
+__device__ void prefetch_channels(const AttentionParams& p, const Rows& rows) {
+  const float* channels = threadIdx.x & 16 ? p.v_mean : p.v_scale;
+  const int64_t own = rows.channels<kHeadDim>(p) + threadIdx.x % 16 * (kHeadDim / 16);
+  if (channels) asm volatile("prefetch.global.L1 [%0];" ::"l"(channels + own));
+}
+
 template <Dtype kDtype, int kCount>
 __device__ void store_rows(const AttentionParams& p, const Rows& rows, const float (&output)[kCount]) {
 #pragma unroll

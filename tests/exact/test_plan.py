@@ -103,8 +103,10 @@ def test_few_queries_pack_their_heads_and_split_their_keys(lib):
     inputs = make_qkv("meta", 1, 1, 32768, 32, 8, 128)
     plan = dict(line.split(maxsplit=1) for line in str(lib.explain(*inputs, causal=True)).splitlines())
     assert "the queries of 4 heads together" in plan["tiles"]
-    assert 2 * 132 < int(plan["grid"].split()[0]) == 8 * int(plan["splits"].partition(",")[0]) <= 3 * 132
+    assert 3 * 132 < int(plan["grid"].split()[0]) == 8 * int(plan["splits"].partition(",")[0]) <= 4 * 132
     assert "splits   1\n" in str(lib.explain(*make_qkv("meta", 512, 1, 4096, 32, 8, 128)))
+    for batch, splits in ((16, 2), (12, 4)):
+        assert f"splits   {splits}," in str(lib.explain(*make_qkv("meta", batch, 1, 8192, 32, 8, 128)))
     assert "kernel   sm90" in str(lib.explain(*inputs, strategy="sm90"))
     for mask in (randn("meta", 32768), randn("meta", 32, 1, 32768) > 0):
         masked = dict(line.split(maxsplit=1) for line in str(lib.explain(*inputs, mask=mask)).splitlines())

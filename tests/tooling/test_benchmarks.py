@@ -3,13 +3,13 @@
 import json
 import re
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import changes, fp8, host, mla, options, peers, report, serving, sweep, wall_clock
+from benchmarks import changes, fp8, host, mla, options, peers, report, serving, summary, sweep, wall_clock
 from benchmarks.__main__ import main
 from benchmarks.shapes import GRID
 
@@ -17,23 +17,19 @@ MACHINE = {"machine": {"gpu": "G", "torch": "T", "cudnn": "C"}}
 H100 = {"machine": MACHINE["machine"] | {"gpu": "NVIDIA H100 80GB HBM3"}}
 
 
-def test_a_peer_is_carried_over_only_where_it_was_recorded_and_not_timed(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H100")
-    timed = {"ours": 900, "cuDNN": 810}
-    row = peers.with_carried(GRID[6], timed, "backward")
-    assert (row["carried"], row["tflops"]["FA3"]) == (["FA3"], pytest.approx(898))
-    assert peers.with_carried(GRID[6], timed | {"FA3": 1}, "forward")["carried"] == ["FA4"]
-    for shape in (GRID[0], replace(GRID[6], batch=1)):
-        assert peers.with_carried(shape, timed, "backward")["tflops"] == timed
-    text = report.tables(MACHINE | {"shapes": [[{"model": "M", **row}]] * 2})
-    assert text.count(r"ours / FA3\*: 1.00") == text.count("| M | 32 | 1024 |") == 2
+def test_the_best_peer_is_each_row_s_own():
+    speeds = [{"ours": 600, "cuDNN": 150, "FA2": 9, "FA3": 100}, {"ours": 600, "cuDNN": 300, "FA2": 9, "FA3": 600}]
+    results = MACHINE | {"shapes": [[{**asdict(GRID[0]), "tflops": x} for x in speeds]] * 2}
+    assert "- ours / best peer: 2.00, worst row 1.00" in report.tables(results)
+    assert "| Forward, on models' shapes | cuDNN, FA3 | 2.00 | 1.00 | 4.00 |" in summary.table_of_gains(results)
 
 
-def test_the_best_peer_is_each_row_s_own_and_is_marked_if_any_was_carried():
-    speeds = [{"ours": 600, "cuDNN": 150, "FA3": 100}, {"ours": 600, "cuDNN": 300, "FA3": 600}]
-    for carried, mark in (([], ""), (["FA3"], r"\*")):
-        rows = [{**asdict(GRID[0]), "tflops": x, "carried": carried} for x in speeds]
-        assert f"- ours / best peer{mark}: 2.00, worst row 1.00" in report.tables(MACHINE | {"shapes": [rows]})
+def test_the_summary_reads_times_too_and_leaves_out_jobs_without_a_peer():
+    results = {
+        "model": [{"name": "N", "new_lengths": new, "ours": 10, "sdpa": x} for new, x in ((True, 50), (False, 12))],
+        "mla": {"workloads": [{"us": {"ours": 10, "FlashInfer": 15}, "tflops": 1}], "serving": [{"us": {"ours": 1}}]},
+    }
+    assert [(x.peers, round(x.mean, 2)) for x in summary.gains(results)] == [("torch's SDPA", 1.2), ("FlashInfer", 1.5)]
 
 
 def test_float32_is_compared_with_the_faster_route():
@@ -89,7 +85,7 @@ def test_masks_and_windows_count_only_the_visible_pairs():
 
 
 def test_a_share_of_the_peak_is_of_the_busier_of_tensor_cores_and_memory():
-    row = {**asdict(GRID[0]), "carried": []}
+    row = asdict(GRID[0])
     speeds = {"FP8": 989, "fp16": 1, "sageattn": 1, "exact": 1, "cuDNN": 989}
     quantized = [row | {"tflops": speeds}]
     served = [
@@ -100,7 +96,7 @@ def test_a_share_of_the_peak_is_of_the_busier_of_tensor_cores_and_memory():
         "sm80": [row | {"tflops": {"sm80": 989 / 4, "FA2": 989 / 8}}],
         "quantized": {"grid": quantized, "models": quantized, "guard": [], "bandwidths": {"op": 2.01}, "scratch": {}},
         "mla": {
-            "workloads": [served[0] | {"requests": 1, "queries": 1, "keys": 1, "recorded_us": 1}],
+            "workloads": [served[0] | {"requests": 1, "queries": 1, "keys": 1}],
             "serving": served,
         },
     }
@@ -116,7 +112,7 @@ def test_a_batch_s_work_counts_the_visible_pairs_and_the_cache_once():
 
 def test_redraws_a_run(monkeypatch, tmp_path):
     speeds = [{"FP8": fp8, "fp16": 1, "sageattn": 400, "exact": 400, "cuDNN": 200, "Sage2": 100} for fp8 in (200, 800)]
-    rows = [{**asdict(shape), "tflops": x, "carried": ["Sage2"]} for shape, x in zip(GRID[:6:3], speeds)]
+    rows = [{**asdict(shape), "tflops": x} for shape, x in zip(GRID[:6:3], speeds)]
     quantized = {"grid": rows, "models": [{"model": "M", **rows[0]}], "bandwidths": {"op": 2.5}, "scratch": {"FP8": 2}}
     times = {"FP8": 100, "sageattn": 102, "varlen": 153, "large scores": 144, "exact, large scores": 120}
     times |= {"sink": 130, "exact, sink": 100}
@@ -126,15 +122,15 @@ def test_redraws_a_run(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["benchmarks", "--redraw", str(run), "--output", str(tmp_path)])
     main()
     text = (tmp_path / "speed.md").read_text()
-    assert r"FP8 / Sage2\*: 4.00, worst row 2.00" in text
+    assert "FP8 / Sage2: 4.00, worst row 2.00" in text
     assert "sageattn / the faster of FP8 and exact: 0.71, worst row 0.50" in text
     assert "| 2 | 16384 | 32 | 64 | no | 100 | 100 | 1.020 | 1.500 | 1.200 | 1.300 |" in text
-    assert (tmp_path / "quantized.png").stat().st_size > 0
+    assert all((tmp_path / name).stat().st_size > 0 for name in ("quantized.png", "gains.png"))
 
 
 def run_of_every_kind_of_row(ours, theirs):
     """Our calls take `ours` µs, and the peers' take `theirs`."""
-    grid = [{**asdict(GRID[0]), "tflops": {"ours": 1 / ours} | dict.fromkeys(peers.PEERS, 1 / theirs), "carried": []}]
+    grid = [{**asdict(GRID[0]), "tflops": {"ours": 1 / ours} | dict.fromkeys(peers.PEERS, 1 / theirs)}]
     return MACHINE | {
         "host": {"calls": [{"name": "N", "ours": ours, "sdpa": theirs}], "new_lengths_us": {"growing": ours}},
         "exact": {"overheads": {"scratch_bytes": theirs}, "grid": grid},
@@ -212,21 +208,29 @@ def test_the_fp8_suite_checks_each_call_and_reports_it(lib, monkeypatch):
     monkeypatch.setattr(serving, "microseconds", lambda calls: {name: times[name] for name in calls})
     prefill = fp8._prefill(lib, "N", serving.Batch([(1, 300), (70, 270)], (8, 2, 64), "cpu"))
     decode = prefill | {"us": {name: times[name] for name in list(times)[:3]}}
-    grid = [{**asdict(x), "tflops": {"ours": 5 * x.head_dim, peers.BASELINE: 320}, "carried": []} for x in fp8.SHAPES]
+    grid = [{**asdict(x), "tflops": {"ours": 5 * x.head_dim, peers.BASELINE: 320}} for x in fp8.SHAPES]
     text = report.tables(MACHINE | {"fp8": {"grid": grid, "decode": [decode], "prefill": [prefill]}})
     parts = ("ours / cuDNN: 2.83", "ours / cuDNN: 1.00", "kvcache / cuDNN: 1.80", "e4m3 / bfloat16: 0.80")
     assert all(part in text for part in parts)
+
+
+def test_scaling_is_reported_as_growth():
+    costs = [{"us": 10, "scratch_mb": 1}, {"us": 950, "scratch_mb": 10}]
+    text = report.tables(MACHINE | {"scaling": [{"name": "N", "tokens": 64, "work": 100, "costs": costs}]})
+    assert "| N | 64 | 100 | 95.0 | 1.0, 10.0 |" in text
 
 
 def test_topk_is_reported_with_its_peer_or_without():
     row = {"name": "N", "operations": 6e9, "cache_bytes": 2e7}
     rows = {"prefill": [row | {"us": {"ours": 10, "FlashMLA": 12}}], "indexer": [row | {"us": {"ours": 20}}]}
     text = report.tables(MACHINE | {"topk": rows})
-    assert all(x in text for x in ("| N | 10 | 12 | 600 | 2.00 |", "ours / FlashMLA: 1.20", "| N | 20 | 300 | 1.00 |"))
+    assert all(
+        x in text for x in ("| N | 10.0 | 12.0 | 600 | 2.00 |", "ours / FlashMLA: 1.20", "| N | 20.0 | 300 | 1.00 |")
+    )
 
 
 @pytest.mark.parametrize("installed", [False, True])
-def test_flashinfer_is_timed_if_it_imports_and_else_carried_over(lib, monkeypatch, installed):
+def test_flashinfer_is_timed_if_it_imports(lib, monkeypatch, installed):
     class Wrapper:
         def __init__(self, workspace, backend):
             pass
@@ -242,10 +246,10 @@ def test_flashinfer_is_timed_if_it_imports_and_else_carried_over(lib, monkeypatc
     monkeypatch.setattr(mla, "import_module", lambda name: SimpleNamespace(BatchMLAPagedAttentionWrapper=Wrapper))
     monkeypatch.setattr(mla.timing, "microseconds", lambda calls, rounds: dict(zip(calls, (10, 12))))
     caches = [torch.randn(64, width, dtype=torch.bfloat16) for width in (512, 64)]
-    row = mla._run(lib, *caches, 0.1, [3, 1], [8, 40], 2, 4) | {"name": "N", "recorded_us": 15}
+    row = mla._run(lib, *caches, 0.1, [3, 1], [8, 40], 2, 4) | {"name": "N"}
     text = report.tables(MACHINE | {"mla": {"workloads": [row], "serving": [row]}})
-    assert re.findall(r"ours / FlashInfer(\S+ [\d.]+)", text) == ([": 1.20"] * 2 if installed else [r"\*: 1.50"])
-    assert ("| N | 10 | 12 | 0 |" if installed else "| N | 10 | 0 |") in text
+    assert re.findall(r"ours / FlashInfer(\S+ [\d.]+)", text) == [": 1.20"] * 2 * installed
+    assert ("| N | 10.0 | 12.0 | 0 |" if installed else "| N | 10.0 | 0 |") in text
 
 
 def test_the_host_suite_pairs_calls_that_agree(lib):

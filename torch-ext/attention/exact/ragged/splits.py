@@ -13,8 +13,8 @@ from .shape import Shape
 
 # So many blocks an SM keep the memory busy, and leave room for the merge to start under them.
 ENOUGH_BLOCKS = 4
-# So do this many bytes under way. With more, the memory gets slower.
-ENOUGH_BYTES = 96 * 2**10
+# A long decode is faster with fewer, if they have this many bytes under way and at most this share of them is missing.
+ENOUGH_BYTES, MOST_IDLE = 64 * 2**10, 0.1
 # The schedule's rounding may give this many splits for each that it aims at.
 MOST_ROUNDING = 8 / 5
 # Memory fills about so small a part of L2 while a schedule is made.
@@ -43,9 +43,12 @@ def choose_splits(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> SplitRul
 
 def room_for_splits(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> int:
     """Count the splits that every sequence can have, with all their blocks running at once."""
-    enough = min(ENOUGH_BLOCKS, ENOUGH_BYTES // _step_bytes(instance)) if _decodes(instance) else ENOUGH_BLOCKS
-    slots = gpu.multiprocessors * min(gpu.resident_blocks(instance), enough)
-    return slots // _even_tiles(shape, instance, shape.most_queries)
+    tiles, blocks = _even_tiles(shape, instance, shape.most_queries), min(gpu.resident_blocks(instance), ENOUGH_BLOCKS)
+    if _decodes(instance) and not evicts_first(shape, gpu):
+        for fewer in range(ceil_div(ENOUGH_BYTES, _step_bytes(instance)), blocks):
+            if fewer * gpu.multiprocessors % tiles <= MOST_IDLE * fewer * gpu.multiprocessors:
+                return fewer * gpu.multiprocessors // tiles
+    return blocks * gpu.multiprocessors // tiles
 
 
 def even_splits(shape: Shape, instance: ForwardInstance, rule: SplitRule, room: int) -> int:
