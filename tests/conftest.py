@@ -60,9 +60,9 @@ def needs_hopper(item):
 def pytest_runtest_call():
     try:
         return (yield)
-    except RuntimeError as error:
+    except Exception as error:
         needed = re.search(r"needs compute capability (\d+)\.(\d)", str(error))
-        if CAPABILITY != (9, 0) and needed and CAPABILITY != tuple(map(int, needed.groups())):
+        if CAPABILITY != (9, 0) and needed and tuple(map(int, needed.groups())) != CAPABILITY:
             pytest.skip(str(error))
         raise
 
@@ -128,6 +128,8 @@ def dry_run(internal):
 @pytest.fixture(params=[(9, 0), (8, 9), (8, 0)], ids="{0[0]}.{0[1]}".format)
 def guarded(request, internal, patch_plans, make_gpu):
     """`sageattn` and its varlen form quantize at any size, with the arithmetic of the capability that is returned."""
+    if request.node.get_closest_marker("gpu") and CAPABILITY not in ((9, 0), request.param):
+        pytest.skip("only Hopper has the kernels of the other capabilities too")
     choose = internal("sage.choice").choose_recipe
     patch_plans("sage.choice", "quantizing_pays", lambda *arguments: True)
     patch_plans("sage.plan", "choose_recipe", lambda call, gpu: choose(call, make_gpu(request.param)))

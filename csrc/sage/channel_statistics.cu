@@ -32,11 +32,12 @@ struct Params {
   int64_t rounds_mean;  // to the input's precision
   Summary* parts;       // (chunk slots, heads, head size + 1)
   Extent extent;
+  int64_t overlaps;  // the launch before it, which has itself waited, and writes nothing that this one touches
 
   static constexpr int kFloats = 2;
   float limit;       // see channel_scale
   float small_mean;  // beside a scale, a mean up to this share of the largest magnitude counts as zero
-  NAMED_FIELDS(input, mean, scale, energy, rounds_mean, parts, extent, limit, small_mean)
+  NAMED_FIELDS(input, mean, scale, energy, rounds_mean, parts, extent, overlaps, limit, small_mean)
 };
 
 // Called by a whole block, whose threads each bring their channel's summary.
@@ -87,10 +88,9 @@ __device__ float sum_rows(float (&parts)[kRows]) {
 }
 
 template <int kHeadDim, Dtype kDtype>
-__global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __grid_constant__ Params p) {
+__device__ void summarize_chunk(const Params& p) {
   using Block = RowBlock<kHeadDim>;
   __shared__ Summary summaries[Block::kRowsAtOnce][kHeadDim + 1];
-  pdl_wait_and_trigger();
   const Block block(p.extent, kChunk);
   const int length = block.sequence.length, begin = block.tile * kChunk;
   if (begin >= length) return;
@@ -139,6 +139,15 @@ __global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __
   }
   if (length <= kChunk) return finish(all, block.sequence.index * p.extent.heads + block.head, p);
   if (channel <= kHeadDim) p.parts[int64_t(blockIdx.x) * (kHeadDim + 1) + channel] = all;
+}
+
+template <int kHeadDim, Dtype kDtype>
+__global__ __launch_bounds__(kQuantizeThreads, 3) void summarize_chunks(const __grid_constant__ Params p) {
+  if (!p.overlaps) pdl_wait();
+  pdl_trigger();
+  summarize_chunk<kHeadDim, kDtype>(p);
+  // What follows in the stream waits for this kernel alone.
+  if (blockIdx.x == gridDim.x - 1) pdl_wait();
 }
 
 __global__ void combine_chunks(const __grid_constant__ Params p) {

@@ -6,6 +6,7 @@ import random
 import pytest
 import sage_oracle as oracle
 import torch
+from gpus import CAPABILITY
 from oracle import assert_matches, poisoned_memory, randn
 from sage_oracle import BUDGET, FP8_MMA, FP16, SM90, assert_follows_recipe, in_layout, make_hnd, relative_l1
 
@@ -15,7 +16,7 @@ ACCUMULATORS = [
 ]
 
 
-def check(lib, name, accumulator, q, k, v, layout="HND", causal=False, per_thread=True, hopper=True, **options):
+def check(lib, name, accumulator, q, k, v, layout="HND", causal=False, per_thread=True, hopper=None, **options):
     """`options` are scale, smooth_k and smooth_v."""
     keywords = {"sm_scale" if key == "scale" else key: value for key, value in options.items()}
     if name == SM90:
@@ -26,7 +27,7 @@ def check(lib, name, accumulator, q, k, v, layout="HND", causal=False, per_threa
         out, lse = getattr(lib, name)(*inputs, pv_accum_dtype=accumulator, return_lse=True, **keywords)
     assert (out.dtype, out.is_contiguous()) == (q.dtype, True)
 
-    fp8 = name != FP16
+    fp8, hopper = name != FP16, (not q.is_cuda or CAPABILITY == (9, 0)) if hopper is None else hopper
     block = 128 if hopper and accumulator == ("fp32+fp32" if fp8 else "fp32") else 64
     headroom = 0 if block == 64 else 3 if options.get("smooth_v") else 1
     seen = slice(q.shape[2] if causal else None)

@@ -49,6 +49,7 @@ class Steps(NamedTuple):
             **dict(zip(job._fields[1:], job[1:])),
             "parts": self.program.scratch((floats,), torch.float32, kept=False),
             "extent": _extent(source, offsets, heads, head_dim),
+            "overlaps": [x[0] for x in self.program.steps[-1:] if isinstance(x, tuple)] == ["sage_quantize_keys"],
             "limit": limit,
             "small_mean": small_mean,
         }

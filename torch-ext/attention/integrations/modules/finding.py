@@ -98,7 +98,16 @@ def _functions_in(value: Any, names: Names, depth: int = 3) -> Iterator[Any]:
         parts = [x for x in (value.values() if type(value) is dict else value) if callable(x)]
     else:
         # Asking a lazy module for a name would import it.
-        keys = names if issubclass(type(value), (type, ModuleType)) else {*names, "__call__"}
-        parts = [x for key in keys if (x := inspect.getattr_static(value, key, None)) is not None]
+        keys = names if issubclass(type(value), (type, ModuleType)) else names | {"__call__"}
+        parts = [x for key in _defined(value, keys) if (x := inspect.getattr_static(value, key, None)) is not None]
     for part in parts:
         yield from _functions_in(part, names, depth - 1)
+
+
+def _defined(value: Any, names: Names) -> set[str]:
+    """Return the names that its own or its classes' dicts have. `getattr_static` is slow to find that one is missing."""
+    classes = (*type(value).__mro__, *(value.__mro__ if issubclass(type(value), type) else ()))
+    found = {name for x in classes for name in vars(x).keys() & names}
+    with suppress(AttributeError):
+        found |= object.__getattribute__(value, "__dict__").keys() & names
+    return found
