@@ -323,7 +323,7 @@ def _model(rows: list[Row], ours: str) -> str:
 
 
 def _mla(workloads: list[Row], serving: list[Row], peak: Peak | None) -> list[str]:
-    named = [row | {"name": "{requests}, {queries}, {keys}".format(**row)} for row in workloads]
+    named: list[Row] = [row | {"name": "{requests}, {queries}, {keys}".format(**row)} for row in workloads]
     return [
         part
         for heading, rows in (("Requests, queries, keys", named), ("Batch", serving))

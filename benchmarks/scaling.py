@@ -1,4 +1,4 @@
-"""Each family of kernels at its usual size, and at ten times as many tokens. Time and memory should grow as the job does."""
+"""Each family of kernels at its usual size, and at ten times the tokens: time and memory should grow as the job."""
 
 from collections.abc import Callable
 from functools import partial

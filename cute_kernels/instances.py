@@ -525,7 +525,7 @@ _LARGE_SM_FORWARD = tuple(
     for arch, columns in zip(ARCHS.values(), (256, 256, 128, 128))
 )
 
-# An SM of 8.6, 8.9 or 12.x has 100 KB of shared memory, where one of the blocks above would be alone with its four warps.
+# An SM of 8.6, 8.9 or 12.x has 100 KB of shared memory, where a block above would be alone with its four warps.
 _SMALL_SM_FORWARD = tuple(
     instance
     for arch in ("8.0", "12.0")

@@ -111,7 +111,9 @@ const Kernel& kernel_at(int64_t index) { return kernel_table().at(index); }
 void launch_all(std::span<const Word> words, std::span<const int64_t> addresses, int device, cudaStream_t stream) {
   if (words.empty()) return;
   // The driver needs a current context, which a new thread lacks even when its device number is right.
-  if (!current_context()) check(cudaSetDevice(device), "select the device for", kernel_at(words[0].value));
+  int current = -1;
+  if (current_context()) cudaGetDevice(&current);
+  if (current != device) check(cudaSetDevice(device), "select the device for", kernel_at(words[0].value));
   while (!words.empty()) {
     const Kernel& kernel = kernel_at(words[0].value);
     const size_t count = kernel.integers + kernel.floats;

@@ -91,7 +91,7 @@ struct Statistics {
   NAMED_FIELDS(lse, max_scores, heads, tokens, logarithm)
 };
 
-// What all kernels take; `mla/plan.py` fills it in.
+// What all kernels take; `mla/launch.py` fills it in.
 struct Params {
   // A short call waits for each cache line of these that it reads, so those that it does not need lie together.
   int64_t latent_columns, rope_columns;
@@ -114,7 +114,7 @@ struct Params {
   int64_t tile_rows, slots;
   int64_t blocks;  // that run at once; a pair counts as one
   int* taken;      // work items drawn after each block's first; null to deal them out in a fixed order
-  // Without a schedule, tiles are taken straight from their slots, and the last so many have so many parts each.
+  // Without a schedule, tiles are taken straight from their slots, and the first `split_slots` have equal parts.
   int64_t split_slots, slot_parts;
   // The schedule, or all null.
   Counts* counts;

@@ -127,6 +127,12 @@ def test_the_kernel_follows_the_gpu(plan):
         plan(2**30)
 
 
+@pytest.mark.parametrize(("slots", "split", "parts"), [(264, 0, 0), (268, 4, 64), (250, 0, 0), (16, 16, 128)])
+def test_only_a_short_last_wave_of_listed_keys_is_split(internal, slots, split, parts):
+    plan = internal("mla.plan")._split_last_wave(internal("mla.launch").Plan("sm90", 64, 132, slots, 64), 32)
+    assert (plan.split_slots, plan.max_parts) == (split, parts)
+
+
 def test_the_serving_example_runs(run_python):
     assert run_python("examples/mla_serving.py").splitlines()[-1] == "step 3: lengths [8, 43, 20], output (3, 16, 512)"
 
@@ -134,7 +140,7 @@ def test_the_serving_example_runs(run_python):
 def test_division_by_multiplication_is_exact(internal):
     rng = random.Random(0)
     for value in (*range(1, 300), 2**29 + 1, 2**30 - 2**10, *(rng.randrange(1, 2**30) for _ in range(300))):
-        _, multiplier, shift = internal("mla.plan").divisor(value).values()
+        _, multiplier, shift = internal("mla.launch").divisor(value).values()
         assert multiplier < 2**32
         multiple = (2**31 - 1) // value * value
         for number in (0, value - 1, value, multiple - 1, multiple, 2**31 - 1, rng.randrange(2**31)):

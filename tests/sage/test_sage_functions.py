@@ -66,7 +66,9 @@ def test_random_problems(lib, device, seed):
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize(("heads", "queries"), [(10, 960), (27, 1152), (31, 1152), (40, 2000), (43, 2000)])
 def test_a_last_round_of_cut_tiles(lib, name, accumulator, dim, heads, queries):
-    check(lib, name, accumulator, *make_hnd("cuda", 1, queries, 300, heads, 1, dim))
+    q, k, v = make_hnd("cuda", 1, queries, 300, heads, 1, dim)
+    # Among so many rows, one would rest on a single weight that lies at a tie of e4m3.
+    check(lib, name, accumulator, q / 2, k, v)
 
 
 @pytest.mark.gpu

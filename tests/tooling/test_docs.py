@@ -1,4 +1,4 @@
-"""The docs' code blocks and links. Python runs, signatures are compared with the real ones, and commands are tried dry."""
+"""The code blocks and links of the docs: Python runs, signatures match the real ones, and commands are tried dry."""
 
 import ast
 import inspect

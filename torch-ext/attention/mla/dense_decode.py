@@ -14,7 +14,8 @@ from ..runtime.operand import Array, Operand
 from ..runtime.program import Program
 from . import reference
 from .call import LATENT, Call
-from .plan import FLASH_MLA, Extras, choose_plan, runs_in_pytorch
+from .launch import FLASH_MLA, Extras
+from .plan import choose_plan, runs_in_pytorch
 from .records import check_channels
 
 

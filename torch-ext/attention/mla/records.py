@@ -16,7 +16,7 @@ from ..runtime.program import Arguments, Program
 from ..runtime.staging import contiguous, readable, require_distinct_elements
 from ..runtime.tiling import round_up
 from .call import LATENT, ROPE
-from .plan import RECORDS_512, RECORDS_576, divisor
+from .launch import RECORDS_512, RECORDS_576, divisor
 
 INTEGERS = (torch.int32, torch.int64)
 LEAST_SCALE = 1e-4

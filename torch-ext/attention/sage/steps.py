@@ -62,7 +62,7 @@ class Steps(NamedTuple):
         self.program.launch("sage_quantize_int8", {**_int8(source, out, scale, groups, mean, None), "factor": factor})
 
     def quantize_keys(self, source: Operand, operands: Operands) -> None:
-        """Make the operands' K, rotated, with its mean, scales and sizes. A GPU zeroes the counter and the summary too."""
+        """Make the operands' rotated K, its mean, scales and sizes. A GPU zeroes the counter and the summary too."""
         guard = operands.guard
         arguments = {
             **_int8(source, operands.k, operands.k_scale, operands.k_groups, operands.k_mean, operands.key_offsets),

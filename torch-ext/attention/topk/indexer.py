@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..exact.arguments import check_count
 from ..exact.call import E4M3
-from ..mla.plan import divisor, runs_in_pytorch, view
+from ..mla.launch import divisor, view
+from ..mla.plan import runs_in_pytorch
 from ..runtime.checks import STRATEGIES, check_device, check_tensor, require_choice
 from ..runtime.device import Gpu, family_for
 from ..runtime.operand import Array, Operand

@@ -10,7 +10,8 @@ from ..exact.arguments import check_count
 from ..exact.ragged.pieces import in_a_run
 from ..mla.call import Call as MlaCall
 from ..mla.dense_decode import split_latent
-from ..mla.plan import Extras, choose_plan, view
+from ..mla.launch import Extras, view
+from ..mla.plan import choose_plan
 from ..runtime.operand import Array, Operand
 from ..runtime.program import Arguments, Program
 from ..runtime.staging import contiguous

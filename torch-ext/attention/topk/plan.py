@@ -14,7 +14,8 @@ from ..exact.call import Call as ExactCall
 from ..exact.ragged.pieces import in_a_run
 from ..mla.call import LATENTS, ROPES
 from ..mla.dense_decode import decode_results
-from ..mla.plan import NATURAL, Extras, runs_in_pytorch
+from ..mla.launch import NATURAL, Extras
+from ..mla.plan import runs_in_pytorch
 from ..mla.records import INTEGERS
 from ..runtime.checks import HALVES, check_device, check_tensor
 from ..runtime.operand import Array, Operand

@@ -12,7 +12,8 @@ from torch import Tensor
 from ..exact.checks import DTYPES
 from ..mla.call import LATENT
 from ..mla.dense_decode import decode_results
-from ..mla.plan import FLASH_MLA, Extras, runs_in_pytorch
+from ..mla.launch import FLASH_MLA, Extras
+from ..mla.plan import runs_in_pytorch
 from ..mla.records import as_records, check_cache, check_channels, read_rows, row_count
 from ..runtime.checks import HALVES, STRATEGIES, check_tensor, require_choice, resolve_scale
 from ..runtime.operand import Array, Operand

@@ -105,7 +105,7 @@ def _functions_in(value: Any, names: Names, depth: int = 3) -> Iterator[Any]:
 
 
 def _defined(value: Any, names: Names) -> set[str]:
-    """Return the names that its own or its classes' dicts have. `getattr_static` is slow to find that one is missing."""
+    """Return the names in its own or its classes' dicts. `getattr_static` is slow to find that one is missing."""
     classes = (*type(value).__mro__, *(value.__mro__ if issubclass(type(value), type) else ()))
     found = {name for x in classes for name in vars(x).keys() & names}
     with suppress(AttributeError):
