@@ -11,7 +11,7 @@ from .manifest import BUILD, CACHE, ROOT, BuildError, Manifest
 
 RELEASED_CUDAS = ("13.0", "12.8", "12.6")
 OLDEST_CUDA = (12, 6)
-# The first that compiles for 10.0 and 12.0.
+# The first that knows 10.0 and 12.0.
 BLACKWELL_CUDA = (12, 8)
 
 

@@ -22,8 +22,13 @@ class Toolkit:
     runtime: Path  # libcudart
 
 
-def find_toolkit(version: str) -> Toolkit:
-    """Of exactly this version, which the variant's name promises."""
+def toolkit_version(cuda: str) -> str:
+    """Before 12.9, nvcc serializes the wgmma of our C++ kernels. The runtimes from 12.6 on run what 12.9 compiles."""
+    return "12.9" if cuda.startswith("12.") else cuda
+
+
+def find_toolkit(cuda: str) -> Toolkit:
+    version = toolkit_version(cuda)
     major = version.partition(".")[0]
     wheels = cache_of(version) / "wheels"
     for root in (*_system_roots(), *(Path(site, "nvidia", f"cu{major}") for site in (str(wheels), *sys.path))):

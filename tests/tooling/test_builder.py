@@ -16,7 +16,7 @@ from builder.extension import build, objects_of, require_resolved, tree_of
 from builder.manifest import ROOT, BuildError, read_manifest
 from builder.stage import MARK, stage
 from builder.target import Target, archs_for, parse_cudas
-from builder.toolkit import inspect_toolkit
+from builder.toolkit import inspect_toolkit, toolkit_version
 
 
 def contents(tree):
@@ -48,6 +48,10 @@ def test_cuda_12_6_leaves_out_blackwell():
     assert [archs_for(manifest, cuda) for cuda in ("12.6", "12.8")] == [("8.0", "8.9", "9.0a"), manifest.archs]
     with pytest.raises(BuildError, match=r"CUDA 12\.6 cannot compile for 12\.0"):
         archs_for(manifest, "12.6", "12.0")
+
+
+def test_no_variant_is_compiled_by_an_nvcc_before_12_9():
+    assert [toolkit_version(cuda) for cuda in ("12.6", "12.8", "12.9", "13.0")] == ["12.9", "12.9", "12.9", "13.0"]
 
 
 def test_kernel_builder_is_told_the_standard_of_every_source():
