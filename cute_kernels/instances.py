@@ -237,6 +237,11 @@ class Sm90Ragged(Sm90Forward):
 class Sm80Ragged(Sm80Forward):
     module, ragged = "ragged.forward", True
 
+    @property
+    def early_keys(self) -> int:
+        """Count the keys that a block of a decode prefetches."""
+        return max(self.tile_keys // 2, 32)
+
 
 class Sm80MaskedRagged(Sm80Ragged):
     """Takes a mask, for sequences that are all alike. A decode without one would pay for its registers."""

@@ -204,8 +204,9 @@ def always_fused(force):
 
 
 @pytest.fixture
-def little_room(always_fused, force):
-    """So that small calls too must reuse the room for Q's sums."""
+def little_room(always_fused, force, patch_plans):
+    """So that small calls too must reuse the room for Q's sums, and find their deltas on the way."""
+    patch_plans("exact.backward.choice", "MIN_RECYCLED_KEYS", 0)
     force("choose_l2_group", 1)
     force("held_batch_heads", 1)
 

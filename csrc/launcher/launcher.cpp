@@ -95,7 +95,7 @@ CUcontext current_context() {
 KeptContext::KeptContext() : context(current_context()) {}
 
 KeptContext::~KeptContext() {
-  if (current_context() != context) CALL_DRIVER(cuCtxSetCurrent, context);
+  if (context && current_context() != context) CALL_DRIVER(cuCtxSetCurrent, context);
 }
 
 void add_kernel(const Kernel& kernel) { kernel_table().push_back(kernel); }

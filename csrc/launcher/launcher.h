@@ -23,7 +23,8 @@ int find_kernel(std::string_view name);
 // Throws if there is no such kernel.
 const Kernel& kernel_at(int64_t index);
 
-// Selecting a device makes its primary context current. This puts back the caller's, which may be another or none.
+// Selecting a device makes its primary context current. This puts back the caller's, if it had one. A thread
+// that had none keeps the primary one, as after any op of torch: without it, each later CUDA call there is slower.
 struct KeptContext {
   const CUcontext context;
 

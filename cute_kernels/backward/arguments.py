@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from ..common.access import View, load_if
-from ..common.divisor import divide, divide_up
+from ..common.divisor import Divisor, divide, divide_up
 from ..common.dropout import Dropout
 from ..common.fragments import select
 from ..common.visibility import Visibility
@@ -39,6 +39,7 @@ class Side(NamedTuple):
     offsets: Int64  # their address, or 0 if all sequences are alike
     rows: Int64  # of each sequence; with offsets, of all
     slots: Int64
+    most_blocks: Int64  # of a deterministic kernel that owns them; with fewer than tiles, each takes several in turn
 
     def run(self, sequence: Int32) -> Run:
         first = self._offset(sequence, Int32(0))
@@ -98,11 +99,11 @@ class Backward(NamedTuple):
     large_lse: Int64  # the address of a word that says whether scores are too large for the fused kernel, or 0
     queries: Side
     keys: Side
-    most_blocks: Int64  # of a deterministic kernel; with fewer blocks than tiles, each takes several in turn
     sequences: Int64
     heads: Int64
-    group: Int64  # query heads for each head of grad_k and grad_v
-    parts: Int64  # such heads for each head of K and V
+    group: Int64  # query heads in each part
+    parts: Int64  # for each head of K and V
+    shares: Divisor  # of each part's steps; grad_k and grad_v have a head for each
     left: Int64  # of the window; 2^30 - 2^10 for no bound
     right: Int64
     top_left: Int64

@@ -17,9 +17,7 @@ from cutlass import Boolean, Int32, Int64
 
 from ..common.access import View, load_if
 from ..common.divisor import divide
-from ..common.fragments import (
-    select,
-)
+from ..common.fragments import select
 from ..common.visibility import Visibility
 from ..instances import BackwardInstance
 from .arguments import ROW_STATS_BYTES, Backward, Run
@@ -113,14 +111,20 @@ class Block:
         return Block(config, args, gradients, sequence, head, row, args.queries.run(sequence), args.keys.run(sequence))
 
     @staticmethod
+    def part_and_share(config: BackwardInstance, args: Backward, head: Int32) -> tuple[Int32, Int32 | None]:
+        """A share may have no steps, which only a kernel for masks can do with."""
+        return args.shares.split(head) if config.masked else (head, None)
+
+    @staticmethod
     def count(args: Backward, gradients: str) -> Int32:
-        return Int32(
-            args.queries.slots * args.heads if gradients == "q" else args.keys.slots * args.heads // args.group
-        )
+        if gradients == "q":
+            return Int32(args.queries.slots * args.heads)
+        return Int32(args.keys.slots * args.heads // args.group * args.shares.value)
 
     @staticmethod
     def grid(args: Backward, gradients: str) -> Int32:
-        return cutlass.min(Block.count(args, gradients), Int32(args.most_blocks))
+        side = args.queries if gradients == "q" else args.keys
+        return cutlass.min(Block.count(args, gradients), Int32(side.most_blocks))
 
     @staticmethod
     def own_indices(args: Backward, gradients: str, slices: Int32 | int = 1) -> tuple[Int32, Int32, Int32]:
@@ -141,8 +145,13 @@ class Block:
         return self._tensors(self.by_keys)
 
     @property
+    def part(self) -> Int32:
+        """A query's head counts as one."""
+        return Block.part_and_share(self.config, self.args, self.head)[0] if self.by_keys else self.head
+
+    @property
     def owned_head(self) -> Int32:
-        return divide(self.head, Int32(self.args.parts)) if self.by_keys else self.head
+        return divide(self.part, Int32(self.args.parts)) if self.by_keys else self.head
 
     @property
     def streamed(self) -> Tensors:
@@ -158,15 +167,24 @@ class Block:
 
     def steps(self) -> Steps:
         first, end = self.visibility.tile_range(self.row, self.config.tile_rows, self.step_rows)
+        if self.by_keys and self.config.masked:
+            skipped, own = self._share_of(end - first)
+            first, end = first + skipped, first + skipped + own
         group = Int32(self.args.group)
-        head = self.head * group if self.by_keys else divide(self.head, group * Int32(self.args.parts))
+        head = self.part * group if self.by_keys else divide(self.head, group * Int32(self.args.parts))
         count = (end - first) * group if self.by_keys else end - first
         steps = Steps(count, Step(head, first * self.step_rows, Int32(0)), end * self.step_rows, self.step_rows)
         if not self.config.masked:
             return steps
         lists = {"q": self.args.query_lists, "v": self.args.value_lists}.get(self.gradients, self.args.key_lists)
-        address = lists.of(self.sequence, self.head, divide(self.row, self.config.tile_rows))
+        address = lists.of(self.sequence, self.part, divide(self.row, self.config.tile_rows))
         count = load_if(lists.address != 0, address, steps.count)[0]
+        if self.by_keys:
+            skipped, own = self._share_of(count)
+            address, count = (
+                select(lists.address != 0, address + 4 * Int64(skipped), address),
+                select(lists.address != 0, own, count),
+            )
         mixed = Int32(self.args.mask.has_values & (lists.address == 0)) if self.config.general else None
         return replace(steps, count=count, listed=address, member_shift=Int32(lists.member_shift), mixed=mixed)
 
@@ -174,6 +192,11 @@ class Block:
         """Return the address of a streamed query's `RowStats`, and whether it has any."""
         row = self.args.row_index(self.sequence, step.head, self.queries.first + step.row + index)
         return self.args.row_stats + ROW_STATS_BYTES * row, step.row + index < self.queries.length
+
+    def _share_of(self, count: Int32) -> tuple[Int32, Int32]:
+        """Return how many of so many steps go to the earlier shares, and how many to this one."""
+        (each, rest), (_, share) = self.args.shares.split(count), self.args.shares.split(self.head)
+        return each * share + cutlass.min(share, rest), each + Int32(share < rest)
 
     def _tensors(self, of_keys: bool) -> Tensors:
         args = self.args

@@ -16,7 +16,7 @@ A block takes one tile, or several in turn. In float32 its tiles hold the triple
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 
 import cuda.bindings.driver as cuda
 import cutlass
@@ -24,12 +24,12 @@ import cutlass.cute as cute
 from cutlass import GridConstant, Int32, Uint32
 from cutlass.experimental.cuda import TensorMap
 
-from ..common.access import follow_previous_kernel, wait_for_copies
+from ..common.access import follow_previous_kernel, prefetch_row, wait_for_copies
 from ..common.fragments import ELEMENT_BYTES, WARP_ROWS, element_type, make_accumulator
 from ..common.tiles import CAPACITY, Shared, TileLayout, shared_base, shared_total
 from ..instances import TRIPLE, WARPGROUP_ROWS, Sm90Backward
 from ..masks.staging import buffer_bytes
-from ..sm90 import cluster, triples, wgmma
+from ..sm90 import cluster, tma, triples, wgmma
 from ..sm90.cluster import Exchange
 from ..sm90.forward import GENERAL_REGISTERS
 from ..sm90.forward_memory import WARPS_PER_GROUP
@@ -37,7 +37,7 @@ from ..sm90.pipeline import Pipeline
 from .arguments import ROW_STATS_BYTES, Backward, Triples
 from .band import Band
 from .block import Block, Place, Step
-from .copies import Maps, copy_row_stats, describe_all, load_tiles
+from .copies import Maps, box_of, copy_row_stats, describe_all, load_tiles
 
 WARPGROUPS = Sm90Backward.tile_rows // WARPGROUP_ROWS
 MAX_STAGES = 4
@@ -113,8 +113,7 @@ class Loop:
     def initialize(self) -> None:
         self.owned_pipeline.initialize(WARPGROUPS * WARPS_PER_GROUP)
         self.pipeline.initialize(WARPGROUPS * WARPS_PER_GROUP, 1 + (self.gradients != "q"))
-        for warp in range(self.config.deep * WARPGROUPS * WARPS_PER_GROUP):
-            self.exchange(warp).initialize()
+        self.exchange(0).initialize(self.config.deep * WARPGROUPS * WARPS_PER_GROUP)
 
     def exchange(self, warp: Int32 | int) -> Exchange:
         return Exchange.of(self.exchanges, warp, _traded_columns(self.config, self.gradients))
@@ -135,6 +134,9 @@ class Loop:
         block = replace(block, args=block.args.as_loaded(split))
         steps, count = block.steps(), _owned_count(block.gradients)
         step = steps.first()
+        if cutlass.const_expr(split is None and not self.config.deep):
+            if done > 0:
+                self._prefetch(maps[:count], block)
         self.owned_pipeline.wait_empty(done)
         self.owned_pipeline.expect(done, count * self.tiles[0].layout.bytes)
         for index in cutlass.range_constexpr(WARPGROUPS):
@@ -148,6 +150,12 @@ class Loop:
             )
             step, use = steps.after(step, taken), use + 1
         return use
+
+    def _prefetch(self, maps: Maps, block: Block) -> None:
+        """Bring the owned tiles into L2, while the last ones are still in use."""
+        for (index, source), first in product(enumerate(maps), range(0, self.config.tile_rows, WARPGROUP_ROWS)):
+            box = box_of(block, block.owned, index, Place(block.owned_head, block.row + first), self.tiles[index])
+            tma.prefetch(source, self.tiles[index].layout, box)
 
     @cute.jit
     def load_row_stats(self, block: Block, done: Uint32, use: Uint32) -> Uint32:
@@ -169,6 +177,8 @@ class Loop:
         step = steps.first()
         band = Band.open(block, block.row + warp * WARP_ROWS, self.masks + warp * buffer_bytes(block.step_rows))
         band.fetch(step)
+        if cutlass.const_expr(self.gradients == "q" and not self.config.deep and self.config.dtype != "float32"):
+            self._prefetch_next_output(warp, done)
         self.owned_pipeline.wait_full(done)
         for taken in cutlass.range(steps.count, unroll=1):
             following = steps.after(step, taken)
@@ -177,6 +187,18 @@ class Loop:
         self.owned_pipeline.release(done)
         band.store()
         return use
+
+    @cute.jit
+    def _prefetch_next_output(self, warp: Int32, done: Uint32) -> None:
+        """Bring the rows into L2 with which this warp will open its next tile. Offsets would take too long to read."""
+        args, (first, count, stride) = self.args, Block.own_indices(self.args, "q")
+        tile_index = first + Int32(done + 1) * stride
+        if (args.queries.offsets == 0) & (tile_index < count):
+            block, lane = Block.locate(self.config, args, "q", tile_index), cute.arch.lane_idx()
+            row = block.row + warp * WARP_ROWS + lane
+            address = args.out.rows().at(block.sequence, row, block.head, ELEMENT_BYTES)
+            sizes = (Int32(args.out.columns) * ELEMENT_BYTES, self.config.head_dim * ELEMENT_BYTES)
+            prefetch_row(address, *sizes, (lane < WARP_ROWS) & (row < block.queries.length))
 
     def _row_stats(self, use: Uint32) -> Int32:
         return self.row_stats + self.pipeline.stage(use) * (self.config.step_rows(self.gradients) * ROW_STATS_BYTES)

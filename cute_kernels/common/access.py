@@ -8,6 +8,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 Policy: TypeAlias = Int64 | int | None  # of L2's evictions
+LINE_BYTES = 128  # of L2
 
 
 class Rows(NamedTuple):
@@ -143,6 +144,13 @@ def copy_bulk(target: Int32, source: Int64, size: int, barrier: Int32) -> None:
     """Start a copy to shared memory that counts its bytes on `barrier`. Needs compute capability 9.0."""
     copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
     cute.arch.inline_ptx(f"{copy} [{{$r0}}], [{{$r1}}], {size}, [{{$r2}}];", read_only_args=[target, source, barrier])
+
+
+def prefetch_row(address: Int64, size: Int32, most: int, when: Boolean) -> None:
+    """Bring `size` bytes into L2, which are at most `most`. One bulk prefetch for each lane would take far longer."""
+    for done in range(0, most, LINE_BYTES):
+        wanted = when & (size > done)
+        cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address + done], predicate=wanted)
 
 
 def wait_for_copies() -> None:

@@ -124,8 +124,8 @@ def attention_forward_float32(config: cutlass.Constexpr[Float32Forward], args: F
         cute.arch.inline_ptx("griddepcontrol.launch_dependents;")
     block = Block.locate(config, args)
     if cutlass.const_expr(config.deep):
-        if cute.arch.lane_idx() == 0:
-            block.exchange.initialize()
+        if cute.arch.thread_idx()[0] == 0:
+            block.exchange.initialize(4 * config.warpgroups)
         cute.arch.mbarrier_init_fence()
         cluster.meet()
         take_turns(block.sliced())

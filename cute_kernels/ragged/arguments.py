@@ -43,7 +43,7 @@ class Ragged(NamedTuple):
     box_rows: Int64  # keys in one TMA copy
     blocks: Int64
     claimed_bytes: Int64  # of shared memory, at least: a way to keep further blocks off an SM
-    early_blocks: Int64  # that prefetch keys under the schedule
+    early_blocks: Int64  # that prefetch keys before they find their tiles
     evicts_first: Int64  # whether a decode's keys are the first to leave L2
     scale: Float32
     scale_log2: Float32

@@ -16,8 +16,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
-from ..common.access import Policy, View, copy_async, eviction_policy, follow_previous_kernel
-from ..common.divisor import divide
+from ..common.access import Policy, View, copy_async, eviction_policy, follow_previous_kernel, prefetch_row
+from ..common.divisor import divide, divide_up
 from ..common.fragments import ELEMENT_BYTES, by_rows, select
 from ..common.options import KeyTiles, rescaled
 from ..common.tiles import Operand, Shared
@@ -170,18 +170,21 @@ def _wait_for_older_copy() -> None:
 
 
 def _prefetch(config: Sm80Ragged, args: Ragged, block: Int32) -> None:
-    """Memory would be idle while the schedule is made, so each sequence's first keys are brought into L2."""
-    heads, sequences = Int32(args.tile_list.heads), Int32(args.batch.sequences)
+    """Memory would idle while a schedule is made and blocks find their tiles, so some first keys are brought into L2.
+
+    They are those of each split, or else, since a schedule's splits are not known yet, those of each sequence.
+    """
+    tile_list, heads, sequences = args.tile_list, Int32(args.tile_list.heads), Int32(args.batch.sequences)
     index = divide(block, heads)
-    step = divide(index, sequences)
-    span, size = args.batch.span(index - step * sequences), 1 if config.fp8 else ELEMENT_BYTES
-    for done in range(0, config.tile_keys, 32):
-        key = step * config.tile_keys + done + cute.arch.lane_idx()
+    turn = divide(index, sequences)
+    span, size = args.batch.span(index - turn * sequences), 1 if config.fp8 else ELEMENT_BYTES
+    split_keys = divide_up(divide_up(span.keys, config.tile_keys), Int32(tile_list.splits)) * config.tile_keys
+    first = turn * select(tile_list.listed != 0, Int32(config.early_keys), split_keys)
+    for key in (first + done + cute.arch.lane_idx() for done in range(0, config.early_keys, 32)):
         place = args.batch.place(span.slot, span.first_key + key, key < span.keys)
         for view in (args.k, args.v):
-            row = [view.rows().at(*place, block - index * heads, size), Int32(view.columns) * size]
-            instruction = "cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};"
-            cute.arch.inline_ptx(instruction, read_only_args=row, predicate=key < span.keys)
+            row = view.rows().at(*place, block - index * heads, size)
+            prefetch_row(row, Int32(view.columns) * size, config.head_dim * size, key < span.keys)
 
 
 @cute.jit
@@ -191,6 +194,9 @@ def take_tile(
     tile_index = cute.arch.block_idx()[0]
     if cutlass.const_expr(_runs_alone(config) and config.arch != "8.0"):
         if tile_index < Int32(args.early_blocks):
+            # Only behind a schedule are the lengths settled.
+            if args.tile_list.listed == 0:
+                follow_previous_kernel(config.arch)
             _prefetch(config, args, tile_index)
     follow_previous_kernel(config.arch)
     entry = args.tile_list.entry(config, args.batch, tile_index)

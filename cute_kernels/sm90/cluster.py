@@ -14,6 +14,7 @@ Whatever is sent to a block is awaited there, so no block can end too early.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import cutlass
 import cutlass.cute as cute
@@ -94,9 +95,11 @@ class Exchange:
         counts.fill(0)
         return Exchange(address + warp * Exchange.bytes(columns), columns, counts)
 
-    def initialize(self) -> None:
-        for barrier in range(1 + MAX_ROUNDS):
-            cute.arch.inline_ptx("mbarrier.init.shared.b64 [{$r0}], 1;", read_only_args=[self._barrier(barrier)])
+    def initialize(self, warps: int) -> None:
+        """One thread does this for so many warps, from its own on. compute-sanitizer counts the instructions."""
+        for warp, barrier in product(range(warps), range(1 + MAX_ROUNDS)):
+            address = self._barrier(barrier) + warp * Exchange.bytes(self.columns)
+            cute.arch.inline_ptx("mbarrier.init.shared.b64 [{$r0}], 1;", read_only_args=[address])
 
     def invite(self, turn: Int32 | int = 0, when: cutlass.Boolean | bool = True) -> None:
         """Call this once before each `add_up`. The earlier that is, the shorter the partner waits."""

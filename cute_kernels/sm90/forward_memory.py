@@ -187,8 +187,7 @@ class Memory:
             pipeline.initialize(sharing)
         for warpgroup in range(config.warpgroups):
             self.q_pipeline(warpgroup).initialize(WARPS_PER_GROUP)
-        for warp in range(config.deep * config.warpgroups * WARPS_PER_GROUP):
-            Exchange.of(self.exchanges, warp, config.tile_keys).initialize()
+        Exchange.of(self.exchanges, 0, config.tile_keys).initialize(config.deep * config.warpgroups * WARPS_PER_GROUP)
 
     def q_pipeline(self, warpgroup: Int32 | int) -> Pipeline:
         stages = self.q_pipelines.stages

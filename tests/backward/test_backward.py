@@ -71,6 +71,7 @@ def test_any_room_for_the_sums_gives_the_same_gradients(request, lib, force, pla
         inputs = [torch.cat(x) for x in sequences]
     force("choose_parts", rng.choice([1, group]))
     force("choose_l2_group", rng.randint(1, 2))
+    force("recyclers_find_deltas", False)
     grads, found = [torch.randn_like(inputs[0])], []
     for held in (1000, rng.randint(1, 4)):
         force("held_batch_heads", held)
@@ -126,6 +127,32 @@ def test_a_group_of_heads_in_parts(flash, force, parts, dim, options):
     check(flash, *make_qkv(flash.device, 1, 70, 140, 8, 2, dim), **options)
 
 
+@pytest.mark.edge
+@pytest.mark.seeds(8)
+def test_the_queries_in_shares(flash, force, always_listed, seed):
+    """Some shares get no step."""
+    rng, device = random.Random(seed), flash.device
+    force("choose_parts", rng.choice([1, 2]))
+    force("choose_shares", rng.choice([2, 3, 7]))
+    dim, dtype = [(64, torch.half), (128, torch.bfloat16), (200, torch.half), (72, torch.float), (300, torch.half)][
+        seed % 5
+    ]
+    queries, keys = rng.choice([(330, 77), (200, 140)])
+    extras = {"causal": True, "window": (90, 30), "mask": randn(device, 2, 2, queries, keys) > 0.5}
+    extras["mask"][0, 1, 64:] = False
+    options = {name: value for name, value in extras.items() if rng.random() < 0.4}
+    check(flash, *make_qkv(device, 2, queries, keys, 2, 1, dim, dtype=dtype), **options)
+
+
+@pytest.mark.edge
+@pytest.mark.usefixtures("little_room")
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("dim", [24, 48, 64, 104, 192, 256])
+def test_recyclers_find_the_deltas(request, place, dim, dtype):
+    flash = make_flash(request, f"{place}-sm90")
+    check(flash, *make_qkv(flash.device, 2, 150, 70, 2, 2, dim, dim - 8, dtype))
+
+
 @pytest.mark.parametrize("hopper_stands_by", [False, True])
 def test_parts_of_varlen_and_of_a_call_too_large_to_fuse(flash, force, patch_plans, hopper_stands_by):
     patch_plans("exact.backward.choice", "MIN_HOPPER_STANDBY_SCORES", 0 if hopper_stands_by else 2**60)
@@ -146,7 +173,17 @@ def test_parts_of_varlen_and_of_a_call_too_large_to_fuse(flash, force, patch_pla
 def test_only_few_long_tiles_are_cut_into_parts(internal, make_gpu, batch, length, heads, kv_heads, parts):
     q, k, v = (torch.empty(batch, length, count, 128, device="meta") for count in (heads, kv_heads, kv_heads))
     call = internal("exact.call").Call(q, k, v, causal=True)
-    assert internal("exact.backward.choice").choose_parts(call, make_gpu()) == parts
+    assert internal("exact.backward.parts").choose_parts(call, make_gpu()) == parts
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "heads", "shared"),
+    [(4, 4096, 77, 10, True), (1, 32760, 512, 12, True), (4, 300, 77, 10, False), (32, 4096, 77, 10, False)],
+)
+def test_only_few_long_tiles_share_out_their_queries(internal, make_gpu, batch, queries, keys, heads, shared):
+    q, k, v = (torch.empty(batch, rows, heads, 64, dtype=torch.half, device="meta") for rows in (queries, keys, keys))
+    shares = internal("exact.backward.parts").choose_shares(internal("exact.call").Call(q, k, v), 1, make_gpu())
+    assert (shares > 1) == shared
 
 
 @pytest.mark.edge
@@ -188,8 +225,9 @@ def test_sinks_get_their_gradient(flash, dtype):
 
 @pytest.mark.edge
 @pytest.mark.seeds(10)
-def test_varlen(flash, seed):
+def test_varlen(flash, force, seed):
     rng = random.Random(seed)
+    force("choose_shares", 3 if seed % 3 == 2 else 1)
     lengths = [(70, 90), *(rng.choice([(0, 5), (4, 0), (1, 1), (130, 130), (64, 200), (140, 20)]) for _ in range(3))]
     rng.shuffle(lengths)
     sequences = flash.sequences(lengths, 2, 1, rng.choice([40, 64, 128, 192, 256]))

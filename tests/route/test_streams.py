@@ -63,11 +63,13 @@ def current_context():
     return context.value
 
 
-def test_a_thread_without_a_context_is_left_without_one(lib):
+def test_a_thread_without_a_context_gets_the_primary_one(lib):
     q, k, v = make_qkv("cuda")
     out = lib.attention(q, k, v, out=torch.zeros_like(q))
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(lambda: (lib.attention(q, k, v, out=out), current_context())[1]).result() is None
+        assert (
+            pool.submit(lambda: (lib.attention(q, k, v, out=out), current_context())[1]).result() == current_context()
+        )
 
 
 def test_a_green_context_stays_current(lib):

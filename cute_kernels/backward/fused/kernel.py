@@ -11,7 +11,7 @@ import cutlass.cute as cute
 from cutlass import GridConstant, Int32, Int64
 from cutlass.experimental.cuda import TensorMap
 
-from ...common.access import follow_previous_kernel
+from ...common.access import follow_previous_kernel, store
 from ...instances import FusedBackward
 from ...sm90.forward import REGISTERS
 from ...sm90.forward_memory import WARPS_PER_GROUP
@@ -19,7 +19,7 @@ from ..arguments import Backward
 from ..copies import describe_all
 from .consumer import Consumer
 from .memory import RECYCLERS, Memory
-from .passes import attention_backward_clear, attention_backward_finish, attention_backward_prepare
+from .passes import attention_backward_finish, attention_backward_prepare, prepare_blocks
 from .producer import Grid, Producer
 from .recycler import Recycler, report_tiles
 from .scratch import WARPGROUPS, WARPS, Scratch
@@ -45,7 +45,10 @@ def attention_backward_fused(
     cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
     follow_previous_kernel(config.arch)
-    wanted = ~args.has_large_lse()
+    wanted = ~scratch.has_large_lse()
+    store(
+        "global", args.large_lse, [Int32(~wanted)], (cute.arch.block_idx()[0] == 0) & (cute.arch.thread_idx()[0] == 0)
+    )
     if warp < WARPS_PER_GROUP:
         cute.arch.setmaxregister_decrease(REGISTERS[WARPGROUPS][0])
         if wanted & (warp == 0):
@@ -77,12 +80,10 @@ def launch(
     args: Backward,
     stream: cuda.CUstream,
 ) -> None:
-    slots, threads = (Int32(args.queries.slots * args.heads), 1, 1), (32 * WARPS, 1, 1)
-    early = {"stream": stream, "use_pdl": True}
-    attention_backward_clear(config, args.large_lse, needs_values, scratch).launch(
-        grid=(1, 1, 1), block=(32, 1, 1), **early
+    threads, early = (32 * WARPS, 1, 1), {"stream": stream, "use_pdl": True}
+    attention_backward_prepare(config, scratch, needs_values, args).launch(
+        grid=(prepare_blocks(scratch, args), 1, 1), block=threads, **early
     )
-    attention_backward_prepare(config, scratch, args).launch(grid=slots, block=threads, **early)
     attention_backward_fused(config, *describe_all(args, "kv", Memory.layouts(config)), grid, scratch, args).launch(
         grid=(Int32(grid.workers), 1, 1),
         block=(32 * (WARPS_PER_GROUP + WARPS), 1, 1),

@@ -30,7 +30,7 @@ ADDED_STAGES = 2
 
 class Work(NamedTuple):
     sequence: Int32
-    head: Int32
+    head: Int32  # of the gradients
     row: Int32  # the first key, or -1 at the end
     origin: Int32  # where the sums of the sequence's first slot would lie, in its first head
 

@@ -38,9 +38,11 @@ class Producer:
         tile_index, tiles, use = order.draw(), Uint32(0), Uint32(0)
         while tile_index < order.tiles():
             block = self._locate(order, tile_index)
-            index = batch_heads.index_of(self.args, block.sequence, block.head)
+            index = batch_heads.index_of(self.args, block.sequence, block.part)
             if index >= Int32(batch_heads.held.value):
                 wait_for_count(scratch.emptied(index - Int32(batch_heads.held.value)), Int32(batch_heads.slots.value))
+                # Recyclers may have written the terms, which bulk copies will read.
+                cute.arch.inline_ptx("fence.proxy.async.global;")
             if block.has_rows:
                 use = self._load_tile(block, tiles, use)
                 tiles += 1
@@ -79,7 +81,10 @@ class Producer:
     def _locate(self, order: TileOrder, tile_index: Int32) -> Block:
         """The order starts with the last tiles, and of keys the first take longest."""
         sequence, head, tile = order.locate(tile_index)
-        return Block.in_slot(self.memory.config, self.args, "kv", head, (sequence + 1) * order.row_tiles - 1 - tile)
+        config, index = self.memory.config, (sequence + 1) * order.row_tiles - 1 - tile
+        slot, share = Block.part_and_share(config, self.args, index)
+        own_head = head if share is None else head * Int32(self.args.shares.value) + share
+        return Block.in_slot(config, self.args, "kv", own_head, slot)
 
     def _owned_places(self, block: Block) -> list[Place]:
         head, layout = block.owned_head, self.memory.owned[0].layout
@@ -94,7 +99,7 @@ class Producer:
     def _load_owned(self, block: Block, origin: Int32, steps: Int32, use: Uint32) -> None:
         tiles, pipeline, batch_heads = self.memory.owned, self.memory.owned_pipeline, self.scratch.batch_heads
         pipeline.wait_empty(use)
-        origin -= batch_heads.displaced(batch_heads.index_of(self.args, block.sequence, block.head))
+        origin -= batch_heads.displaced(batch_heads.index_of(self.args, block.sequence, block.part))
         store("shared", self.memory.work, [block.sequence, block.head, block.row, origin])
         if self.memory.config.masked:
             store("shared", self.memory.work + VECTOR_BYTES, [steps])

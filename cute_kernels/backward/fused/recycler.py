@@ -4,6 +4,8 @@ One warp reports each tile that its block has added. The others take slots from 
 the slot's batch-head are reported. A producer in turn waits for the batch-head whose place it needs, which is from an
 earlier L2 group of the order. Tiles and slots go only to blocks that run, so no wait depends on a block that has no SM
 yet.
+
+Before it waits, a recycler finds the deltas of the slot that will take the place, unless that one is prepared.
 """
 
 from collections.abc import Iterator
@@ -16,6 +18,8 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32
 from ...common.access import copy_async, load_shared_vector, store
 from ...common.counters import count_up, take_number, wait_for_count
 from ..arguments import Backward
+from ..block import Block
+from .deltas import add_deltas
 from .memory import Memory, staged_pieces
 from .scratch import PIECE_BYTES, PIECE_VECTORS, VECTOR_BYTES, Scratch, slot_pieces, vector_offset
 from .target import Target, row_offset
@@ -28,7 +32,8 @@ def report_tiles(memory: Memory, scratch: Scratch, args: Backward) -> None:
     while work.row >= 0:
         memory.owned_pipeline.release(tiles)
         memory.added_pipeline.wait_empty(tiles + memory.added_pipeline.stages)
-        count_up(scratch.added(scratch.batch_heads.index_of(args, work.sequence, work.head)), cute.arch.lane_idx() == 0)
+        part, _ = Block.part_and_share(memory.config, args, work.head)
+        count_up(scratch.added(scratch.batch_heads.index_of(args, work.sequence, part)), cute.arch.lane_idx() == 0)
         tiles += 1
         work = memory.receive(tiles)
 
@@ -47,6 +52,9 @@ class Recycler:
         scratch, batch_heads = self.scratch, self.scratch.batch_heads
         number = take_number(scratch.slot_counter)
         while number < batch_heads.recycled_slots():
+            if cutlass.const_expr(not self.memory.config.wide):
+                if batch_heads.prepared != batch_heads.total:
+                    add_deltas(self.memory, scratch, self.args, self.warp, number + batch_heads.held_slots())
             index = batch_heads.slots.quotient(number)
             self._empty(number, index)
             count_up(scratch.emptied(index), cute.arch.lane_idx() == 0)

@@ -1,21 +1,24 @@
 """What the fused kernel keeps in global memory.
 
-A batch-head is what `TileOrder` calls one: the queries that one head of K's gradient sums, in one sequence or, with
+A batch-head is what `TileOrder` calls one: the queries of one part of a group of heads, in one sequence or, with
 offsets, in all. Slots of queries are numbered through the batch-heads, head by head.
 
 Terms      for each slot: each query's -lse*log2(e), and then each one's delta. A lane's four of every 16 lie together.
-Targets    for each slot: a `Target`, in 16 bytes
+Places     for each slot: a `SlotPlace`, in 16 bytes
+Targets    likewise, a `Target`
 Sums       of Q's gradient, in float32. A slot has pieces of 16 x 64, each in the order of a warp's
            registers. There is room for `held` batch-heads; batch-head n takes the place of batch-head n - held.
 Counters   the tiles that were taken, and the slots that were taken to be emptied
 Progress   for each batch-head: its tiles that have added their share, and its slots that were emptied
+Flags      for each block that scans the lse: whether it found one that is too large
 """
 
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
+from ...common.access import Reading, load_if
 from ...common.divisor import Divisor, divide
 from ...common.fragments import WARP_ROWS, select
 from ...instances import WARPGROUP_ROWS, FusedBackward
@@ -24,6 +27,8 @@ from ..block import Step
 
 FLOAT_BYTES, VECTOR_BYTES = 4, 16
 WARPGROUPS, WARPS = 2, 8  # that consume
+# A warp reads all their flags with one load.
+SCANNING_BLOCKS = 128
 PIECE_COLUMNS = 64
 PIECE_BYTES = WARP_ROWS * PIECE_COLUMNS * FLOAT_BYTES
 PIECE_VECTORS = PIECE_BYTES // (32 * VECTOR_BYTES)  # of a lane
@@ -50,6 +55,12 @@ def piece_of(config: FusedBackward, four: Int32) -> tuple[Int32, Int32]:
     return (Int32(0), four) if config.step_queries == WARPGROUP_ROWS else (four, Int32(0))
 
 
+def corner_of(config: FusedBackward, piece: Int32) -> tuple[Int32, Int32]:
+    """Return a piece's first query in its slot, and its first column."""
+    down, across = piece_of(config, piece >> 2)
+    return down * WARPGROUP_ROWS + (piece & 3) * WARP_ROWS, across * PIECE_COLUMNS
+
+
 def vector_offset(index: int) -> Int32:
     """Within a piece, of this lane's `index`-th four registers."""
     return (32 * index + cute.arch.lane_idx()) * VECTOR_BYTES
@@ -58,13 +69,14 @@ def vector_offset(index: int) -> Int32:
 class BatchHeads(NamedTuple):
     total: Int64
     held: Divisor
-    heads: Int64  # of K's gradient
-    key_tiles: Int64  # in each
+    prepared: Int64  # the first so many get their deltas before the fused kernel: those that are held, or all
+    heads: Int64  # the parts in a sequence
+    key_tiles: Int64  # in each, once for each share
     head_slots: Int64  # of queries, in each of its heads
     slots: Divisor  # in all its heads
 
     def index_of(self, args: Backward, sequence: Int32, head: Int32) -> Int32:
-        """`head` is of K's gradient."""
+        """`head` is a part."""
         return select(args.keys.offsets != 0, Int32(0), sequence) * Int32(self.heads) + head
 
     def origin(self, config: FusedBackward, args: Backward, sequence: Int32, queries: Run) -> Int32:
@@ -82,22 +94,37 @@ class BatchHeads(NamedTuple):
     def held_slots(self) -> Int32:
         return Int32(self.held.value) * Int32(self.slots.value)
 
+    def prepared_slots(self) -> Int32:
+        return Int32(self.prepared) * Int32(self.slots.value)
+
+    def total_slots(self) -> Int32:
+        return Int32(self.total) * Int32(self.slots.value)
+
     def recycled_slots(self) -> Int32:
         """The first so many must make room."""
-        return Int32(self.total) * Int32(self.slots.value) - self.held_slots()
+        return self.total_slots() - self.held_slots()
 
 
 class Scratch(NamedTuple):
     terms: Int64
+    places: Int64
     targets: Int64
     sums: Int64
     tile_counter: Int64
     slot_counter: Int64
     progress: Int64
+    flags: Int64
     batch_heads: BatchHeads
 
     def terms_of(self, config: FusedBackward, number: Int32) -> Int64:
         return self.terms + Int64(number) * terms_bytes(config)
+
+    def term_of(self, config: FusedBackward, number: Int32, which: int, query: Int32) -> Int64:
+        """`which` is 0 for the shift, and 1 for the delta."""
+        return self.terms_of(config, number) + Int64((which * config.step_queries + term_place(query)) * FLOAT_BYTES)
+
+    def place_of(self, number: Int32) -> Int64:
+        return self.places + Int64(number) * VECTOR_BYTES
 
     def target_of(self, number: Int32) -> Int64:
         return self.targets + Int64(number) * VECTOR_BYTES
@@ -113,6 +140,17 @@ class Scratch(NamedTuple):
                 "red.global.add.v4.f32 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};",
                 read_only_args=[target + 32 * index * FLOAT_BYTES, *(values[index + x] for x in range(4))],
             )
+
+    def has_large_lse(self) -> Boolean:
+        """A whole warp must call this."""
+        own = load_if(
+            Boolean(True),
+            self.flags + Int64((cute.arch.thread_idx()[0] & 31) * VECTOR_BYTES),
+            Int32(0),
+            4,
+            Reading.FRESH,
+        )
+        return cute.arch.vote_any_sync((own[0] | own[1] | own[2] | own[3]) != 0)
 
     def added(self, index: Int32) -> Int64:
         return self.progress + 8 * Int64(index)

@@ -1,4 +1,4 @@
-"""How a slot's sums become Q's gradient."""
+"""Where a slot lies, and how its sums become Q's gradient."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -6,11 +6,11 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
-from ...common.access import load_if, store
-from ...common.fragments import ELEMENT_BYTES, ROWS, WARP_ROWS, element_type, pack, select
-from ...instances import WARPGROUP_ROWS, FusedBackward
+from ...common.access import View, load_if, store
+from ...common.fragments import ELEMENT_BYTES, ROWS, element_type, pack, select
+from ...instances import FusedBackward
 from ..arguments import Backward
-from .scratch import EVICT_FIRST, PIECE_COLUMNS, VECTOR_BYTES, piece_of
+from .scratch import EVICT_FIRST, VECTOR_BYTES, corner_of
 
 
 def row_offset(row: int) -> Int32:
@@ -19,11 +19,27 @@ def row_offset(row: int) -> Int32:
     return ((lane >> 2) * 32 + 4 * row + (lane & 3)) * VECTOR_BYTES
 
 
+class SlotPlace(NamedTuple):
+    """Says where a slot's queries lie in the tensors."""
+
+    sequence: Int32
+    row: Int32
+    head: Int32
+    rows: Int32  # up to the sequence's end
+
+    @staticmethod
+    def load(source: Int64) -> "SlotPlace":
+        return SlotPlace(*load_if(Boolean(True), source, Int32(0), 4))
+
+    def address_in(self, view: View) -> Int64:
+        return view.rows().at(self.sequence, self.row, self.head, ELEMENT_BYTES)
+
+
 class Target(NamedTuple):
     """A slot's rows of Q's gradient."""
 
     address: Int64
-    rows: Int32  # up to the sequence's end
+    rows: Int32
 
     @staticmethod
     def load(source: Int64) -> "Target":
@@ -35,9 +51,8 @@ class Target(NamedTuple):
 
     def fill(self, config: FusedBackward, args: Backward, piece: Int32, vectors: Iterable[list[Float32]]) -> None:
         """`vectors` are those at each `row_offset`."""
-        down, across = piece_of(config, piece >> 2)
-        first = down * WARPGROUP_ROWS + (piece & 3) * WARP_ROWS
-        column, stride = across * PIECE_COLUMNS + 2 * cute.arch.lane_idx(), args.grad_q.row_stride * ELEMENT_BYTES
+        first, first_column = corner_of(config, piece)
+        column, stride = first_column + 2 * cute.arch.lane_idx(), args.grad_q.row_stride * ELEMENT_BYTES
         address = self.address + Int64(first) * stride + Int64(column * ELEMENT_BYTES)
         rows = select(column < Int32(args.grad_q.columns), self.rows - first, Int32(0))
         for row, vector in enumerate(vectors):

@@ -36,7 +36,9 @@ TEAM_SLICE_NS, TEAM_STEP_NS, TEAM_TILE_NS = 1150, 3000, 4000
 SPLITTING_NS = 0.005
 
 
-def fastest_float32(call: Call, large: BackwardInstance, takes_triples: bool, parts: int, gpu: Gpu) -> BackwardInstance:
+def fastest_float32(
+    call: Call, large: BackwardInstance, takes_triples: bool, cuts: tuple[int, int], gpu: Gpu
+) -> BackwardInstance:
     """`large` is the mma.sync instance with large tiles."""
     narrowest, widest = sorted((call.q.shape[-1], call.v.shape[-1]))
     takes_triples &= team_size(call) <= gpu.multiprocessors
@@ -47,7 +49,7 @@ def fastest_float32(call: Call, large: BackwardInstance, takes_triples: bool, pa
         choices.append(_smallest(ShortBackward, widest))
     if takes_triples and narrowest >= MIN_TRIPLE_COLUMNS:
         choices.append(_smallest(Float32Backward, widest))
-    return min(choices, key=lambda x: _nanoseconds(call, x, widest, parts, gpu))
+    return min(choices, key=lambda x: _nanoseconds(call, x, widest, cuts, gpu))
 
 
 @cache
@@ -56,17 +58,15 @@ def _smallest(kind: type[BackwardInstance], widest: int) -> BackwardInstance:
     return next(x for x in able if x.deep or x.head_dim >= widest)
 
 
-def _nanoseconds(call: Call, instance: BackwardInstance, widest: int, parts: int, gpu: Gpu) -> float:
+def _nanoseconds(call: Call, instance: BackwardInstance, widest: int, cuts: tuple[int, int], gpu: Gpu) -> float:
     rows, step = instance.tile_rows, instance.step_keys
     if isinstance(instance, TeamBackward):
-        time = sum(_team_nanoseconds(x, instance, team_size(call), gpu) for x in sweeps(call, step, parts))
+        time = sum(_team_nanoseconds(x, instance, team_size(call), gpu) for x in sweeps(call, step, cuts))
     else:
         score_ns = short.by_head_size(SCORE_NS[rows], widest)
         # A tile's slices run side by side.
         step_ns = BLOCK_SLOWDOWNS[rows] * rows * step * score_ns / ceil_div(widest, instance.head_dim)
-        time = sum(
-            x.time(rows, step, score_ns, gpu, step_ns, OVERHEAD_COLUMNS[rows]) for x in sweeps(call, step, parts)
-        )
+        time = sum(x.time(rows, step, score_ns, gpu, step_ns, OVERHEAD_COLUMNS[rows]) for x in sweeps(call, step, cuts))
     if isinstance(instance, Float32Backward):
         rows_split = 2 * batch_size(call) * (call.queries * call.heads + call.capacity * call.k.shape[-2])
         time += rows_split * round_up(widest, TRIPLE_COLUMNS) * SPLITTING_NS

@@ -30,6 +30,8 @@ from .whole import write_whole
 
 # As in cute_kernels/backward/arguments.py.
 ROW_STATS_FLOATS = 4
+# As in cute_kernels/backward/fused/scratch.py.
+SCANNING_BLOCKS = 128
 
 
 def plan_backward(program: Program, *fields: Any) -> tuple[Operand | None, ...]:
@@ -79,7 +81,8 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
     if call.has_mask:
         with_table = skips_tiles(call, backward=True)
         mask = MaskReading(program, call, with_table, bool(plan.fused), by_keys=True, shifts_rows=not backward.partial)
-    targets = [Target.of(program, grad, parts) for grad, parts in zip(grads, (1, plan.parts, plan.parts))]
+    cuts = plan.parts * plan.shares
+    targets = [Target.of(program, grad, parts) for grad, parts in zip(grads, (1, cuts, cuts))]
     inputs = {"q": q, "k": k, "v": v, "grad_out": grad_out}
     args = {
         **{name: view(x) for name, x in inputs.items()},
@@ -92,11 +95,11 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
         "row_stats": _row_stats(program, call, lse, grad_lse, grads.sinks),
         **{f"grad_{name}": view(target.written) for name, target in zip("qkv", targets)},
         "large_lse": program.scratch((1,), torch.int32) if plan.fused else None,
-        "most_blocks": most_blocks(call, plan, gpu),
         "sequences": call.sequences,
         "heads": call.heads,
         "group": call.group // plan.parts,
         "parts": plan.parts,
+        "shares": divisor(plan.shares),
         **window(call),
         "top_left": call.top_left,
         "partial": backward.partial,
@@ -106,7 +109,7 @@ def _write(program: Program, backward: BackwardCall, grads: Gradients, family: s
         "softcap": call.softcap or 0.0,
     }
     if isinstance(plan.deterministic, WholeBackward):
-        args |= _lists(None, plan.deterministic, 1) | _sides(call, plan.deterministic.tile_rows, plan.deterministic)
+        args |= _lists(None, plan.deterministic, 1) | _sides(call, plan, plan.deterministic, gpu)
         sums = write_whole(program, call, plan.deterministic, args, grads.mask, gpu)
     else:
         args = _write_tiled(program, call, plan, mask, inputs, args, gpu)
@@ -130,11 +133,11 @@ def _write_tiled(
     list_tiles = mask and cache(partial(mask.list_tiles, needs_values=needs_values))
     lists = _lists(list_tiles, instance, args["group"])
     if fused:
-        own = args | _lists(list_tiles, fused, args["group"]) | _sides(call, fused.step_queries, fused)
+        own = args | _lists(list_tiles, fused, args["group"]) | _sides(call, plan, fused, gpu)
         program.launch(
             fused.name, {**_fused(program, call, fused, plan, gpu), "needs_values": needs_values, "args": own}
         )
-    args = args | lists | _sides(call, instance.tile_rows, instance)
+    args = args | lists | _sides(call, plan, instance, gpu)
     own = {"triples": write_triples(program, inputs, gpu)} if isinstance(instance, Float32Backward) else {}
     if isinstance(instance, TeamBackward):
         own["teams"] = write_teams(program, call, gpu)
@@ -177,21 +180,24 @@ def _sum_sink_terms(grad_sinks: Tensor, terms: Tensor) -> None:
 
 def _fused(program: Program, call: Call, instance: FusedBackward, plan: BackwardPlan, gpu: Gpu) -> Arguments:
     batch, grad_heads = batch_size(call), call.heads // call.group * plan.parts
-    key_tiles = slots(call, call.capacity, instance.tile_rows) // batch
+    key_tiles = slots(call, call.capacity, instance.tile_rows) // batch * plan.shares
     head_slots = slots(call, call.queries, instance.step_queries) // batch
     count, own_slots = batch * grad_heads, call.heads // grad_heads * head_slots
     rows = own_slots * instance.step_queries
     words = {
         "terms": 2 * count * rows,
+        "places": 4 * count * own_slots,
         "targets": 4 * count * own_slots,
         "sums": sums_columns(instance) * plan.held * rows,
         "tile_counter": 1,
         "slot_counter": 1,
         "progress": 2 * count,
+        "flags": SCANNING_BLOCKS,
     }
     batch_heads = {
         "total": count,
         "held": divisor(plan.held),
+        "prepared": plan.prepared,
         "heads": grad_heads,
         "key_tiles": key_tiles,
         "head_slots": head_slots,
@@ -202,13 +208,14 @@ def _fused(program: Program, call: Call, instance: FusedBackward, plan: Backward
     return {"grid": grid, "scratch": {**scratch, "batch_heads": batch_heads}}
 
 
-def _sides(call: Call, slot_queries: int, instance: BackwardInstance) -> Arguments:
-    sides = {}
+def _sides(call: Call, plan: BackwardPlan, instance: BackwardInstance, gpu: Gpu) -> Arguments:
+    sides, slot_queries = {}, instance.step_queries if instance is plan.fused else instance.tile_rows
     for name, offsets, rows, tile_rows in (
         ("queries", call.cu_seqlens_q, call.queries, slot_queries),
         ("keys", call.cu_seqlens_k, call.capacity, instance.tile_rows),
     ):
-        sides[name] = {"offsets": offsets, "rows": rows, "slots": slots(call, rows, tile_rows)}
+        blocks = most_blocks(call, plan, name == "keys", gpu)
+        sides[name] = {"offsets": offsets, "rows": rows, "slots": slots(call, rows, tile_rows), "most_blocks": blocks}
         check_count("rows", rows)
         check_count("tiles", sides[name]["slots"] * call.heads)
         check_count("steps", call.heads * ceil_div(rows, instance.step_queries))

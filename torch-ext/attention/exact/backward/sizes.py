@@ -28,14 +28,15 @@ def mean_lengths(call: Call) -> tuple[float, float]:
     return queries, keys
 
 
-def sweeps(call: Call, step_queries: int, parts: int) -> tuple[Sweep, Sweep]:
-    """Describe the work of the kernel for Q, and that of the one for K and V."""
-    queries, keys = map(math.ceil, mean_lengths(call))
+def sweeps(call: Call, step_queries: int, cuts: tuple[int, int]) -> tuple[Sweep, Sweep]:
+    """Describe the work of the kernel for Q, and that of the one for K and V. `cuts` are its parts and shares."""
+    (queries, keys), (parts, shares) = map(math.ceil, mean_lengths(call)), cuts
     batch_heads, members = call.sequences * call.heads, call.group // parts
-    streamed, most_streamed = round_up(queries, step_queries) * members, max(queries, call.max_seqlen_q) * members
+    own, most_own = ceil_div(queries, shares), ceil_div(max(queries, call.max_seqlen_q), shares)
+    streamed, most_streamed = round_up(own, step_queries) * members, most_own * members
     return (
         Sweep(batch_heads, queries, keys, max(keys, call.max_seqlen_k), call.causal),
-        Sweep(batch_heads // members, keys, streamed, most_streamed, call.causal * members),
+        Sweep(batch_heads // members * shares, keys, streamed, most_streamed, call.causal * members),
     )
 
 

@@ -20,7 +20,7 @@ GENERAL_SLOWDOWN = 1.13
 
 
 def faster_small_tiles(
-    call: Call, large: BackwardInstance, parts: int, partial: bool, gpu: Gpu
+    call: Call, large: BackwardInstance, cuts: tuple[int, int], partial: bool, gpu: Gpu
 ) -> BackwardInstance | None:
     """Small tiles can win only if large ones would fill the GPU."""
     widest, longest = max(call.q.shape[-1], call.v.shape[-1]), round(max(mean_lengths(call)))
@@ -33,7 +33,7 @@ def faster_small_tiles(
     able = (
         x for x in _tilings(large.arch, large.dtype, widest) if not (fills_large_tiles and isinstance(x, ShortBackward))
     )
-    best = min((large, *able), key=lambda x: _nanoseconds(call, x, parts, gpu))
+    best = min((large, *able), key=lambda x: _nanoseconds(call, x, cuts, gpu))
     return None if best is large else best
 
 
@@ -44,7 +44,7 @@ def _whole(call: Call, arch: str, dtype: str, widest: int) -> BackwardInstance |
     return next((x for x in able if x.tile_rows >= max(call.queries, call.capacity)), None)
 
 
-def _nanoseconds(call: Call, instance: BackwardInstance, parts: int, gpu: Gpu) -> float:
+def _nanoseconds(call: Call, instance: BackwardInstance, cuts: tuple[int, int], gpu: Gpu) -> float:
     rows, steps, share = instance.tile_rows, (instance.step_keys, instance.step_queries), 1.0
     if instance.family == "sm90":
         # The table was fitted with the steps of the kernels without options.
@@ -54,7 +54,7 @@ def _nanoseconds(call: Call, instance: BackwardInstance, parts: int, gpu: Gpu) -
         share = FUSED_SHARES[instance.head_dim > 32] if isinstance(instance, FusedBackward) else 1
     else:
         score_ns = short.BACKWARD_NS[rows][instance.head_dim]
-    both = zip(sweeps(call, steps[1], parts), steps)
+    both = zip(sweeps(call, steps[1], cuts), steps)
     return share * sum(x.time(rows, step, score_ns, gpu, short.BACKWARD_STEP_NS[rows]) for x, step in both)
 
 

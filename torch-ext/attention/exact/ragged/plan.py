@@ -163,7 +163,7 @@ class RaggedPlan:
             "box_rows": box,
             "blocks": min(grid.tile_count, most_blocks),
             "claimed_bytes": claimed_bytes(shape, instance, gpu),
-            "early_blocks": early_blocks(instance, gpu) if grids.scheduled and grids.whole is None else 0,
+            "early_blocks": early_blocks(instance, gpu) if grids.whole is None else 0,
             "evicts_first": evicts_first(shape, gpu),
         }
         tile_list = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...runtime.device import RESERVED_BYTES, Gpu
-from ...runtime.instances import ForwardInstance
+from ...runtime.instances import ForwardInstance, Sm80Ragged
 from ...runtime.tiling import ceil_div
 from ..checks import MAX_SPLITS
 from .choice import DECODE_TILE_ROWS
@@ -17,7 +17,7 @@ ENOUGH_BLOCKS = 4
 ENOUGH_BYTES, MOST_IDLE = 64 * 2**10, 0.1
 # The schedule's rounding may give this many splits for each that it aims at.
 MOST_ROUNDING = 8 / 5
-# Memory fills about so small a part of L2 while a schedule is made.
+# Memory fills about so small a part of L2 before a decode's first loads.
 PREFETCH_SHARES = 6
 EVICTING_L2S = 3
 
@@ -71,8 +71,10 @@ def claimed_bytes(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> int:
 
 
 def early_blocks(instance: ForwardInstance, gpu: Gpu) -> int:
-    """Count the blocks of a decode that prefetch a step's keys."""
-    return gpu.l2_bytes // PREFETCH_SHARES // _step_bytes(instance) * _decodes(instance)
+    """Count the blocks of a decode that prefetch keys."""
+    if not isinstance(instance, Sm80Ragged) or not _decodes(instance):
+        return 0
+    return gpu.l2_bytes // PREFETCH_SHARES * instance.tile_keys // (_step_bytes(instance) * instance.early_keys)
 
 
 def evicts_first(shape: Shape, gpu: Gpu) -> bool:
