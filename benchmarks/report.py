@@ -20,8 +20,9 @@ _OVERHEADS = {
 
 
 def tables(results: dict[str, Any]) -> str:
-    machine = "{gpu}, torch {torch}, cuDNN {cudnn}. Figures without a unit are in TFLOP/s."
-    parts = [machine.format(**results["machine"])]
+    machine = "{gpu}, torch {torch}, cuDNN {cudnn}".format(**results["machine"])
+    versions = "".join(f", {name} {version}" for name, version in results.get("versions", {}).items())
+    parts = [f"{machine}{versions}. Figures without a unit are in TFLOP/s."]
     peak = PEAKS.get(results["machine"]["gpu"])
     if exact := results.get("exact"):
         parts.append("## Exact attention\n\n![Exact attention on the grid](exact.png)")

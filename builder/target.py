@@ -59,11 +59,11 @@ def parse_cudas(requested: str) -> list[str]:
 
 
 def archs_for(manifest: Manifest, cuda: str, requested: str = "") -> tuple[str, ...]:
-    """Those in a list such as "8.0,9.0a" that this CUDA compiles for; all of them if it is empty."""
+    """Those in a list such as "8.0,9.0a" that torch for this CUDA runs on; all of them if it is empty."""
     has_blackwell = tuple(map(int, cuda.split("."))) >= BLACKWELL_CUDA
     if archs := tuple(x for x in manifest.select_archs(requested) if has_blackwell or int(x.partition(".")[0]) < 10):
         return archs
-    raise BuildError(f"CUDA {cuda} cannot compile for {requested}; that needs 12.8 or later")
+    raise BuildError(f"torch for CUDA {cuda} does not run on {requested}; that needs 12.8 or later")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

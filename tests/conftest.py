@@ -17,6 +17,8 @@ from builder.manifest import ROOT
 
 # Takes the property tests past 5000 cases on a GPU.
 STRESS_SEED_FACTOR = 6
+# A skipped test's traceback can hold its CUDA graph. Collecting that during a later capture would spoil it.
+torch.compiler.config.force_cudagraph_gc = True
 
 
 def pytest_addoption(parser):

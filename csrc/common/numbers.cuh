@@ -11,7 +11,7 @@ namespace attention {
 
 constexpr unsigned kWholeWarp = 0xffffffff;
 
-enum class Dtype : int64_t { kInt8, kFloat16, kBfloat16 };
+enum class Dtype : int64_t { kInt8, kFloat16, kBfloat16, kFloat32 };
 
 __device__ inline float2 unpack(uint32_t pair, Dtype dtype) {
   if (dtype == Dtype::kBfloat16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};

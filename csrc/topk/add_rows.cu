@@ -13,11 +13,10 @@ struct AddParams {
   const void* rows;
   const int64_t* targets;
   int64_t count, columns;
-  int64_t are_float32;
-  Dtype dtype;  // otherwise
+  Dtype dtype;
 
   static constexpr int kFloats = 0;
-  NAMED_FIELDS(sums, rows, targets, count, columns, are_float32, dtype)
+  NAMED_FIELDS(sums, rows, targets, count, columns, dtype)
 };
 
 template <typename T>
@@ -39,7 +38,7 @@ __global__ __launch_bounds__(32 * kWarps) void add_rows(const __grid_constant__ 
 }
 
 cudaError_t launch(const AddParams& p, cudaStream_t stream) {
-  const auto kernel = p.are_float32                 ? add_rows<float>
+  const auto kernel = p.dtype == Dtype::kFloat32    ? add_rows<float>
                       : p.dtype == Dtype::kBfloat16 ? add_rows<__nv_bfloat16>
                                                     : add_rows<__half>;
   return start(kernel, ceil_div(p.count, kWarps), 32 * kWarps, 0, stream, p);

@@ -15,7 +15,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32
 
-from ..instances import ForwardInstance
+from ..instances import PLAIN, ForwardInstance, Sm90Forward
 from .fragments import ROWS, Dtype, across_lanes, add, element_type, fold, pack, select
 
 # float16 weights must stay in range. bfloat16 ones need only leave the float32 output room for large values.
@@ -69,11 +69,15 @@ class Softmax:
     shift: cute.Tensor  # -reference * |scale_log2|, or infinity to fail the next check
     row_sum: cute.Tensor  # this thread's part of the row sum
     lift: int  # the reference weighs 2^lift
+    spares_a_row: bool  # whether a row keeps its weights if only the other fails; that takes more registers
 
     @staticmethod
     def create(config: ForwardInstance, scale_log2: Float32) -> "Softmax":
         reference, shift, row_sum = (cute.make_rmem_tensor(ROWS, Float32) for _ in range(3))
-        return Softmax(element_type(config.dtype), scale_log2, reference, shift, row_sum, FP8_LIFT * config.fp8)
+        in_shared = isinstance(config, Sm90Forward) and not config.q_in_registers
+        has_room = in_shared and config.scope == PLAIN and config.head_dim % 64 == 0
+        state = (reference, shift, row_sum)
+        return Softmax(element_type(config.dtype), scale_log2, *state, FP8_LIFT * config.fp8, has_room)
 
     def hidden_score(self) -> Float32:
         """The score that gets weight 0."""
@@ -93,9 +97,11 @@ class Softmax:
         upper, lower = self._exp_fused(scores, weights, 0), self._exp_fused(scores, weights, 1)
         # NaN fails the comparison too.
         if cute.arch.vote_all_sync(upper + lower <= MAX_TILE_SUM[self.dtype]):
-            self._keep_reference(upper, lower)
+            self._keep_reference(0, upper)
+            self._keep_reference(1, lower)
         else:
-            self._move_reference(scores, weights, output)
+            self._check_row(0, upper, scores, weights, output)
+            self._check_row(1, lower, scores, weights, output)
 
     def finish(self, scale: Float32) -> tuple[list[Float32], list[Float32]]:
         """Each row's normalising factor and natural-log lse: 0 and -inf if it saw no key."""
@@ -154,22 +160,35 @@ class Softmax:
             weights[row, block] = pack(values[2 * block], values[2 * block + 1], self.dtype)
         return fold(values, add)
 
-    def _keep_reference(self, *sums: Float32) -> None:
-        for row, tile_sum in enumerate(sums):
-            self.row_sum[row] += tile_sum
+    def _keep_reference(self, row: int, tile_sum: Float32) -> None:
+        self.row_sum[row] += tile_sum
 
-    def _move_reference(self, scores: cute.Tensor, weights: cute.Tensor, output: cute.Tensor | None) -> None:
-        columns = cute.size(scores, [1])
+    @cute.jit
+    def _check_row(
+        self,
+        row: cutlass.Constexpr[int],
+        tile_sum: Float32,
+        scores: cute.Tensor,
+        weights: cute.Tensor,
+        output: cute.Tensor | None,
+    ) -> None:
+        if cutlass.const_expr(not self.spares_a_row):
+            self._move_reference(row, scores, weights, output)
+        elif cute.arch.vote_all_sync(tile_sum <= MAX_TILE_SUM[self.dtype] / ROWS):
+            self._keep_reference(row, tile_sum)
+        else:
+            self._move_reference(row, scores, weights, output)
+
+    def _move_reference(self, row: int, scores: cute.Tensor, weights: cute.Tensor, output: cute.Tensor | None) -> None:
+        columns, previous = cute.size(scores, [1]), self.reference[row]
         sign, magnitude = self._sign(), cute.math.abs(self.scale_log2)
-        for row in range(ROWS):
-            previous = self.reference[row]
-            reference = cute.arch.fmax(previous, self._maximum(scores, row, range(columns)))
-            self._set_reference(row, reference)
-            origin = select(reference == -math.inf, Float32(0.0), -reference)
-            exponents = (cute.math.fma(scores[row, column], sign, origin) * magnitude for column in range(columns))
-            values = [exp2(self._lifted(exponent)) for exponent in exponents]
-            factor = exp2((previous + origin) * magnitude)
-            self.row_sum[row] = self.row_sum[row] * factor + self._round_and_sum(values, weights, row)
-            if output is not None:
-                for column in range(cute.size(output, [1])):
-                    output[row, column] *= factor
+        reference = cute.arch.fmax(previous, self._maximum(scores, row, range(columns)))
+        self._set_reference(row, reference)
+        origin = select(reference == -math.inf, Float32(0.0), -reference)
+        exponents = (cute.math.fma(scores[row, column], sign, origin) * magnitude for column in range(columns))
+        values = [exp2(self._lifted(exponent)) for exponent in exponents]
+        factor = exp2((previous + origin) * magnitude)
+        self.row_sum[row] = self.row_sum[row] * factor + self._round_and_sum(values, weights, row)
+        if output is not None:
+            for column in range(cute.size(output, [1])):
+                output[row, column] *= factor

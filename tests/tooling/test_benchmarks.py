@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks import changes, fp8, host, mla, options, peers, report, serving, summary, sweep, wall_clock
-from benchmarks.__main__ import main
+from benchmarks.__main__ import main, measure
 from benchmarks.shapes import GRID
 
 MACHINE = {"machine": {"gpu": "G", "torch": "T", "cudnn": "C"}}
@@ -148,6 +148,25 @@ def run_of_every_kind_of_row(ours, theirs):
             ]
         },
     }
+
+
+def test_a_run_that_fails_keeps_its_finished_suites_and_resumes(monkeypatch, tmp_path):
+    def fail(lib):
+        raise MemoryError
+
+    path, suites = tmp_path / "speed.json", {"first": lambda lib: [1], "second": fail}
+    monkeypatch.setattr("benchmarks.__main__.SUITES", suites)
+    monkeypatch.setattr("benchmarks.__main__.LIBRARIES", ("pytest", "absent"))
+    monkeypatch.setattr("benchmarks.__main__.describe_machine", lambda: MACHINE["machine"])
+    with pytest.raises(MemoryError):
+        measure(list(suites), path, resumes=False)
+    suites.update(first=fail, second=lambda lib: [2])
+    expected = MACHINE | {"versions": {"pytest": pytest.__version__}, "first": [1], "second": [2]}
+    assert measure(list(suites), path, resumes=True) == json.loads(path.read_text()) == expected
+
+    monkeypatch.setattr("benchmarks.__main__.describe_machine", lambda: H100["machine"])
+    with pytest.raises(SystemExit, match="another machine"):
+        measure(list(suites), path, resumes=True)
 
 
 def test_two_runs_are_compared_by_our_speed_alone_in_every_kind_of_table():

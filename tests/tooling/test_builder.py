@@ -46,7 +46,7 @@ def test_a_bad_cuda_version_is_refused(version):
 def test_cuda_12_6_leaves_out_blackwell():
     manifest = read_manifest()
     assert [archs_for(manifest, cuda) for cuda in ("12.6", "12.8")] == [("8.0", "8.9", "9.0a"), manifest.archs]
-    with pytest.raises(BuildError, match=r"CUDA 12\.6 cannot compile for 12\.0"):
+    with pytest.raises(BuildError, match=r"CUDA 12\.6 does not run on 12\.0"):
         archs_for(manifest, "12.6", "12.0")
 
 

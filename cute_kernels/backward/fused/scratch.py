@@ -150,7 +150,9 @@ class Scratch(NamedTuple):
             4,
             Reading.FRESH,
         )
-        return cute.arch.vote_any_sync((own[0] | own[1] | own[2] | own[3]) != 0)
+        found = cute.arch.vote_any_sync((own[0] | own[1] | own[2] | own[3]) != 0)
+        # Without the shuffle, a wide kernel's recyclers would spill.
+        return cute.arch.make_warp_uniform(Int32(found)) != 0
 
     def added(self, index: Int32) -> Int64:
         return self.progress + 8 * Int64(index)

@@ -15,7 +15,7 @@ extension: Any = getattr(_ops, NAMESPACE, None)
 # This is `describe` of torch-ext/describe.h. The CPU variant lacks it, so there each call is planned anew.
 describe: Any = extension.describe if extension else lambda call: None
 # `Dtype` in csrc/common/numbers.cuh.
-DTYPE_CODES = {torch.int8: 0, torch.float16: 1, torch.bfloat16: 2}
+DTYPE_CODES = {torch.int8: 0, torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
 RESERVED_BYTES = 1024  # of shared memory, for each block
 
 

@@ -112,7 +112,7 @@ class Recipe(NamedTuple):
         )
         steps.quantize_keys(k, operands)
         if reads_v:
-            steps.summarize(of_v, arithmetic.value_limit, self.small_mean, key_offsets)
+            steps.summarize(of_v, arithmetic.value_limit, self.small_mean, key_offsets, True)
         # Only now, so that it reuses the statistics' scratch memory.
         if arithmetic.fp8:
             operands = operands._replace(v=by_head(head_dim, round_up(stored, formats.V_PADDING), formats.FP8))

@@ -24,7 +24,9 @@ MAX_DESCENT = 64
 _EXPONENT_BITS = 0x7F800000
 
 
-def summarize(job: Statistics, limit: float, small_mean: float = 0.0, offsets: Tensor | None = None) -> None:
+def summarize(
+    job: Statistics, limit: float, small_mean: float = 0.0, offsets: Tensor | None = None, after_keys: bool = False
+) -> None:
     assert offsets is None, "packed sequences come one at a time"
     source, mean, scale, energy, rounds_mean = job
     head_dim = next(x for x in (mean, scale) if x is not None).shape[2]

@@ -36,10 +36,18 @@ class Steps(NamedTuple):
     program: Program
     gpu: Gpu
 
-    def summarize(self, job: Statistics, limit: float, small_mean: float = 0.0, offsets: Operand | None = None) -> None:
+    def summarize(
+        self,
+        job: Statistics,
+        limit: float,
+        small_mean: float = 0.0,
+        offsets: Operand | None = None,
+        after_keys: bool = False,
+    ) -> None:
         """Find the channels' means and scales of a tensor that has at least one token.
 
-        Beside a scale, a mean up to `small_mean` of the channel's largest magnitude counts as zero.
+        Beside a scale, a mean up to `small_mean` of the channel's largest magnitude counts as zero. With
+        `after_keys`, the step before is `quantize_keys`, under whose end this one starts.
         """
         source, head_dim = job.source, (job.mean or job.scale).shape[2]
         _, tokens, heads, _ = source.shape
@@ -49,7 +57,7 @@ class Steps(NamedTuple):
             **dict(zip(job._fields[1:], job[1:])),
             "parts": self.program.scratch((floats,), torch.float32, kept=False),
             "extent": _extent(source, offsets, heads, head_dim),
-            "overlaps": [x[0] for x in self.program.steps[-1:] if isinstance(x, tuple)] == ["sage_quantize_keys"],
+            "overlaps": after_keys,
             "limit": limit,
             "small_mean": small_mean,
         }

@@ -73,8 +73,7 @@ def _plan_adding(program: Program, sums: Operand, rows: Operand, targets: Operan
         "targets": targets,
         "count": rows.shape[0],
         "columns": math.prod(rows.shape[1:]),
-        "are_float32": rows.dtype == torch.float32,
-        "dtype": DTYPE_CODES.get(rows.dtype, 0),
+        "dtype": DTYPE_CODES[rows.dtype],
     }
     program.launch("add_rows", arguments)
     return ()
