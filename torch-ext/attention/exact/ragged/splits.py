@@ -71,8 +71,8 @@ def claimed_bytes(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> int:
 
 
 def early_blocks(instance: ForwardInstance, gpu: Gpu) -> int:
-    """Count the blocks of a decode that prefetch keys."""
-    if not isinstance(instance, Sm80Ragged) or not _decodes(instance):
+    """Count the blocks of a decode that prefetch keys. A mask may hide those."""
+    if not isinstance(instance, Sm80Ragged) or not _decodes(instance) or instance.masked:
         return 0
     return gpu.l2_bytes // PREFETCH_SHARES * instance.tile_keys // (_step_bytes(instance) * instance.early_keys)
 
