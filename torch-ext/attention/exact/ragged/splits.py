@@ -44,7 +44,8 @@ def choose_splits(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> SplitRul
 def room_for_splits(shape: Shape, instance: ForwardInstance, gpu: Gpu) -> int:
     """Count the splits that every sequence can have, with all their blocks running at once."""
     tiles, blocks = _even_tiles(shape, instance, shape.most_queries), min(gpu.resident_blocks(instance), ENOUGH_BLOCKS)
-    if _decodes(instance) and not evicts_first(shape, gpu):
+    # A mask can make the blocks uneven, and then the last few could not keep the memory busy.
+    if _decodes(instance) and not instance.masked and not evicts_first(shape, gpu):
         for fewer in range(ceil_div(ENOUGH_BYTES, _step_bytes(instance)), blocks):
             if fewer * gpu.multiprocessors % tiles <= MOST_IDLE * fewer * gpu.multiprocessors:
                 return fewer * gpu.multiprocessors // tiles
