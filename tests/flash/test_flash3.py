@@ -348,7 +348,8 @@ def test_a_margin_bounds_the_grids_of_both_passes(internal, dry_run, make_gpu, l
     internal("exact.backward.plan").plan_backward(program, *program.inputs, *options)
     name, backward = program.steps[0]
     assert name.startswith("sm90")
-    assert 100 < (backward["grid"]["workers"] if "fused" in name else backward["args"]["keys"]["most_blocks"]) <= 112
+    for side in ("queries", "keys"):
+        assert 100 < (backward["grid"]["workers"] if "fused" in name else backward["args"][side]["most_blocks"]) <= 112
     with pytest.raises(ValueError, match="sm_margin is 132; the GPU has only 132"):
         dry_run(internal("exact.plan").plan_attention, call._replace(sm_margin=132), make_gpu())
 
