@@ -9,6 +9,7 @@ import torch
 from builder.local import load_build
 
 from . import changes, plot, report, summary
+from .data_file import save
 from .suites import SUITES
 
 PLOTS = {"exact": "Exact attention", "backward": "The backward pass", "quantized": "Quantized attention"}
@@ -50,10 +51,6 @@ def measure(suites: list[str], path: Path, resumes: bool) -> dict[str, Any]:
             results["versions"] |= {library: version for library, version in used.items() if version}
             save(results, path)
     return results
-
-
-def save(results: dict[str, Any], path: Path) -> None:
-    path.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def main() -> None:

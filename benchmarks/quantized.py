@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.testing import do_bench
 
 from .peers import BASELINE, Contender, available_peers, sage_peers
 from .shapes import Shape
@@ -72,10 +71,9 @@ def bandwidths(lib: ModuleType) -> dict[str, float]:
         "scale_fuse_quant_cuda": (columns, fp8, floats(dim), tokens, 448.0),
         "mean_scale_fuse_quant_cuda": (columns, fp8, floats(dim), floats(dim), tokens, 448.0),
     }
+    times = microseconds({name: partial(getattr(lib.ops, name), *given, 1) for name, given in arguments.items()})
     return {
-        name: sum(x.nbytes for x in given if isinstance(x, Tensor))
-        / do_bench(partial(getattr(lib.ops, name), *given, 1), return_mode="median")
-        / 1e9
+        name: sum(x.nbytes for x in given if isinstance(x, Tensor)) / times[name] / 1e6
         for name, given in arguments.items()
     }
 

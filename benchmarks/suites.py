@@ -1,51 +1,53 @@
-"""The suites of a run. Each imports its module late: they need Triton's timer, and some transformers or diffusers."""
+"""The suites of a run, in their order."""
 
 from collections.abc import Callable
-from functools import partial
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from . import (
+    backward,
+    blocks,
+    everyday,
+    forward,
+    fp8,
+    host,
+    mla,
+    options,
+    overheads,
+    quantized,
+    scaling,
+    serving,
+    sweep,
+    topk,
+    varlen_training,
+)
 from .shapes import EXACT_MODELS, GRID, GUARDED, MODELS, OFF_GRID
-
-Suite = Callable[[ModuleType], Any]
-
-
-def _module(name: str) -> Any:
-    return import_module(f".{name}", __package__)
-
-
-def _plain(name: str, lib: ModuleType) -> Any:
-    return _module(name).measure(lib)
 
 
 def _exact(lib: ModuleType) -> dict[str, Any]:
-    forward = _module("forward")
     return {
-        "overheads": _plain("overheads", lib),
+        "overheads": overheads.measure(lib),
         "grid": [forward.measure(lib, shape) for shape in GRID],
         "off_grid": [forward.measure(lib, shape) for shape in OFF_GRID],
     }
 
 
 def _backward(lib: ModuleType) -> dict[str, Any]:
-    backward = _module("backward")
     return {"grid": [backward.measure(lib, shape) for shape in GRID], "scratch": backward.scratch(lib)}
 
 
 def _shapes(lib: ModuleType) -> list[Any]:
     return [
-        [{"model": name, **direction.measure(lib, shape)} for name, shape in (EXACT_MODELS | MODELS).items()]
-        for direction in (_module("forward"), _module("backward"))
+        [{"model": name, **measure(lib, shape)} for name, shape in (EXACT_MODELS | MODELS).items()]
+        for measure in (forward.measure, backward.measure)
     ]
 
 
 def _sm80(lib: ModuleType) -> list[Any]:
-    return [_module("forward").measure_sm80(lib, shape) for shape in GRID if shape.length == 4096]
+    return [forward.measure_sm80(lib, shape) for shape in GRID if shape.length == 4096]
 
 
 def _quantized(lib: ModuleType) -> dict[str, Any]:
-    quantized = _module("quantized")
     return {
         "grid": [quantized.measure(lib, shape) for shape in GRID if shape.head_dim <= 128],
         "models": [{"model": name, **quantized.measure(lib, shape)} for name, shape in MODELS.items()],
@@ -55,20 +57,43 @@ def _quantized(lib: ModuleType) -> dict[str, Any]:
     }
 
 
-def _plain_suites(*names: str) -> dict[str, Suite]:
-    return {name: partial(_plain, name) for name in names}
+# These three import late, so that the others run without transformers and diffusers.
+def _model(lib: ModuleType) -> list[Any]:
+    from . import model
+
+    return model.measure(lib)
 
 
-SUITES: dict[str, Suite] = {
-    **_plain_suites("host"),
+def _batching(lib: ModuleType) -> list[Any]:
+    from . import batching
+
+    return batching.measure()
+
+
+def _diffusion(lib: ModuleType) -> list[Any]:
+    from . import diffusion
+
+    return diffusion.measure(lib)
+
+
+SUITES: dict[str, Callable[[ModuleType], Any]] = {
+    "host": host.measure,
     "exact": _exact,
     "backward": _backward,
     "shapes": _shapes,
-    **_plain_suites("options", "everyday", "blocks", "sweep", "varlen_training"),
+    "options": options.measure,
+    "everyday": everyday.measure,
+    "blocks": blocks.measure,
+    "sweep": sweep.measure,
+    "varlen_training": varlen_training.measure,
     "sm80": _sm80,
-    **_plain_suites("serving", "fp8", "topk", "model"),
-    "batching": lambda lib: _module("batching").measure(),
-    **_plain_suites("diffusion"),
+    "serving": serving.measure,
+    "fp8": fp8.measure,
+    "topk": topk.measure,
+    "model": _model,
+    "batching": _batching,
+    "diffusion": _diffusion,
     "quantized": _quantized,
-    **_plain_suites("mla", "scaling"),
+    "mla": mla.measure,
+    "scaling": scaling.measure,
 }

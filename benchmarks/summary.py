@@ -29,11 +29,22 @@ class Gain(NamedTuple):
         return statistics.geometric_mean(self.ratios)
 
 
+def _is_training(row: Row) -> bool:
+    return bool(row["training"])
+
+
+def _is_forward(row: Row) -> bool:
+    return not row["training"]
+
+
 JOBS = (
     Job("Whole models of transformers", ("model",), ("sdpa",), wanted=lambda row: not row["new_lengths"]),
+    Job("Continuous batching in transformers", ("batching",), ("sdpa",)),
     Job("A step of a diffusion model", ("diffusion",), ("sdpa",)),
-    Job("Everyday calls, forward", ("everyday",), ("sdpa",), wanted=lambda row: not row["training"]),
-    Job("Everyday calls, training", ("everyday",), ("sdpa",), wanted=lambda row: row["training"]),
+    Job("Everyday calls, forward", ("everyday",), ("sdpa",), wanted=_is_forward),
+    Job("Everyday calls, training", ("everyday",), ("sdpa",), wanted=_is_training),
+    Job("Random calls, forward", ("sweep",), ("sdpa",), wanted=_is_forward),
+    Job("Random calls, training", ("sweep",), ("sdpa",), wanted=_is_training),
     Job("Host time of a short call", ("host", "calls"), ("sdpa",)),
     Job("Forward, on the grid", ("exact", "grid"), _FLASH),
     Job("Forward, on models' shapes", ("shapes", 0), _FLASH),
@@ -41,14 +52,15 @@ JOBS = (
     Job("Backward, on models' shapes", ("shapes", 1), _FLASH),
     Job("Training on uneven batches", ("varlen_training",), _FLASH),
     Job("Masks", ("options", "masks"), (BASELINE,)),
-    Job("Block-sparse, forward", ("blocks",), ("flex",), wanted=lambda row: not row["training"]),
-    Job("Block-sparse, training", ("blocks",), ("flex",), wanted=lambda row: row["training"]),
+    Job("Block-sparse, forward", ("blocks",), ("flex",), wanted=_is_forward),
+    Job("Block-sparse, training", ("blocks",), ("flex",), wanted=_is_training),
     Job("float32", ("options", "float32"), ("efficient", "matmuls")),
-    Job("Decode", ("serving", "decode"), (BASELINE,), "attention"),
+    Job("Decode, with Llama's heads", ("serving", "decode"), (BASELINE,), "attention"),
+    Job("Decode, on other shapes", ("serving", "decode_others"), (BASELINE,), "attention"),
     Job("Decode from an FP8 cache", ("fp8", "decode"), (BASELINE,), "kvcache"),
     Job("Q, K and V in FP8", ("fp8", "grid"), ("FA3",)),
-    Job("INT8/FP8, on the grid", ("quantized", "grid"), (SAGE,), "FP8"),
-    Job("INT8/FP8, on models' shapes", ("quantized", "models"), (SAGE,), "FP8"),
+    Job("Quantized, on the grid", ("quantized", "grid"), (SAGE,), "FP8"),
+    Job("Quantized, on models' shapes", ("quantized", "models"), (SAGE,), "FP8"),
     Job("MLA, 38 prefill workloads", ("mla", "workloads"), (FLASHINFER,)),
     Job("MLA, large batches", ("mla", "serving"), (FLASHINFER,)),
     Job("MLA decode", ("topk", "decode"), (FLASHMLA,)),

@@ -9,7 +9,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from triton.testing import do_bench
 
 from .peers import Contender, Setting
 from .shapes import Shape
@@ -18,7 +17,7 @@ Calls = dict[str, Callable[[], Tensor]]
 
 ROUNDS = 3
 # For long calls, which run into the power limit: one round of those can be off by a tenth.
-THROUGHPUT_ROUNDS = 7
+THROUGHPUT_ROUNDS = 5
 _ORDER = random.Random(0)
 # Relative L2, against float64.
 ALLOWED_ERROR = {torch.bfloat16: 2**-8, torch.float32: 2e-6}
@@ -40,6 +39,9 @@ def microseconds(
     calls: Calls, settings: dict[str, Setting] | None = None, rounds: int = ROUNDS, duration: int = 100
 ) -> dict[str, float]:
     """Each round takes about `duration` milliseconds for each call, after a quarter of that to warm up."""
+    # A torch for the CPU has no Triton, and may still redraw a run.
+    from triton.testing import do_bench
+
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         # The card throttles on power, so a time depends on what ran just before.

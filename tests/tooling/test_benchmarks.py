@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import changes, fp8, host, mla, options, peers, report, serving, summary, sweep, wall_clock
+from benchmarks import changes, data_file, fp8, host, mla, options, peers, report, serving, summary, sweep, wall_clock
 from benchmarks.__main__ import main, measure
 from benchmarks.shapes import GRID
 
@@ -167,6 +167,16 @@ def test_a_run_that_fails_keeps_its_finished_suites_and_resumes(monkeypatch, tmp
     monkeypatch.setattr("benchmarks.__main__.describe_machine", lambda: H100["machine"])
     with pytest.raises(SystemExit, match="another machine"):
         measure(list(suites), path, resumes=True)
+
+
+def test_the_data_file_has_a_line_for_each_row_and_keeps_five_digits(tmp_path):
+    rows = [{"name": name, "sizes": [1, 2], "us": {"ours": 1e-7 / 3, "peer": 12.5}} for name in "AB"]
+    data_file.save(MACHINE | {"shapes": [rows, []], "exact": {"bytes": 123456789, "grid": rows}}, tmp_path / "run")
+    text = (tmp_path / "run").read_text()
+    for row in rows:
+        row["us"]["ours"] = 3.3333e-8
+        assert text.count(json.dumps(row)) == 2
+    assert json.loads(text) == MACHINE | {"shapes": [rows, []], "exact": {"bytes": 123456789, "grid": rows}}
 
 
 def test_two_runs_are_compared_by_our_speed_alone_in_every_kind_of_table():
