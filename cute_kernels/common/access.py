@@ -95,10 +95,11 @@ def load_shared(address: Int32, kind: type[cutlass.Numeric]) -> cutlass.Numeric:
     return cute.arch.inline_ptx("ld.shared.b32 {$w0}, [{$r0}];", write_only_types=[kind], read_only_args=[address])
 
 
-def load_shared_vector(address: Int32, kind: type[cutlass.Numeric]) -> list[cutlass.Numeric]:
-    """Load four 32-bit values."""
-    instruction = "ld.shared.v4.b32 {{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];"
-    return list(cute.arch.inline_ptx(instruction, write_only_types=[kind] * 4, read_only_args=[address]))
+def load_shared_vector(address: Int32, kind: type[cutlass.Numeric], count: int = 4) -> list[cutlass.Numeric]:
+    """Load two or four 32-bit values."""
+    targets = ", ".join(f"{{$w{index}}}" for index in range(count))
+    instruction = f"ld.shared.v{count}.b32 {{{targets}}}, [{{$r0}}];"
+    return list(cute.arch.inline_ptx(instruction, write_only_types=[kind] * count, read_only_args=[address]))
 
 
 def eviction_policy(turn: str) -> Int64:

@@ -96,7 +96,7 @@ class Exchange:
         return Exchange(address + warp * Exchange.bytes(columns), columns, counts)
 
     def initialize(self, warps: int) -> None:
-        """One thread does this for so many warps, from its own on. compute-sanitizer counts the instructions."""
+        """One thread does this for so many warps, from its own on. If each warp does, synccheck overflows."""
         for warp, barrier in product(range(warps), range(1 + MAX_ROUNDS)):
             address = self._barrier(barrier) + warp * Exchange.bytes(self.columns)
             cute.arch.inline_ptx("mbarrier.init.shared.b64 [{$r0}], 1;", read_only_args=[address])

@@ -4,7 +4,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from ...common.access import copy_async
+from ...common.access import copy_async, load_shared_vector
 from ...common.fragments import ELEMENT_BYTES, WARP_ROWS, element_type, select, unpack
 from ...instances import FusedBackward
 from ..arguments import Backward
@@ -48,11 +48,6 @@ def _fetch(config: FusedBackward, args: Backward, place: SlotPlace, staged: Int3
             source += COPIED_ROWS * ELEMENT_BYTES * view.row_stride
 
 
-def _load_pair(address: Int32) -> list[Int32]:
-    instruction = "ld.shared.v2.b32 {{$w0}, {$w1}}, [{$r0}];"
-    return list(cute.arch.inline_ptx(instruction, write_only_types=[Int32] * 2, read_only_args=[address]))
-
-
 def _row_product(config: FusedBackward, staged: Int32, lane: Int32) -> Float32:
     """Two lanes share a row. Each row starts at another place, so that they meet in no bank."""
     dtype, total = element_type(config.dtype), Float32(0.0)
@@ -60,7 +55,7 @@ def _row_product(config: FusedBackward, staged: Int32, lane: Int32) -> Float32:
         # The first makes the other lanes' copies visible. The others keep ptxas from reading ahead, and spilling.
         cute.arch.sync_warp()
         own = staged + lane * (ROW_BYTES // 2) + ((4 * lane & 56) ^ done)
-        for words in zip(*(_load_pair(own + x) for x in (0, PIECE_BYTES // 2)), strict=True):
+        for words in zip(*(load_shared_vector(own + x, Int32, 2) for x in (0, PIECE_BYTES // 2)), strict=True):
             for left, right in zip(*(unpack(word, dtype) for word in words), strict=True):
                 total = cute.math.fma(left, right, total)
     cute.arch.sync_warp()
