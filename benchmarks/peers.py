@@ -19,6 +19,7 @@ class Contender(NamedTuple):
     # Entered outside the timed calls, which must not pay for it.
     setting: Setting = nullcontext
     row_error: float = torch.finfo(torch.bfloat16).eps  # the most that a row may have, relative to its norm
+    has_recipe: bool = False  # whether it quantizes in the same way on CPU tensors
 
 
 BASELINE = "cuDNN"

@@ -23,7 +23,7 @@ FUNCTIONS = {
 
 def measure(lib: ModuleType, shape: Shape) -> dict[str, Any]:
     contenders = {
-        label: Contender(partial(_in_nhd, getattr(lib, name)), row_error=error)
+        label: Contender(partial(_in_nhd, getattr(lib, name)), row_error=error, has_recipe=True)
         for label, (name, error) in FUNCTIONS.items()
     }
     contenders["exact"] = Contender(lambda q, k, v, causal: lib.attention(q, k, v, causal=causal))

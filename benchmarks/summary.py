@@ -39,7 +39,6 @@ def _is_forward(row: Row) -> bool:
 
 JOBS = (
     Job("Whole models of transformers", ("model",), ("sdpa",), wanted=lambda row: not row["new_lengths"]),
-    Job("Continuous batching in transformers", ("batching",), ("sdpa",)),
     Job("A step of a diffusion model", ("diffusion",), ("sdpa",)),
     Job("Everyday calls, forward", ("everyday",), ("sdpa",), wanted=_is_forward),
     Job("Everyday calls, training", ("everyday",), ("sdpa",), wanted=_is_training),

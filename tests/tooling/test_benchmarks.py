@@ -3,13 +3,29 @@
 import json
 import re
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import changes, data_file, fp8, host, mla, options, peers, report, serving, summary, sweep, wall_clock
+from benchmarks import (
+    changes,
+    data_file,
+    fp8,
+    host,
+    mla,
+    options,
+    peers,
+    report,
+    serving,
+    summary,
+    sweep,
+    timing,
+    wall_clock,
+)
 from benchmarks.__main__ import main, measure
 from benchmarks.shapes import GRID
 
@@ -230,6 +246,30 @@ def test_the_serving_suite_checks_each_call_and_reports_it(lib, monkeypatch):
     assert re.findall(r"(\d+)% \|", report.tables(H100 | {"serving": results}))[:3] == ["90", "90", "70"]
     with pytest.raises(RuntimeError, match="attention is wrong"):
         rows([(90, 90)], lambda lib, batch: {"attention": lambda: lib.attention(*batch.dense())})
+
+
+@pytest.mark.parametrize(
+    ("found", "recipe", "has_recipe", "passes"),
+    [
+        ({}, {}, False, True),
+        ({7: 1.05}, {7: 1.05}, True, True),
+        ({7: 1.05}, {7: 1.05}, False, False),
+        ({7: 1.05}, {7: 1.04}, True, False),
+        ({7: 1.05, 9: 1.05}, {7: 1.05, 9: 1.05}, True, False),
+        ({7: torch.nan}, {7: torch.nan}, True, False),
+    ],
+)
+def test_a_row_may_exceed_its_limit_only_alone_and_as_its_recipe_does(lib, found, recipe, has_recipe, passes):
+    def attend(factors, q, k, v, causal):
+        out = lib.attention(q, k, v, causal=causal)
+        for row, factor in factors.items():
+            out[:, row] *= factor
+        return out
+
+    inputs = [torch.randn(2, 256, heads, 16) for heads in (4, 2, 2)]
+    contender = peers.Contender(partial(attend, recipe), row_error=0.03, has_recipe=has_recipe)
+    with nullcontext() if passes else pytest.raises(RuntimeError, match="N is wrong"):
+        timing.check_rows("N", contender, attend(found, *inputs, True), inputs, True)
 
 
 def test_the_fp8_suite_checks_each_call_and_reports_it(lib, monkeypatch):
