@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import json
 import re
 import shlex
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 import torch
 from oracle import make_qkv, randn, relative_l2
 
+from benchmarks import report, summary
 from builder.manifest import ROOT
 
 PAGES = sorted(path.relative_to(ROOT).as_posix() for folder in (ROOT, ROOT / "docs") for path in folder.glob("*.md"))
@@ -141,6 +143,15 @@ def test_commands_name_targets_and_options_that_exist(page, run_python):
         re.findall(r"--\w+", " ".join(re.findall(r"python -m benchmarks ([^`\n]*)", (ROOT / page).read_text())))
     )
     assert not options or options <= set(re.findall(r"--\w+", run_python("-m", "benchmarks", "--help")))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/speed.md"])
+def test_tables_of_figures_are_those_of_the_data_file(page):
+    results = json.loads((ROOT / "docs/speed.json").read_text())
+    printed = f"{summary.table_of_gains(results)}\n{report.tables(results)}".splitlines()
+    rows = re.findall(r"^\|.*\| \d+\.\d+ \|.*", (ROOT / page).read_text(), re.MULTILINE)
+    assert rows
+    assert set(rows) <= set(printed)
 
 
 @pytest.mark.parametrize("page", PAGES)
