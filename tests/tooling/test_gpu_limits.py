@@ -20,9 +20,13 @@ each_capability = pytest.mark.parametrize("capability", LIMITS, ids="{0[0]}.{0[1
 
 
 @pytest.fixture(scope="module")
-def spy(tmp_path_factory):
+def full_build():
     if TARGET.archs != TARGET.manifest.archs:
         pytest.skip("needs a build for all architectures")
+
+
+@pytest.fixture(scope="module")
+def spy(full_build, tmp_path_factory):
     return LaunchSpy([x.name for x in INSTANCES], tmp_path_factory.mktemp("spy"))
 
 
@@ -114,7 +118,7 @@ def test_a_long_forward_pass_keeps_eight_warps_on_an_sm(lib, spy, capability, di
     assert resident_blocks(launch, capability) * launch.threads >= 256
 
 
-def test_the_cuda_kernels_need_no_more_static_memory_than_any_gpu_has():
+def test_the_cuda_kernels_need_no_more_static_memory_than_any_gpu_has(full_build):
     """Their dynamic memory is held to 99 KB by static_assert, and their registers by launch bounds."""
     objects = list(objects_of(TARGET.cuda, TARGET.portable).glob("*.cu.o"))
     usage = "".join(subprocess.check_output([tool("cuobjdump"), "-res-usage", x], text=True) for x in objects)
