@@ -27,9 +27,10 @@ def _find_target():
 
 
 TARGET = _find_target()
+HAS_ALL_ARCHS = TARGET is not None and TARGET.archs == TARGET.manifest.archs
 built_here = pytest.mark.skipif(TARGET is None, reason="needs a CUDA variant that was built here, from these sources")
 release_build = pytest.mark.skipif(
-    not (TARGET and TARGET.portable and TARGET.archs == TARGET.manifest.archs),
+    not (HAS_ALL_ARCHS and TARGET.portable),
     reason="needs a portable build for all architectures",
 )
 

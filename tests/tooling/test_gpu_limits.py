@@ -10,7 +10,7 @@ import torch
 from fp8_oracle import E4M3
 from gpus import BLOCK_THREADS, GRID, LIMITS, SM_REGISTERS
 from launch_spy import LaunchSpy
-from local_build import TARGET, built_here, tool
+from local_build import HAS_ALL_ARCHS, TARGET, built_here, tool
 
 from builder.extension import objects_of
 from cute_kernels.instances import ARCHS, INSTANCES
@@ -20,13 +20,9 @@ each_capability = pytest.mark.parametrize("capability", LIMITS, ids="{0[0]}.{0[1
 
 
 @pytest.fixture(scope="module")
-def full_build():
-    if TARGET.archs != TARGET.manifest.archs:
+def spy(tmp_path_factory):
+    if not HAS_ALL_ARCHS:
         pytest.skip("needs a build for all architectures")
-
-
-@pytest.fixture(scope="module")
-def spy(full_build, tmp_path_factory):
     return LaunchSpy([x.name for x in INSTANCES], tmp_path_factory.mktemp("spy"))
 
 
@@ -118,10 +114,10 @@ def test_a_long_forward_pass_keeps_eight_warps_on_an_sm(lib, spy, capability, di
     assert resident_blocks(launch, capability) * launch.threads >= 256
 
 
-def test_the_cuda_kernels_need_no_more_static_memory_than_any_gpu_has(full_build):
+def test_the_cuda_kernels_need_no_more_static_memory_than_any_gpu_has():
     """Their dynamic memory is held to 99 KB by static_assert, and their registers by launch bounds."""
     objects = list(objects_of(TARGET.cuda, TARGET.portable).glob("*.cu.o"))
     usage = "".join(subprocess.check_output([tool("cuobjdump"), "-res-usage", x], text=True) for x in objects)
     sizes = [int(x) for x in re.findall(r"SHARED:(\d+)", usage)]
-    assert len(sizes) > 100
+    assert len(sizes) > 100 or not HAS_ALL_ARCHS
     assert max(sizes) <= 49 * 1024
